@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+STUBS ?= router
+
+.PHONY: demo test test-engines lint protos check-protos constraints
+
+demo: .venv/installed
+	@$(BIN)/kvhome demo
+
+test: .venv/installed-dev
+	$(BIN)/python -m tests.support.programs etcd grpcurl
+	$(BIN)/pytest --numprocesses 3
+
+test-engines: .venv/installed-dev
+	$(BIN)/python -m tests.support.programs etcd
+	$(BIN)/python -m tests.real_engines.install
+	$(BIN)/pytest -s tests/real_engines
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+protos: .venv/installed-dev
+	PATH="$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos protos/kvhome/v1/*.proto \
+		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS)
+
+check-protos:
+	rm -rf .cache/stubs && mkdir -p .cache/stubs
+	$(MAKE) protos STUBS=.cache/stubs
+	diff -r -x __pycache__ -x __init__.py .cache/stubs/kvhome/v1 router/kvhome/v1
+
+constraints: | $(BIN)/pip
+	$(PIP) --upgrade --upgrade-strategy eager --editable '.[dev]'
+	{ head -n 1 constraints.txt; $(BIN)/pip freeze --exclude-editable; } > .venv/constraints.txt
+	mv .venv/constraints.txt constraints.txt
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) --constraint constraints.txt --editable '.[dev]'
+	@touch $@ .venv/installed

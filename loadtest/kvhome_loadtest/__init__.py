@@ -1,0 +1,1 @@
+"""Load tests and fleet simulation, for kvhome or any other router."""

@@ -1,0 +1,1 @@
+"""A cache-affinity router for LLM fleets."""

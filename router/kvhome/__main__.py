@@ -1,0 +1,3 @@
+from kvhome.cli.main import main
+
+main()

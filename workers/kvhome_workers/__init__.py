@@ -1,0 +1,1 @@
+"""What runs beside an engine, or in place of one."""
