@@ -1,0 +1,162 @@
+"""The four APIs that generate, and the routes that show their tokens."""
+
+import base64
+import random
+import secrets
+import struct
+from functools import partial
+from typing import Any
+
+from aiohttp import web
+
+from kvhome_workers.simulated.rank import Rank
+from kvhome_workers.simulated.settings import EngineSettings
+from kvhome_workers.simulated.wire import bodies, checks
+from kvhome_workers.simulated.wire.completions import ChatReply, CompletionReply
+from kvhome_workers.simulated.wire.errors import ApiError, json_response, read_body
+from kvhome_workers.simulated.wire.messages import MessagesReply
+from kvhome_workers.simulated.wire.reply import Reply, nulls
+from kvhome_workers.simulated.wire.responses import ResponsesReply, ResponseStore
+from kvhome_workers.simulated.wire.tokens import TOKEN_BYTES, reply_words, to_ids, to_prompt
+
+EMBEDDING_SIZE = 8  # enough to tell inputs apart
+
+Api = tuple[type[bodies.Body], type[Reply[Any]]]
+APIS: dict[str, Api] = {
+    "/v1/chat/completions": (bodies.ChatBody, ChatReply),
+    "/v1/completions": (bodies.CompletionBody, CompletionReply),
+    "/v1/messages": (bodies.MessagesBody, MessagesReply),
+    "/v1/responses": (bodies.ResponsesBody, ResponsesReply),
+}
+
+
+class Inference:
+    def __init__(self, settings: EngineSettings, ranks: list[Rank]) -> None:
+        self._settings = settings
+        self._ranks = ranks
+        self._store = ResponseStore()
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *(web.post(path, partial(self._generate, api)) for path, api in APIS.items()),
+            *(web.post(f"{path}/render", partial(self._render, api)) for path, api in APIS.items()),
+            web.get("/v1/responses/{id}", self._stored_response),
+            web.post("/v1/messages/count_tokens", self._count_tokens),
+            web.post("/v1/embeddings", self._embed),
+            web.post("/tokenize", self._tokenize),
+        ]
+
+    async def _generate(self, api: Api, request: web.Request) -> web.StreamResponse:
+        settings, (body_type, reply_type) = self._settings, api
+        body, model, tokens = await self._read(request, body_type)
+        count = checks.output_tokens(settings, body, len(tokens) // TOKEN_BYTES)
+        prompt = to_prompt(tokens, settings.block_size, model, body.cache_salt)
+        rank = self._rank(request)
+        with rank.run(prompt, count) as job:
+            reply = reply_type(settings, body, model, job, reply_words(tokens, count))
+            del tokens  # thousands of streams need not each keep a copy
+            if body.stream:
+                return await self._stream(request, rank, reply)
+            await rank.finished(job)
+            self._keep(reply)
+            return json_response(reply.whole())
+
+    async def _stream(
+        self, request: web.Request, rank: Rank, reply: Reply[Any]
+    ) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        try:
+            await response.prepare(request)
+            await response.write(reply.accepted())
+            async for made in rank.tokens(reply.job):
+                opening = b"" if made.start else reply.opening()
+                await response.write(opening + b"".join(map(reply.token, made)))
+            self._keep(reply)
+            await response.write_eof(reply.closing())
+        except ConnectionError:
+            pass  # the client has left, and returning aborts its job
+        return response
+
+    async def _render(self, api: Api, request: web.Request) -> web.Response:
+        if not self._settings.render:
+            message = (
+                "Scale-out endpoints are disabled. "
+                "Restart vllm serve with --enable-scale-out to enable them."
+            )
+            refusal = ApiError(message, None, 403, "PermissionDeniedError")
+            return refusal.response(path="")  # OpenAI's shape, whatever the API
+        body_type, reply_type = api
+        body, model, tokens = await self._read(request, body_type)
+        checks.output_tokens(self._settings, body, len(tokens) // TOKEN_BYTES)
+        rendered = {
+            "request_id": reply_type.id_prefix + secrets.token_hex(8),
+            "token_ids": to_ids(tokens),
+            "sampling_params": {"max_tokens": body.output_limit()},
+            "model": model,
+            "output_mode": "tokens",
+            "stream": bool(body.stream),
+            "stream_options": body.stream_options,
+            "cache_salt": body.cache_salt,
+            "priority": 0,
+        } | nulls(
+            "token_offsets features content_parts reasoning_ended reasoning_parser_kwargs "
+            "return_token_ids kv_transfer_params ec_transfer_params"
+        )
+        return json_response([rendered] if reply_type is CompletionReply else rendered)
+
+    async def _stored_response(self, request: web.Request) -> web.Response:
+        return json_response(self._store.get(request.match_info["id"]).response)
+
+    async def _count_tokens(self, request: web.Request) -> web.Response:
+        _, _, tokens = await self._read(request, bodies.CountTokensBody)
+        count = len(tokens) // TOKEN_BYTES
+        original = {"original_input_tokens": count}
+        return json_response({"input_tokens": count, "context_management": original})
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        _, _, tokens = await self._read(request, bodies.TokenizeBody)
+        ids, limit = to_ids(tokens), self._settings.context_tokens
+        return json_response(
+            {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": None}
+        )
+
+    async def _embed(self, request: web.Request) -> web.Response:
+        body = await read_body(request, bodies.EmbeddingBody)
+        model, inputs = checks.served_model(self._settings, body), bodies.each_prompt(body.input)
+        data = []
+        for index, tokens in enumerate(inputs):
+            checks.output_tokens(self._settings, body, len(tokens) // TOKEN_BYTES)
+            source = random.Random(tokens)
+            vector = [source.uniform(-1, 1) for _ in range(EMBEDDING_SIZE)]
+            packed = base64.b64encode(struct.pack(f"<{EMBEDDING_SIZE}f", *vector)).decode()
+            embedding = packed if body.encoding_format == "base64" else vector
+            data.append({"index": index, "object": "embedding", "embedding": embedding})
+        count = sum(map(len, inputs)) // TOKEN_BYTES
+        usage = {"prompt_tokens": count, "total_tokens": count, "completion_tokens": 0}
+        head = {"id": f"embd-{secrets.token_hex(8)}", "object": "list", "model": model}
+        return json_response(head | {"data": data, "usage": usage})
+
+    async def _read(
+        self, request: web.Request, body_type: type[bodies.Body]
+    ) -> tuple[bodies.Body, str, bytes]:
+        body = await read_body(request, body_type)
+        model = checks.served_model(self._settings, body)
+        if problem := checks.salt_problem(body.cache_salt):
+            raise ApiError(problem, "cache_salt")
+        if isinstance(body, bodies.ResponsesBody) and body.previous_response_id:
+            body.input = self._store.get(body.previous_response_id).conversation + body.items()
+        return body, model, body.tokens()
+
+    def _keep(self, reply: Reply[Any]) -> None:
+        if isinstance(reply, ResponsesReply) and reply.body.store:
+            self._store.keep(reply)
+
+    def _rank(self, request: web.Request) -> Rank:
+        """The rank that the client names, or else the least busy."""
+        try:
+            index = int(request.headers.get("X-data-parallel-rank", ""))
+        except ValueError:
+            return min(self._ranks, key=lambda rank: rank.requests)
+        if not 0 <= index < len(self._ranks):
+            raise ApiError(f"data_parallel_rank {index} is out of range [0, {len(self._ranks)}).")
+        return self._ranks[index]

@@ -1,0 +1,71 @@
+"""What a simulated engine is like. The defaults describe a large model on one node."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from kvhome.errors import UserError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    model: tuple[str, ...] = ("sim",)
+    """A name for the model. Repeat it for aliases, which share one cache."""
+    lora: tuple[str, ...] = ()
+    """A LoRA adapter's name. Repeat it for more. Each has cached blocks of its own."""
+    api_key: str | None = None
+    """Require this bearer token under /v1."""
+    speed: float = 1.0
+    """How many times faster than the stated rates the server runs."""
+    cache_tokens: int = 16_000_000
+    """The size of each rank's KV cache."""
+    block_size: int = 64
+    """Tokens in a cache block."""
+    max_model_len: int = 262_144
+    """The most tokens of prompt and output in a request."""
+    max_output_tokens: int = 1024
+    """Where a reply stops by itself, unless the request sets min_tokens or ignore_eos."""
+    scheduling: Literal["fcfs", "interleaved"] = "fcfs"
+    """Whether prompts are prefilled in order of arrival or share every step."""
+    report_cached: Annotated[bool, Parameter(negative="--no-report-cached")] = True
+    """Report cached tokens in usage."""
+    render: Annotated[bool, Parameter(negative="--no-render")] = True
+    """Answer the /render routes, which otherwise give 403."""
+    ranks: int = 1
+    """Data-parallel ranks, each with its own cache and queue."""
+    prefill_tokens_per_second: float = 10_000
+    """The prefill rate at the start of a prompt."""
+    prefill_doubling_tokens: float = 200_000
+    """The depth at which a token costs twice as much to prefill."""
+    chunk_seconds: float = 0.2
+    """The most prefill work in one step."""
+    step_seconds: float = 0.012
+    """The fixed cost of a decode step."""
+    step_seconds_per_sequence: float = 0.00015
+    """What each sequence adds to a decode step."""
+    step_seconds_per_token: float = 8e-9
+    """What each token of context adds to a decode step."""
+    load_tokens_per_second: float = 100_000
+    """The rate of the link from the pool."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if type(value) in (int, float) and not 0 < value < math.inf:
+                raise UserError(f"--{field.name.replace('_', '-')} must be above 0, not {value}")
+        if self.cache_tokens < self.block_size:
+            raise UserError(f"--cache-tokens must hold at least one block of {self.block_size}")
+        names = self.model + self.lora
+        if not self.model or not all(names) or len(set(names)) < len(names):
+            raise UserError("each --model and --lora needs a name of its own")
+
+    @property
+    def context_tokens(self) -> int:
+        """The longest request that can run: it must fit the cache too."""
+        return min(self.max_model_len, self.cache_tokens // self.block_size * self.block_size)
+
+    @property
+    def model_path(self) -> str:
+        return f"/models/{self.model[0]}"

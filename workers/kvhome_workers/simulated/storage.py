@@ -1,0 +1,99 @@
+"""Where a job's KV comes from: the engine's cache, or the pool over the link."""
+
+import math
+
+from kvhome_workers.simulated.blocks import Prompt
+from kvhome_workers.simulated.cache import BlockCache
+from kvhome_workers.simulated.job import Job
+from kvhome_workers.simulated.pool import Link, Load, SharedPool
+from kvhome_workers.simulated.settings import EngineSettings
+
+
+class Storage:
+    def __init__(self, settings: EngineSettings, pool: SharedPool | None) -> None:
+        self.cache = BlockCache(settings.cache_tokens // settings.block_size)
+        self.next_load_at = math.inf
+        self._block_size = settings.block_size
+        self._pool = pool
+        self._link = Link(settings.block_size / settings.load_tokens_per_second)
+        self._awaited: dict[Load, Job] = {}
+
+    def cached_tokens(self, prompt: Prompt) -> int:
+        """What a request would hit locally right now. Looking changes nothing."""
+        return self.cache.match(prompt, self._reusable(prompt)) * self._block_size
+
+    def pooled_tokens(self, prompt: Prompt) -> int:
+        """What the pool could give a request right now."""
+        blocks = self._pool.match(prompt, self._reusable(prompt)) if self._pool else 0
+        return blocks * self._block_size
+
+    def could_hold(self, job: Job) -> bool:
+        return self._size(job) <= self.cache.capacity_blocks
+
+    def admit(self, job: Job, now: float) -> bool:
+        """Gives a job its room, if there is any, and starts loading what only the pool has."""
+        reusable = self._reusable(job.prompt)
+        job.lease = self.cache.lease(job.prompt, reusable, self._size(job))
+        if job.lease is None:
+            return False
+        held = job.lease.filled
+        pooled = self._pool.match(job.prompt, reusable) if self._pool and held < reusable else 0
+        if pooled > held:
+            job.phase, job.pool_tokens = "loading", (pooled - held) * self._block_size
+            self._awaited[self._load(job.prompt, held, pooled, now)] = job
+        return True
+
+    def start(self, job: Job) -> None:
+        """Settles what the job need not compute, with what has come since it was admitted."""
+        job.phase, job.depth_tokens = "prefill", self.cached_tokens(job.prompt)
+        job.local_tokens = job.depth_tokens - job.pool_tokens
+        self.fill(job)
+
+    def fill(self, job: Job) -> None:
+        assert job.lease
+        self.cache.fill(job.lease, self._whole(job.prompt, job.depth_tokens))
+
+    def write_through(self, job: Job) -> None:
+        if self._pool and job.lease:
+            self._pool.store(job.prompt, job.lease.filled, self._block_size)
+
+    def release(self, job: Job) -> None:
+        if job.lease:
+            self.cache.release(job.lease)
+            job.lease = None
+
+    def prefetch(self, prompt: Prompt, now: float) -> Load:
+        pooled = self._pool.match(prompt, self._whole(prompt, prompt.tokens)) if self._pool else 0
+        held = self.cache.match(prompt, pooled)
+        if held < pooled:
+            return self._load(prompt, held, pooled, now)
+        self.cache.insert(prompt, held)
+        return Load(prompt, pooled, 0, now)
+
+    def finish_load(self) -> bool:
+        """Lands the next load, and says whether a job was waiting for it."""
+        loads = self._link.loads
+        load = loads.popleft()
+        self.next_load_at = loads[0].done_at if loads else math.inf
+        job = self._awaited.pop(load, None)
+        if job and job.lease:
+            self.cache.fill(job.lease, load.blocks)
+            job.phase = "waiting"
+            return True
+        self.cache.insert(load.prompt, load.blocks)
+        return False
+
+    def _load(self, prompt: Prompt, held: int, end: int, now: float) -> Load:
+        load = self._link.load(prompt, held, end, now)
+        self.next_load_at = self._link.loads[0].done_at
+        return load
+
+    def _whole(self, prompt: Prompt, tokens: int) -> int:
+        return min(len(prompt.blocks), tokens // self._block_size)
+
+    def _reusable(self, prompt: Prompt) -> int:
+        """The last token is always computed, since its logits are not cached."""
+        return self._whole(prompt, max(0, prompt.tokens - 1))
+
+    def _size(self, job: Job) -> int:
+        return -(-(job.prompt.tokens + job.output_tokens) // self._block_size)

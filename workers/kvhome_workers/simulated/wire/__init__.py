@@ -1,0 +1,1 @@
+"""The HTTP formats of vLLM and LMCache."""
