@@ -16,6 +16,7 @@ from kvhome_workers.simulated.settings import EngineSettings
 from kvhome_workers.simulated.wire.errors import ApiError, json_response
 
 MAX_BODY_BYTES = 128 * 2**20  # above what a router lets through, so that its limit is the one met
+UNWIND_SECONDS = 0.1  # `stop` has cut the connections, so handlers have nothing to finish
 ANY_LOCAL_PORT = Address("127.0.0.1", 0)
 
 
@@ -43,7 +44,9 @@ class SimulatedEngine:
         return f"http://{self.address}"
 
     async def __aenter__(self) -> Self:
-        self._runner = web.AppRunner(self.app, access_log=None, handler_cancellation=True)
+        self._runner = web.AppRunner(
+            self.app, access_log=None, handler_cancellation=True, shutdown_timeout=UNWIND_SECONDS
+        )
         try:
             self.address = await listen(self._runner, self.address)
         except BaseException:

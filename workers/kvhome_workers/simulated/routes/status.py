@@ -73,10 +73,14 @@ class Status:
         return web.Response(body=generate_latest(self), headers=headers)
 
     async def _reset(self, _: web.Request) -> web.Response:
+        """As in vLLM, it fails while a request holds blocks."""
         for rank in self._ranks:
             rank.tick()
-            rank.model.storage.cache.clear()
-        return web.Response()
+        caches = [rank.model.storage.cache for rank in self._ranks]
+        if success := not any(cache.pinned_blocks for cache in caches):
+            for cache in caches:
+                cache.clear()
+        return json_response({"success": success})
 
     def _card(self, name: str, root: str, parent: str | None) -> Json:
         created = int(time.time())
