@@ -1,0 +1,83 @@
+"""Flags that shape a report, publish it, and hold it to limits."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from kvhome.errors import UserError
+from kvhome_loadtest.cli.bounds import Amount, Share, within
+from kvhome_loadtest.report.cost import Prices
+from kvhome_loadtest.report.figures import ratio
+from kvhome_loadtest.report.page import page
+from kvhome_loadtest.report.rows import sections
+from kvhome_loadtest.report.summary import Report
+from kvhome_loadtest.report.terminal import print_json, print_sections
+
+
+@Parameter(name="*", group="Report")
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions:
+    json: bool = False
+    """Print the report as JSON."""
+    html: Path | None = None
+    """Also write the report, with plots, to this file."""
+    warmup: Annotated[float, Parameter(validator=within(0))] = 0.0
+    """Leave the first seconds out of the measured figures."""
+    input_price: Amount = None
+    """The price of a million prompt tokens that were not cached."""
+    cached_price: Amount = None
+    """The price of a million cached prompt tokens."""
+    output_price: Amount = None
+    """The price of a million output tokens."""
+    min_hit_rate: Share = None
+    """Fail below this hit rate, from 0 to 1."""
+    min_home_share: Share = None
+    """Fail if a smaller share of turns stayed home, from 0 to 1."""
+    max_error_rate: Share = None
+    """Fail if a larger share of requests failed, from 0 to 1."""
+    max_first_token_p95: Amount = None
+    """Fail if the p95 first-token time is over this many seconds."""
+
+    def __post_init__(self) -> None:
+        given = (self.input_price, self.cached_price, self.output_price)
+        if self.prices is None and any(price is not None for price in given):
+            raise UserError("costs need all of --input-price, --cached-price and --output-price")
+        if self.html and (self.html.is_dir() or not self.html.parent.is_dir()):
+            raise UserError(f"--html needs a file in a folder that exists, not {self.html}")
+
+    @property
+    def prices(self) -> Prices | None:
+        if self.input_price is None or self.cached_price is None or self.output_price is None:
+            return None
+        return Prices(self.input_price, self.cached_price, self.output_price)
+
+    def publish(self, report: Report, subject: str) -> None:
+        if self.json:
+            print_json(report)
+        else:
+            print_sections(sections(report), report.notes)
+        if self.html:
+            try:
+                self.html.write_text(page(report, subject), encoding="utf-8", errors="replace")
+            except OSError as error:
+                raise UserError(f"cannot write {self.html}: {error.strerror}") from None
+
+    def enforce(self, report: Report) -> None:
+        """Raises `UserError` if a limit was not met. An unknown figure meets none."""
+        run, breaches = report.measured, []
+        figures = {
+            "min_hit_rate": run.hit_rate,
+            "min_home_share": run.home_turn_share,
+            "max_error_rate": ratio(run.errors, run.requests),
+            "max_first_token_p95": run.first_token_seconds.p95 if run.first_token_seconds else None,
+        }
+        for name, figure in figures.items():
+            if (limit := getattr(self, name)) is None:
+                continue
+            if figure is None or (figure < limit if name.startswith("min") else figure > limit):
+                measured = "unknown" if figure is None else f"{figure:.4f}"
+                breaches.append(f"--{name.replace('_', '-')} is {limit:g}, but it was {measured}")
+        if breaches:
+            raise UserError("; ".join(breaches))

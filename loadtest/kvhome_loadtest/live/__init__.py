@@ -1,0 +1,1 @@
+"""Turns a workload into requests, and sends them to real endpoints."""

@@ -1,0 +1,172 @@
+"""Reads a reply of either API, streamed or whole, from an endpoint that may get things wrong."""
+
+import time
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+MAX_REPLY_BYTES = 64 * 2**20  # far beyond any `max_tokens` that a workload asks for
+MAX_ERROR_CHARACTERS = 200
+
+
+class BadReply(Exception):
+    """The turn failed. The message goes into the report."""
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    prompt_cache_hit_tokens: int | None = None  # DeepSeek's name
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+
+
+class _Output(Struct):
+    content: Any = None
+    text: str | None = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    thinking: Any = None
+    tool_calls: Any = None
+    partial_json: Any = None
+    stop_reason: Any = None
+    usage: _Usage | None = None
+
+
+class _Choice(Struct):
+    delta: _Output | None = None
+    message: _Output | None = None
+    finish_reason: Any = None
+
+
+class _Event(Struct):
+    type: Any = None
+    choices: list[_Choice] | None = None
+    delta: _Output | None = None
+    message: _Output | str | None = None
+    content: list[_Output] | None = None
+    stop_reason: Any = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event, strict=False).decode
+
+
+class Reply:
+    def __init__(self) -> None:
+        self.node: str | None = None
+        self.reason: str | None = None
+        self.first_token_at: float | None = None
+        self.pieces: list[str] = []
+        self._usage = _Usage()
+        self._ended = False
+        self._streamed: bool | None = None
+        self._received_bytes = 0
+        self._pending = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        self._received_bytes += len(data)
+        if self._received_bytes > MAX_REPLY_BYTES:
+            raise BadReply(f"a reply of over {MAX_REPLY_BYTES // 2**20} MiB")
+        self._pending += data
+        if self._streamed is None and (start := data.lstrip()):
+            self._streamed = not start.startswith(b"{")
+        if self._streamed and b"\n" in data:
+            *lines, self._pending = self._pending.split(b"\n")
+            for line in lines:
+                self._line(line)
+
+    def finish(self) -> None:
+        if self._streamed:
+            self._line(self._pending)
+        elif self._streamed is False:
+            self._event(self._pending)
+        if not self._ended:
+            raise BadReply("the reply stopped before its end")
+        self.first_token_at = self.first_token_at or time.perf_counter()
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        usage = self._usage
+        if usage.prompt_tokens or usage.input_tokens is None:
+            return usage.prompt_tokens or None
+        outside = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
+        return usage.input_tokens + outside or None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        usage, details = self._usage, self._usage.prompt_tokens_details or _Details()
+        said = (details.cached_tokens, usage.prompt_cache_hit_tokens, usage.cache_read_input_tokens)
+        return next((tokens for tokens in said if tokens is not None), None)
+
+    @property
+    def output_tokens(self) -> int:
+        return self._usage.completion_tokens or self._usage.output_tokens or len(self.pieces)
+
+    def _line(self, line: bytearray) -> None:
+        if line.startswith(b"data:") and (data := line[5:].strip()):
+            if data == b"[DONE]":
+                self._ended = True
+            else:
+                self._event(data)
+
+    def _event(self, data: bytearray) -> None:
+        try:
+            event = _decode(data)
+        except (ValueError, RecursionError):
+            raise BadReply("the reply is not in the API's format") from None
+        if event.error or event.type == "error":
+            raise BadReply(f"error in the reply: {error_message(bytes(data))}")
+        for choice in event.choices or ():
+            self._output(choice.delta or choice.message)
+            self._ended |= bool(choice.finish_reason)
+        for output in (event.message, event.delta, *(event.content or ())):
+            if isinstance(output, _Output):
+                self._output(output)
+        self._ended |= event.type == "message_stop" or bool(event.stop_reason)
+        self._count(event.usage)
+
+    def _output(self, output: _Output | None) -> None:
+        if output is None:
+            return
+        text = output.text or output.content
+        if text and isinstance(text, str):
+            self.pieces.append(text)
+        thought = output.reasoning or output.reasoning_content or output.thinking
+        if not self.first_token_at and (
+            text or thought or output.tool_calls or output.partial_json
+        ):
+            self.first_token_at = time.perf_counter()
+        self._count(output.usage)
+
+    def _count(self, usage: _Usage | None) -> None:
+        """Later counts replace earlier ones, field by field."""
+        for name in _Usage.__struct_fields__ if usage else ():
+            if (value := getattr(usage, name)) is not None:
+                setattr(self._usage, name, value)
+
+
+def error_message(body: bytes) -> str:
+    """One short, printable line out of an error's body, whatever its shape."""
+    try:
+        found = msgspec.json.decode(body)
+    except (ValueError, RecursionError):
+        found = body.decode(errors="replace")
+    for key in ("error", "detail", "message"):
+        if isinstance(found, dict):
+            found = found.get(key) or found
+    return printable(str(found))
+
+
+def printable(text: str) -> str:
+    line = " ".join(text.split())[:MAX_ERROR_CHARACTERS]
+    return "".join(character if character.isprintable() else "?" for character in line)

@@ -1,0 +1,1 @@
+"""Result records, and the report that is a pure function of them."""

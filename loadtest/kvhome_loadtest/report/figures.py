@@ -1,0 +1,69 @@
+"""The figures of any group of results. A figure that cannot be known is None, never zero."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self, TypeVar
+
+from msgspec import Struct
+
+from kvhome_loadtest.report.result import Result
+
+Key = TypeVar("Key", str, float)
+
+
+class Percentiles(Struct, frozen=True):
+    p50: float
+    p95: float
+    p99: float
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> Self | None:
+        """By nearest rank, so each is a value that was seen."""
+        known = sorted(value for value in values if value is not None)
+        ranks = (math.ceil(len(known) * percent / 100) for percent in (50, 95, 99))
+        return cls(*(known[rank - 1] for rank in ranks)) if known else None
+
+
+class Figures(Struct, frozen=True):
+    requests: int
+    errors: int  # these count towards nothing below
+    hit_rate: float | None
+    ideal_hit_rate: float | None
+    prompt_tokens: int
+    cached_tokens: int | None
+    output_tokens: int
+    first_token_seconds: Percentiles | None
+    total_seconds: Percentiles | None
+
+    @classmethod
+    def of(cls, results: Sequence[Result]) -> Self:
+        served = [result for result in results if not result.error]
+        told = [result for result in served if result.cached_tokens is not None]
+        prompt_tokens = sum(result.prompt_tokens for result in served)
+        cached_tokens = sum(result.cached_tokens or 0 for result in told)
+        return cls(
+            requests=len(results),
+            errors=len(results) - len(served),
+            hit_rate=ratio(cached_tokens, sum(result.prompt_tokens for result in told)),
+            ideal_hit_rate=ratio(sum(result.ideal_tokens for result in served), prompt_tokens),
+            prompt_tokens=prompt_tokens,
+            cached_tokens=cached_tokens if told else None,
+            output_tokens=sum(result.output_tokens for result in served),
+            first_token_seconds=Percentiles.of(result.first_token_seconds for result in served),
+            total_seconds=Percentiles.of(result.total_seconds for result in served),
+        )
+
+
+def figures_by(
+    key: Callable[[Result], Key | None], results: Iterable[Result]
+) -> dict[Key, Figures]:
+    groups: dict[Key, list[Result]] = defaultdict(list)
+    for result in results:
+        if (name := key(result)) is not None:
+            groups[name].append(result)
+    return {name: Figures.of(groups[name]) for name in sorted(groups)}
+
+
+def ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

@@ -1,0 +1,71 @@
+"""The report as one web page, with no script and nothing to fetch."""
+
+from collections.abc import Mapping
+from html import escape
+from importlib.resources import files
+
+from kvhome_loadtest.report import plots
+from kvhome_loadtest.report.figures import Figures
+from kvhome_loadtest.report.rows import Section, duration, percent, sections
+from kvhome_loadtest.report.summary import Report
+
+
+def page(report: Report, subject: str) -> str:
+    style = files(__package__).joinpath("page.css").read_text()
+    summary, *others = map(_table, sections(report))
+    notes = "".join(f'<p class="note">{escape(note)}</p>' for note in report.notes)
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>kvhome load test</title>
+<style>{style}</style>
+<h1>Load test</h1>
+<p class="subject">{escape(subject)}</p>
+{notes}{summary}
+<div class="plots">{"".join(_plots(report))}</div>
+{"".join(others)}
+</html>
+"""
+
+
+def _plots(report: Report) -> list[str]:
+    run = report.measured
+    times = [(at, t) for at, step in run.timeline.items() if (t := step.first_token_seconds)]
+    waits = {"p50": [(at, t.p50) for at, t in times], "p95": [(at, t.p95) for at, t in times]}
+    rounds = {"warm": run.warm, "cold": run.cold, "control": report.control}
+    waits_by_round = {
+        f"{name} {rank}": seconds
+        for name, figures in rounds.items()
+        if figures and (t := figures.first_token_seconds)
+        for rank, seconds in (("p50", t.p50), ("p95", t.p95))
+    }
+    loads = {name: node.requests for name, node in run.by_node.items()}
+    events = {name: e.hit_rate for name, e in run.by_event.items() if e.hit_rate is not None}
+    return [
+        _hit_rates("Hit rate after idling", report.gaps.by_seconds if report.gaps else {}),
+        _hit_rates("Hit rate over time", run.timeline),
+        plots.lines("First-token time", waits, duration),
+        plots.bars("First-token time by round", waits_by_round, duration),
+        plots.bars("Requests by node", loads, "{:,}".format),
+        plots.bars("Hit rate by event", events, percent),
+    ]
+
+
+def _hit_rates(title: str, by_seconds: Mapping[float, Figures]) -> str:
+    steps = by_seconds.items()
+    series = {
+        "measured": [(at, f.hit_rate) for at, f in steps if f.hit_rate is not None],
+        "ideal": [(at, f.ideal_hit_rate) for at, f in steps if f.ideal_hit_rate is not None],
+    }
+    return plots.lines(title, series, "{:.0%}".format)
+
+
+def _table(section: Section) -> str:
+    def row(tag: str, cells: list[str]) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    head = row("th", section.header) if section.header else ""
+    body = "".join(row("td", cells) for cells in section.rows)
+    kind = "figures" if section.header else "pairs"
+    return f'<section><h2>{section.title}</h2><table class="{kind}">{head}{body}</table></section>'

@@ -1,0 +1,79 @@
+"""Line and bar charts as inline SVG. The page's style sheet gives them their colours."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from html import escape
+
+WIDTH, HEIGHT = 460, 230
+LEFT, RIGHT, TOP, BOTTOM = 58, 440, 12, 200
+BAR_HEIGHT = 26
+BAR_LEFT, BAR_RIGHT = 140, 390
+LABEL_CHARACTERS = 21  # what fits left of a bar
+
+Point = tuple[float, float]
+Format = Callable[[float], str]
+
+
+def lines(title: str, series: Mapping[str, Sequence[Point]], y_label: Format) -> str:
+    """Against seconds. Nothing is drawn if there are no points."""
+    points = [point for each in series.values() for point in each]
+    if not points:
+        return ""
+    x_ticks, y_ticks = _ticks(max(x for x, _ in points)), _ticks(max(y for _, y in points))
+
+    def across(x: float) -> float:
+        return round(LEFT + x / x_ticks[-1] * (RIGHT - LEFT), 1)
+
+    def up(y: float) -> float:
+        return round(BOTTOM - y / y_ticks[-1] * (BOTTOM - TOP), 1)
+
+    shapes, legend = [], []
+    for y in y_ticks:
+        shapes.append(f'<line class="grid" x1="{LEFT}" x2="{RIGHT}" y1="{up(y)}" y2="{up(y)}"/>')
+        shapes.append(_text(LEFT - 8, up(y) + 4, y_label(y), "end"))
+    shapes += [_text(across(x), BOTTOM + 20, f"{x:g} s", "middle") for x in x_ticks]
+    for index, (name, each) in enumerate(series.items()):
+        path = " ".join(f"{across(x)},{up(y)}" for x, y in each)
+        shapes.append(f'<g class="series{index}"><polyline points="{path}"/>')
+        shapes += [
+            f'<circle cx="{across(x)}" cy="{up(y)}" r="2.5">'
+            f"<title>{escape(name)}: {y_label(y)} at {x:g} s</title></circle>"
+            for x, y in each
+        ]
+        shapes.append("</g>")
+        legend += [f'<span class="series{index}">{escape(name)}</span>'] if each else []
+    return _figure(title, "".join(legend), HEIGHT, shapes)
+
+
+def bars(title: str, values: Mapping[str, float], label: Format) -> str:
+    if not values:
+        return ""
+    largest, shapes = max(values.values()) or 1, []
+    for index, (name, value) in enumerate(values.items()):
+        y, width = index * BAR_HEIGHT, round(value / largest * (BAR_RIGHT - BAR_LEFT), 1)
+        shapes += [
+            _text(BAR_LEFT - 8, y + 17, name[-LABEL_CHARACTERS:], "end"),
+            f'<rect x="{BAR_LEFT}" y="{y + 4}" width="{width}" height="18" rx="2"/>',
+            _text(BAR_LEFT + width + 6, y + 17, label(value), "start"),
+        ]
+    return _figure(title, "", len(values) * BAR_HEIGHT, shapes)
+
+
+def _ticks(largest: float) -> list[float]:
+    """Round numbers from zero to at least `largest`."""
+    largest = largest or 1
+    unit = 10 ** math.floor(math.log10(largest / 5))
+    step = next(unit * size for size in (1, 2, 5, 10) if unit * size * 5 >= largest)
+    return [step * index for index in range(math.ceil(largest / step) + 1)]
+
+
+def _text(x: float, y: float, text: str, anchor: str) -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>'
+
+
+def _figure(title: str, legend: str, height: int, shapes: list[str]) -> str:
+    return (
+        f"<figure><figcaption><b>{escape(title)}</b>{legend}</figcaption>"
+        f'<svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{escape(title)}">'
+        f"{''.join(shapes)}</svg></figure>"
+    )

@@ -1,0 +1,47 @@
+"""What happened to one turn. Live runs and simulations both produce these, and nothing else."""
+
+from typing import Self
+
+from msgspec import Struct
+
+from kvhome_loadtest.workloads.session import Event, Session, Turn
+
+
+class Result(Struct, kw_only=True, gc=False):
+    session: str
+    conversation: str
+    first: bool = False  # of its conversation
+    last: bool = False  # of its session
+    event: Event | None = None
+    pause_seconds: float = 0.0
+    control: bool = False  # sent with an unshareable prefix
+
+    sent_seconds: float = 0.0  # since its run began
+    late_seconds: float = 0.0  # from when it was due until the tester sent it
+    first_token_seconds: float | None = None
+    total_seconds: float = 0.0
+
+    prompt_tokens: int = 0  # cached ones included
+    cached_tokens: int | None = None  # None: not reported
+    ideal_tokens: int = 0
+    output_tokens: int = 0
+    estimated: bool = False  # the endpoint reported no usage, so the counts are the workload's
+
+    node: str | None = None
+    reason: str | None = None  # the router's
+    error: str | None = None
+
+    @classmethod
+    def of(cls, session: Session, turn: Turn, sent_seconds: float) -> Self:
+        """A turn just sent, with the workload's own counts. Its player fills in the rest."""
+        return cls(
+            session=session.name,
+            conversation=turn.conversation,
+            first=turn.first,
+            last=turn is session.turns[-1],
+            event=turn.event,
+            pause_seconds=turn.pause_seconds,
+            sent_seconds=sent_seconds,
+            prompt_tokens=turn.prompt.tokens,
+            output_tokens=turn.output_tokens,
+        )

@@ -1,0 +1,118 @@
+"""The kv-cache-tester format: one Claude Code session a document, with an id for each block."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from msgspec import Struct, field
+
+from kvhome_loadtest.traces.fields import PromptTokens, Time, Tokens
+from kvhome_loadtest.workloads.prompt import Kind, Part, Prompt
+from kvhome_loadtest.workloads.session import Event, Session, Turn
+
+REPLY_TOKENS = 220  # the median: the trace does not say where in a prompt its messages end
+
+
+class Request(Struct):
+    t: Time
+    type: str = ""
+    prompt_tokens: Tokens | None = field(name="in", default=None)
+    out: Tokens = 0
+    hash_ids: list[int] | None = None
+    think_time: float | None = None
+    api_time: float | None = None
+    requests: "list[Request]" = []
+
+    def __post_init__(self) -> None:
+        if self.type != "subagent" and (self.prompt_tokens is None or self.hash_ids is None):
+            raise ValueError("a request needs `in` and `hash_ids`")
+
+
+class Recording(Struct):
+    requests: list[Request]
+    block_size: PromptTokens
+    hash_id_scope: Literal["local"] = "local"
+    tool_tokens: Tokens = 0
+    system_tokens: Tokens = 0
+
+
+class _Step(NamedTuple):
+    request: Request
+    conversation: str
+    parent: str | None
+    pause_seconds: float
+
+
+def session(name: str, scope: int, recording: Recording) -> Session:
+    steps = [step for step in _steps(recording.requests, name, None) if step.request.prompt_tokens]
+    prompts = _prompts(recording, [step.request for step in steps])
+    turns, started = [], set()
+    for (request, conversation, parent, pause_seconds), prompt in zip(steps, prompts, strict=True):
+        first = conversation not in started
+        started.add(conversation)
+        event = Event.SUBAGENT if first and parent else None
+        scoped, output_tokens = Prompt(prompt.links, scope), max(1, request.out)
+        turns.append(Turn(conversation, scoped, output_tokens, pause_seconds, first, event, parent))
+    return Session(name, turns)
+
+
+def _steps(requests: list[Request], conversation: str, parent: str | None) -> Iterator[_Step]:
+    """In the file's order, so a sub-agent runs to its end before its parent goes on."""
+    replied_seconds = None
+    for number, request in enumerate(requests):
+        if request.type == "subagent":
+            yield from _steps(request.requests, f"{conversation}.{number}", conversation)
+            continue
+        if replied_seconds is None:
+            pause_seconds = 0.0
+        elif request.think_time is None:
+            pause_seconds = request.t - replied_seconds
+        else:
+            pause_seconds = request.think_time
+        replied_seconds = request.t + (request.api_time or 0)
+        yield _Step(request, conversation, parent, max(0.0, pause_seconds))
+
+
+def _prompts(recording: Recording, requests: list[Request]) -> Iterator[Prompt]:
+    """Cuts the blocks into exchanges wherever a prompt ends or two part ways.
+
+    So an append in the trace is an append of messages on the wire, and a prompt has a few
+    hundred parts where it has thousands of blocks.
+    """
+    seen: set[int] = set()
+    cuts: set[int] = set()
+    shared_blocks = []
+    for request in requests:
+        ids = request.hash_ids or []
+        if len(ids) * recording.block_size > (request.prompt_tokens or 0):
+            raise ValueError(f"the request at t={request.t} has more `hash_ids` than whole blocks")
+        shared = bisect_left(ids, True, key=lambda block: block not in seen)
+        shared_blocks.append(shared)
+        seen.update(ids[shared:])
+        cuts.update(ids[shared - 1 : shared] if shared else (), ids[-1:])
+
+    ending_at: dict[int, Prompt] = {}
+    for number, (request, shared) in enumerate(zip(requests, shared_blocks, strict=True)):
+        ids = request.hash_ids or []
+        prompt = ending_at[ids[shared - 1]] if shared else Prompt()
+        for blocks, block in enumerate(ids[shared:], shared + 1):
+            if block in cuts:
+                tokens = blocks * recording.block_size - prompt.tokens
+                prompt = ending_at[block] = prompt.then(_exchange(recording, prompt, block, tokens))
+        if left_tokens := (request.prompt_tokens or 0) - prompt.tokens:
+            unshared = left_tokens >= recording.block_size or not ids
+            kind = Kind.USER if unshared else Kind.REMAINDER
+            prompt = prompt.then([Part(kind, hash((number, 2)), left_tokens)])
+        yield prompt
+
+
+def _exchange(recording: Recording, before: Prompt, block: int, tokens: int) -> list[Part]:
+    if before.links:
+        kind, lead_tokens = Kind.ANSWER, min(REPLY_TOKENS, tokens // 2)
+    else:
+        head_tokens = recording.tool_tokens + recording.system_tokens
+        kind, lead_tokens = Kind.SYSTEM, min(head_tokens, tokens * 9 // 10)
+    return [
+        Part(kind, hash((block, 0)), lead_tokens),
+        Part(Kind.USER, hash((block, 1)), tokens - lead_tokens),
+    ]

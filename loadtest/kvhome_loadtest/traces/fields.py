@@ -1,0 +1,11 @@
+"""The numbers that a trace may hold. The limits keep a broken one from exhausting memory."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+MAX_TOKENS = 20_000_000
+
+PromptTokens = Annotated[int, Meta(ge=1, le=MAX_TOKENS)]
+Tokens = Annotated[int, Meta(ge=0, le=MAX_TOKENS)]
+Time = Annotated[float, Meta(ge=0, le=1e15)]

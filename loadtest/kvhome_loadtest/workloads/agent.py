@@ -1,0 +1,151 @@
+"""Growing conversations with tool calls, and the things agents do that break a prefix."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+from random import Random
+
+from kvhome_loadtest.workloads import sizes
+from kvhome_loadtest.workloads.prompt import Kind, Part, Prompt
+from kvhome_loadtest.workloads.session import Event, Session, Turn
+
+MIN_CONTEXT_TOKENS = 2048  # below this, a head and a few exchanges do not fit
+MIN_PART_TOKENS = 40  # a message's or a tool's own framing takes most of this
+FILL_SHARE = 0.85  # of the context, when an agent compacts; the rest is for the chat template
+ASIDE_TURNS = 3  # of a sub-agent or a fork, before its parent goes on
+HEAD = (Kind.EFFORT, Kind.TOOL, Kind.SYSTEM)
+INPUTS = (Kind.USER, Kind.RESULT)
+
+
+@dataclass(frozen=True)
+class Agents:
+    """An endless workload, the same for the same seed."""
+
+    seed: int = 0
+    turns: int | None = None  # a session, its asides included; None draws the trace's lengths
+    context_tokens: int = sizes.CONTEXT_TOKENS
+    shared_system: bool = False  # whether all sessions have the same tools and system prompt
+    inject: Sequence[Event] = ()
+    inject_rate: float = 0.1
+
+    def __iter__(self) -> Iterator[Session]:
+        for number in count():
+            agent, name = _Agent(self, Random(f"{self.seed}/{number}")), f"agent-{number}"
+            length = self.turns or round(sizes.draw(sizes.TURNS, agent.random))
+            yield Session(name, list(islice(agent.session(name), length)))
+
+
+class _Agent:
+    def __init__(self, workload: Agents, random: Random) -> None:
+        self.workload = workload
+        self.random = random
+        self.scale = min(1.0, workload.context_tokens / sizes.CONTEXT_TOKENS)
+        self.room_tokens = int(workload.context_tokens * FILL_SHARE)
+
+    def session(self, name: str) -> Iterator[Turn]:
+        opening = self._part(Kind.USER, sizes.draw(sizes.OPENING_TOKENS, self.random), 0.4)
+        prompt = self._head("main").then([opening])
+        turn = self._turn(name, prompt, first=True)
+        yield turn
+        for number in count(1):
+            # Until the assistant has spoken, there is no history to edit, fork or compact.
+            event = None if turn.prompt.links[-2].part.kind in HEAD else self._event()
+            if event in (Event.SUBAGENT, Event.FORK):
+                yield from self._aside(f"{name}.{number}", turn, event)
+                event = None
+            turn = self._after(turn, event)
+            yield turn
+
+    def _event(self) -> Event | None:
+        inject, rate = self.workload.inject, self.workload.inject_rate
+        return self.random.choice(inject) if inject and self.random.random() < rate else None
+
+    def _aside(self, name: str, parent: Turn, event: Event) -> Iterator[Turn]:
+        if event is Event.SUBAGENT:
+            prompt = self._head("subagent").then([self._part(Kind.USER, 2_000)])
+            turn = self._turn(name, prompt, first=True, event=event, parent=parent.conversation)
+        else:  # goes back to before the last input, and gives another
+            last = self._rewritten(parent.prompt.links[-1].part)
+            prompt = Prompt(parent.prompt.links[:-1]).then([last])
+            turn = self._turn(name, prompt, first=True, event=event)
+        yield turn
+        for _ in range(ASIDE_TURNS - 1):
+            turn = self._after(turn, None)
+            yield turn
+
+    def _after(self, last: Turn, event: Event | None) -> Turn:
+        assert last.reply is not None
+        if self.random.random() < sizes.CALL_SHARE:
+            said, heard, pauses = Kind.CALL, Kind.RESULT, sizes.PAUSE_AFTER_CALL_SECONDS
+        else:
+            said, heard, pauses = Kind.ANSWER, Kind.USER, sizes.PAUSE_AFTER_ANSWER_SECONDS
+        call = last.reply % 10**8
+        reply = Part(said, last.reply, last.output_tokens + MIN_PART_TOKENS, call)
+        news = self._part(heard, sizes.draw(sizes.INPUT_TOKENS, self.random))._replace(name=call)
+        prompt = self._changed(last.prompt, event).then([reply, news])
+        if event is Event.COMPACTION or prompt.tokens > self.room_tokens * 0.95:
+            head = Prompt().then(part for part in last.prompt.parts if part.kind in HEAD)
+            prompt, event = head.then([self._part(Kind.USER, 3_000)]), Event.COMPACTION
+        pause_seconds = sizes.draw(pauses, self.random)
+        return self._turn(last.conversation, prompt, pause_seconds, event=event, parent=last.parent)
+
+    def _changed(self, prompt: Prompt, event: Event | None) -> Prompt:
+        if event is None:
+            return prompt
+        parts = prompt.parts
+
+        def where(*kinds: Kind) -> list[int]:
+            return [index for index, part in enumerate(parts) if part.kind in kinds]
+
+        if event is Event.EFFORT:
+            parts[0] = parts[0]._replace(text=1 - parts[0].text)
+        elif event is Event.TOOLS:
+            tools = where(Kind.TOOL)
+            index = self.random.choice(tools[1:])
+            if self.random.random() < 0.5 and parts[index].tokens * len(tools) < prompt.tokens / 2:
+                parts.insert(index, self._rewritten(parts[index])._replace(name=len(tools)))
+            else:
+                parts[index] = self._rewritten(parts[index])
+        elif event is Event.SYSTEM:
+            index = where(Kind.SYSTEM)[-1]
+            parts[index] = self._rewritten(parts[index])
+        elif event is Event.HISTORY_EDIT:  # an old result gives way to a short note
+            index = self.random.choice(where(*INPUTS)[1:])
+            parts[index] = self._rewritten(parts[index])._replace(tokens=MIN_PART_TOKENS)
+        return Prompt().then(parts)
+
+    def _head(self, role: str) -> Prompt:
+        shared = self.workload.shared_system
+        words = Random(f"{self.workload.seed}/{role}") if shared else self.random
+        tools_tokens = int(sizes.TOOLS_TOKENS * self.scale)
+        tools = max(2, tools_tokens // 1000)
+        system_tokens = max(MIN_PART_TOKENS, int(sizes.SYSTEM_TOKENS * self.scale))
+        # An effort is sent only if it will change, since some endpoints refuse the field.
+        parts = [Part(Kind.EFFORT, 0, 0)] if Event.EFFORT in self.workload.inject else []
+        for name in range(tools):
+            parts.append(Part(Kind.TOOL, words.getrandbits(62), tools_tokens // tools, name))
+        for tokens in (system_tokens, MIN_PART_TOKENS):  # the second is the line with the date
+            parts.append(Part(Kind.SYSTEM, words.getrandbits(62), tokens))
+        return Prompt().then(parts)
+
+    def _part(self, kind: Kind, tokens: float, max_share: float = 0.1) -> Part:
+        fitted = int(min(tokens * self.scale, self.room_tokens * max_share))
+        return Part(kind, self.random.getrandbits(62), max(MIN_PART_TOKENS, fitted))
+
+    def _rewritten(self, part: Part) -> Part:
+        return part._replace(text=self.random.getrandbits(62))
+
+    def _turn(
+        self,
+        name: str,
+        prompt: Prompt,
+        pause_seconds: float = 0.0,
+        *,
+        first: bool = False,
+        event: Event | None = None,
+        parent: str | None = None,
+    ) -> Turn:
+        wanted = round(sizes.draw(sizes.OUTPUT_TOKENS, self.random) * self.scale)
+        output_tokens = max(4, min(wanted, self.room_tokens // 20))
+        reply = self.random.getrandbits(62)
+        return Turn(name, prompt, output_tokens, pause_seconds, first, event, parent, reply)
