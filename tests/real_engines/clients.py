@@ -23,6 +23,7 @@ class Door:
     url: str
     key: str
     grpc_address: str = ""
+    admin_url: str = ""
 
 
 @dataclass

@@ -2,6 +2,7 @@ import pytest
 import pytest_asyncio
 
 from tests.real_engines.fleet import running_fleet
+from tests.support.etcd import Member
 
 
 def pytest_itemcollected(item):
@@ -13,3 +14,9 @@ def pytest_itemcollected(item):
 async def nodes():
     async with running_fleet() as nodes:
         yield nodes
+
+
+@pytest_asyncio.fixture(scope="session", loop_scope="session")
+async def etcd():
+    async with Member() as member:
+        yield member

@@ -1,0 +1,44 @@
+"""Two `kvhome serve` processes that share a new cluster in a real etcd."""
+
+import secrets
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+
+import aiohttp
+
+from tests.real_engines.clients import Door
+from tests.real_engines.fleet import get, serve_flags
+from tests.support.processes import KVHOME, Process, free_port, until
+
+
+@asynccontextmanager
+async def running_replicas(nodes, etcd, pool):
+    command = [
+        *(*KVHOME, "serve", *serve_flags(nodes), f"--pool={pool}"),
+        *(f"--etcd={etcd.endpoint}", f"--cluster=test-{secrets.token_hex(4)}"),
+    ]
+    environment = {"KVHOME_SECRET": secrets.token_hex(16)}
+    with ExitStack() as stack:
+        replicas = []
+        for _ in range(2):
+            http, grpc, admin = (f"127.0.0.1:{free_port()}" for _ in range(3))
+            flags = (f"--listen={http}", f"--grpc-listen={grpc}", f"--admin-listen={admin}")
+            process = stack.enter_context(Process(*command, *flags, env=environment))
+            replica = Door(f"http://{http}", nodes[0].key, grpc, f"http://{admin}")
+            replicas.append((replica, process))
+        for replica, process in replicas:
+            await until(partial(is_ready, replica, process), seconds=60)
+        try:
+            yield [replica for replica, _ in replicas]
+        except Exception as error:
+            for replica, process in replicas:
+                error.add_note(f"The replica at {replica.url} logged:\n{process.output}")
+            raise
+
+
+async def is_ready(replica, process):
+    assert process.popen.poll() is None, process.output
+    with suppress(aiohttp.ClientError):
+        await get(f"{replica.url}/readyz")
+        return True
+    return False
