@@ -29,6 +29,6 @@ async def listen(runner: web.AppRunner, address: Address) -> Address:
     try:
         await web.TCPSite(runner, *address, backlog=4096).start()
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise UserError(f"cannot listen on {address}: {cause}") from None
     return Address(address.host, runner.addresses[0][1])

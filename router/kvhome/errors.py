@@ -6,7 +6,7 @@ class UserError(Exception):
 
 
 class Refusal(Exception):
-    """A request that the router answers itself. Each edge gives it the shape of the client's API."""
+    """A request that the router answers itself, in the error shape of the client's API."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)

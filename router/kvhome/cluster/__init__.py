@@ -1,0 +1,1 @@
+"""The state that replicas share, through etcd."""

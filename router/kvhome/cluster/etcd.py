@@ -1,0 +1,188 @@
+"""One connection to one etcd member. This is the only module that knows the client library.
+
+The `etcd3` package no longer imports with current protobuf, hence `etcd3aio`. Its own channel
+takes only IPv4 addresses and small messages, so the channel is made here.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import etcd3aio
+import grpc
+from etcd3aio import auth, kv, lease, maintenance, watch
+
+CALL_SECONDS = 3
+PAGE_KEYS = 2000
+# etcd's default, which it does not report before 3.6.
+DEFAULT_QUOTA_BYTES = 2 * 2**30
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", 256 * 2**20),
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise a new channel inherits the last one's back-off.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class EtcdError(Exception):
+    pass
+
+
+class Denied(EtcdError):
+    """The user, the password or the role is wrong."""
+
+
+class Compacted(EtcdError):
+    """The revision that was asked for is gone."""
+
+
+@dataclass(frozen=True)
+class Access:
+    endpoints: Sequence[str]
+    user: str | None = None
+    password: str = field(default="", repr=False)
+    tls: grpc.ChannelCredentials | None = None
+
+
+class Change(NamedTuple):
+    key: bytes
+    # None if the key was deleted.
+    value: bytes | None
+    revision: int
+
+
+class Put(NamedTuple):
+    key: bytes
+    value: bytes
+    lease: int
+
+
+class Claim(NamedTuple):
+    value: bytes
+    created_revision: int
+    revision: int
+
+
+class Space(NamedTuple):
+    used_bytes: int
+    quota_bytes: int
+    revision: int
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise EtcdError("no answer") from None
+    except (grpc.aio.AioRpcError, etcd3aio.EtcdError) as error:
+        cause = error.__cause__ or error
+        said = str(cause.details() if isinstance(cause, grpc.aio.AioRpcError) else cause)
+        if any(words in said for words in ("authentication", "user name", "permission denied")):
+            raise Denied(said) from None
+        raise (Compacted if "compacted" in said else EtcdError)(said) from None
+
+
+class Etcd:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._auth = auth.AuthService(channel, max_attempts=1)
+        self._kv = kv.KVService(channel, max_attempts=1)
+        self._lease = lease.LeaseService(channel, max_attempts=1)
+        self._maintenance = maintenance.MaintenanceService(channel, max_attempts=1)
+        self._watch = watch.WatchService(channel)
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, endpoint: str, access: Access) -> AsyncIterator["Etcd"]:
+        if access.tls:
+            channel = grpc.aio.secure_channel(endpoint, access.tls, CHANNEL_OPTIONS)
+        else:
+            channel = grpc.aio.insecure_channel(endpoint, CHANNEL_OPTIONS)
+        async with channel:
+            etcd = cls(channel)
+            if access.user:
+                login = await _call(etcd._auth.authenticate(access.user, access.password))
+                for service in (etcd._kv, etcd._lease, etcd._maintenance, etcd._watch):
+                    service.set_token(login.token)
+            yield etcd
+
+    async def claim(self, key: bytes, value: bytes) -> Claim:
+        """Sets the key unless it exists, and returns what it holds."""
+        if not (found := await _call(self._kv.get(key))).kvs:
+            absent = self._kv.txn_compare_create_revision(key, 0)
+            await _call(self._kv.txn([absent], [self._kv.txn_op_put(key, value)]))
+            return await self.claim(key, value)
+        return Claim(found.kvs[0].value, found.kvs[0].create_revision, found.header.revision)
+
+    async def pages(self, prefix: bytes, revision: int) -> AsyncIterator[list[Change]]:
+        start, end = prefix, kv.prefix_range_end(prefix)
+        while True:
+            page = await _call(self._kv.get(start, end, revision=revision, limit=PAGE_KEYS))
+            yield [Change(each.key, each.value, each.mod_revision) for each in page.kvs]
+            if not page.more:
+                return
+            start = page.kvs[-1].key + b"\0"
+
+    async def changes(self, prefix: bytes, after_revision: int) -> AsyncIterator[list[Change]]:
+        """Never ends, and never skips: it raises where the library would resume and lose events."""
+        responses = self._watch.watch(prefix, kv.prefix_range_end(prefix), after_revision + 1)
+        watching = False
+        with _translated():
+            async for response in responses:
+                if response.compact_revision:
+                    raise Compacted("the watch fell behind a compaction")
+                if response.canceled or (response.created and watching):
+                    break
+                watching = True
+                yield [
+                    Change(e.kv.key, None if e.type == e.DELETE else e.kv.value, e.kv.mod_revision)
+                    for e in response.events
+                ]
+        raise EtcdError("the watch was interrupted")
+
+    async def put_unless_greater(self, puts: Sequence[Put]) -> None:
+        """In one transaction. A comparison of values is false when the key is absent."""
+        operations = []
+        for key, value, lease_id in puts:
+            operation = self._kv.txn_op_put(key, value, lease=lease_id)
+            greater = self._kv.txn_compare_value(key, value)
+            greater.result = greater.GREATER
+            nested = {"compare": [greater], "failure": [operation]}
+            operations.append(type(operation)(request_txn=nested))
+        await _call(self._kv.txn([], operations))
+
+    async def grant(self, seconds: int) -> int:
+        return int((await _call(self._lease.grant(seconds))).ID)
+
+    async def renew(self, lease_id: int) -> None:
+        reply = await _call(self._lease.keep_alive(lease_id).read())
+        if reply is grpc.aio.EOF or reply.TTL <= 0:
+            raise EtcdError("this replica's lease ran out")
+
+    async def revoke(self, lease_id: int) -> None:
+        await _call(self._lease.revoke(lease_id))
+
+    async def holds_only(self, prefix: bytes) -> bool:
+        for start, end in ((b"\0", prefix), (kv.prefix_range_end(prefix), b"\0")):
+            try:
+                if (await _call(self._kv.get(start, end, limit=1, keys_only=True))).kvs:
+                    return False
+            except Denied:
+                return False
+        return True
+
+    async def compact(self, revision: int) -> None:
+        await _call(self._kv.compact(revision))
+
+    async def space(self) -> Space:
+        status = await _call(self._maintenance.status())
+        quota = status.dbSizeQuota if status.dbSizeQuota > 0 else DEFAULT_QUOTA_BYTES
+        return Space(status.dbSizeInUse, quota, status.header.revision)
+
+
+async def _call(pending: Any) -> Any:
+    with _translated():
+        async with asyncio.timeout(CALL_SECONDS):
+            return await pending

@@ -1,0 +1,98 @@
+"""Writes this replica's changes to etcd behind the requests, batched and coalesced."""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass
+from itertools import islice
+
+from kvhome.cluster import records
+from kvhome.cluster.etcd import Etcd, Put
+from kvhome.placement.prefix_map import KEEP_SECONDS
+from kvhome.placement.state import RESPONSE_SECONDS, Record
+from kvhome.v1.state_pb2 import NodeState, Replica, StoredResponse
+
+# etcd allows 128 operations in a transaction, nested ones included.
+BATCH_RECORDS = 100
+MAX_WAITING_RECORDS = 100_000
+# When a lease ends, etcd deletes all its keys at once and blocks other writes meanwhile.
+LEASE_KEYS = 2000
+LEASE_OPEN_SECONDS = 300
+
+
+@dataclass
+class _Lease:
+    id: int
+    closes_at: float
+    keys: int = 0
+
+
+class Publisher:
+    def __init__(self, root: bytes) -> None:
+        self._root = root
+        # Drains and replicas' reports go first, and are written even when etcd is short of space.
+        self._urgent: dict[str, Record] = {}
+        self._waiting: dict[str, Record] = {}
+        self._changed = asyncio.Event()
+        self._leases: dict[int, _Lease] = {}
+        self.paused = False
+        # Records were left out, so etcd must be compared with the local state again.
+        self.dropped = False
+
+    @property
+    def backlog(self) -> int:
+        return len(self._urgent) + len(self._waiting)
+
+    def is_published(self, record: Record) -> bool:
+        key = records.key_of(record)
+        return key not in self._urgent and key not in self._waiting
+
+    def add(self, record: Record) -> None:
+        key = records.key_of(record)
+        queue = self._urgent if isinstance(record, NodeState | Replica) else self._waiting
+        if key in queue:
+            queue[key] = max(queue[key], record, key=lambda each: each.version)
+        elif queue is self._urgent or len(queue) < MAX_WAITING_RECORDS:
+            queue[key] = record
+        else:
+            self.dropped = True
+        self._changed.set()
+
+    async def run(self, etcd: Etcd, replica_lease: int) -> None:
+        """A record stays queued until etcd has confirmed it."""
+        self._leases.clear()  # this may be another etcd than the last
+        while True:
+            self._changed.clear()
+            batch = dict(islice(self._urgent.items(), BATCH_RECORDS))
+            if not self.paused:
+                batch.update(islice(self._waiting.items(), BATCH_RECORDS - len(batch)))
+            if not batch:
+                await self._changed.wait()
+                continue
+            puts = [
+                Put(
+                    self._root + key.encode(),
+                    records.encode(record),
+                    await self._lease_for(record, etcd, replica_lease),
+                )
+                for key, record in batch.items()
+            ]
+            await etcd.put_unless_greater(puts)
+            for key, record in batch.items():
+                for queue in (self._urgent, self._waiting):
+                    if queue.get(key) is record:
+                        del queue[key]
+
+    async def _lease_for(self, record: Record, etcd: Etcd, replica_lease: int) -> int:
+        if isinstance(record, NodeState):
+            return 0
+        if isinstance(record, Replica):
+            return replica_lease
+        seconds = RESPONSE_SECONDS if isinstance(record, StoredResponse) else KEEP_SECONDS
+        lease = self._leases.get(seconds)
+        if lease is None or lease.keys >= LEASE_KEYS or time.monotonic() > lease.closes_at:
+            # The jitter keeps leases that were granted together from ending together.
+            granted = await etcd.grant(seconds + int(LEASE_OPEN_SECONDS * random.uniform(1, 2)))
+            lease = self._leases[seconds] = _Lease(granted, time.monotonic() + LEASE_OPEN_SECONDS)
+        lease.keys += 1
+        return lease.id

@@ -1,0 +1,1 @@
+"""Where requests come in: HTTP, gRPC and the admin API."""

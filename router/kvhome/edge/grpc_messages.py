@@ -1,0 +1,78 @@
+"""Between `kvhome.v1`'s messages and the router's own types."""
+
+from collections.abc import Mapping
+
+import msgspec
+
+from kvhome.errors import Refusal
+from kvhome.placement.decision import Decision
+from kvhome.placement.usage import Usage
+from kvhome.prompt.api import Api
+from kvhome.prompt.call import Call
+from kvhome.prompt.client_id import GRPC_SESSION
+from kvhome.v1 import router_pb2 as pb
+
+APIS = {
+    pb.API_CHAT: Api.CHAT,
+    pb.API_COMPLETIONS: Api.COMPLETIONS,
+    pb.API_MESSAGES: Api.MESSAGES,
+    pb.API_RESPONSES: Api.RESPONSES,
+}
+
+
+def to_call(request: pb.Request, metadata: Mapping[str, str]) -> Call:
+    """A typed prompt becomes the JSON that an HTTP client would have sent."""
+    if sum(map(bool, (request.messages, request.token_ids, request.json_body))) != 1:
+        raise Refusal(400, "Set exactly one of `messages`, `token_ids` and `json_body`.")
+    headers = dict(metadata)
+    if request.session_id:
+        if not request.session_id.isprintable():
+            raise Refusal(400, "`session_id` must be printable text.")
+        headers[GRPC_SESSION] = request.session_id
+    if request.json_body:
+        if request.api not in APIS:
+            raise Refusal(400, "`api` is not one of the known APIs.")
+        return Call(APIS[request.api], request.json_body, headers)
+
+    if not request.model:
+        raise Refusal(400, "`model` is required.")
+    body: dict[str, object] = {
+        "model": request.model,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    for name in ("max_tokens", "temperature"):
+        if request.HasField(name):
+            body[name] = getattr(request, name)
+    if request.token_ids:
+        body["prompt"] = list(request.token_ids)
+        return Call(Api.COMPLETIONS, msgspec.json.encode(body), headers)
+    body["messages"] = [{"role": each.role, "content": each.content} for each in request.messages]
+    return Call(Api.CHAT, msgspec.json.encode(body), headers)
+
+
+def from_decision(decision: Decision) -> pb.Decision:
+    runner_up = decision.runner_up
+    return pb.Decision(
+        node=decision.node.name,
+        url=decision.node.url,
+        reason=decision.reason.value,
+        session=decision.session,
+        prompt_tokens=round(decision.prompt_tokens),
+        cached_tokens=round(decision.chosen.cached_tokens),
+        cost_seconds=decision.chosen.cost_seconds,
+        runner_up=runner_up.node.name if runner_up else "",
+        runner_up_cost_seconds=runner_up.cost_seconds if runner_up else 0,
+    )
+
+
+def from_usage(usage: Usage) -> pb.Usage:
+    return pb.Usage(
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=usage.cached_tokens,
+        output_tokens=usage.output_tokens,
+    )
+
+
+def to_usage(usage: pb.Usage) -> Usage:
+    return Usage(**{field.name: value for field, value in usage.ListFields()})

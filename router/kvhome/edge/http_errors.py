@@ -1,0 +1,36 @@
+"""The router's own errors, in the shape that each API's SDK expects."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from kvhome.errors import Refusal
+from kvhome.prompt.api import Api
+
+ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+def error_body(path: str, refusal: Refusal) -> dict[str, object]:
+    otherwise = "invalid_request_error" if refusal.status < 500 else "api_error"
+    error = {"type": ERROR_TYPES.get(refusal.status, otherwise), "message": refusal.message}
+    if path.startswith(Api.MESSAGES.path):
+        return {"type": "error", "error": error}
+    return {"error": error | {"param": None, "code": refusal.status}}
+
+
+@web.middleware
+async def shaped_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refusal as raised:
+        refusal = raised
+    except web.HTTPClientError as error:
+        refusal = Refusal(error.status, error.text or error.reason)
+    except web.RequestPayloadError:
+        refusal = Refusal(400, "The body does not match its Content-Encoding or its length.")
+    return web.json_response(error_body(request.path, refusal), status=refusal.status)

@@ -1,0 +1,42 @@
+"""Prometheus metrics of the fleet and of etcd, read from the live state when scraped."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvhome.cluster.link import Link
+from kvhome.placement.node import Node
+from kvhome.placement.state import SharedState
+
+
+class StateMetrics(Collector):
+    def __init__(self, state: SharedState, link: Link | None) -> None:
+        self._state, self._link = state, link
+
+    def collect(self) -> Iterator[Metric]:
+        prefixes = self._state.prefixes
+        yield self._by_node("up", "1 if healthy.", lambda node: node.fault is None)
+        yield self._by_node("draining", "1 if draining or drained.", lambda node: node.draining)
+        yield self._by_node("in_flight", "Open requests.", lambda node: node.ledger.in_flight)
+        yield self._by_node(
+            "sessions", "Live sessions.", lambda node: prefixes.residents[node.name]
+        )
+        yield GaugeMetricFamily("kvhome_branches", "Branches in the map.", len(prefixes.branches))
+        if link := self._link:
+            yield GaugeMetricFamily("kvhome_etcd_up", "1 if connected.", link.fault is None)
+            yield GaugeMetricFamily(
+                "kvhome_etcd_backlog", "Records waiting to be written.", link.publisher.backlog
+            )
+            yield GaugeMetricFamily(
+                "kvhome_etcd_paused", "1 if etcd is too full to write to.", link.publisher.paused
+            )
+            yield CounterMetricFamily(
+                "kvhome_etcd_unreadable", "Records that were skipped.", link.mirror.unreadable
+            )
+
+    def _by_node(self, name: str, meaning: str, read: Callable[[Node], float]) -> Metric:
+        family = GaugeMetricFamily(f"kvhome_node_{name}", meaning, labels=["node"])
+        for node in list(self._state.nodes.values()):
+            family.add_metric([node.name], read(node))
+        return family

@@ -1,0 +1,138 @@
+"""What the router learns from a reply as it passes: the first token, the response id, the usage.
+
+A stream is parsed up to its first token and at its end. The events between are only passed on.
+"""
+
+import msgspec
+
+from kvhome.engines.events import EventSplitter
+from kvhome.placement.usage import Usage
+
+# Usage is in the last event, or in the one before a closing event.
+TAIL_EVENTS = 3
+TRIM_EVERY_CHUNKS = 64
+# These can be sent before prefill has ended.
+PREAMBLE = ("response.created", "response.queued", "response.in_progress", "message_start", "ping")
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Counts(msgspec.Struct):
+    # Chat and completions, then DeepSeek's name for the same.
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    prompt_cache_hit_tokens: int | None = None
+    # Responses and Messages.
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    # Messages counts these two outside `input_tokens`.
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+
+    def usage(self) -> Usage:
+        details = self.prompt_tokens_details or self.input_tokens_details
+        cached = details.cached_tokens if details else self.prompt_cache_hit_tokens
+        if self.input_tokens is None:
+            return Usage(self.prompt_tokens, cached, self.completion_tokens or self.output_tokens)
+        read, written = self.cache_read_input_tokens, self.cache_creation_input_tokens
+        total = self.input_tokens + (read or 0) + (written or 0)
+        return Usage(total, read if cached is None else cached, self.output_tokens)
+
+
+class _Whole(msgspec.Struct):
+    id: str | None = None
+    usage: _Counts | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: dict[str, object] | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class Event(_Whole):
+    """One event of any API's stream, or a reply that is not streamed."""
+
+    type: str | None = None
+    error: object = None
+    choices: list[_Choice] = []
+    response: _Whole | None = None
+    message: _Whole | str | None = None
+
+    @property
+    def whole(self) -> _Whole:
+        inner = self.response or self.message
+        return inner if isinstance(inner, _Whole) else self
+
+    @property
+    def failed(self) -> bool:
+        return self.error is not None or self.type in ("error", "response.failed")
+
+    @property
+    def has_output(self) -> bool:
+        if self.failed or self.type is not None:
+            return not self.failed and self.type not in PREAMBLE
+        return any(
+            choice.text is not None
+            or choice.finish_reason
+            or any(value for key, value in (choice.delta or {}).items() if key != "role")
+            for choice in self.choices
+        )
+
+
+def parse_event(data: bytes) -> Event:
+    """An empty event stands for `[DONE]`, and for anything else that we cannot read."""
+    try:
+        return msgspec.json.decode(data, type=Event)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return Event()
+
+
+class ReplyReader:
+    def __init__(self, streamed: bool) -> None:
+        self.streamed = streamed
+        self.has_output = False
+        self.failed = False
+        self.response_id: str | None = None
+        self.usage = Usage()
+        self._splitter = EventSplitter()
+        self._tail: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> None:
+        self._tail.append(chunk)
+        if not self.streamed:
+            return
+        if not self.has_output:
+            for data in self._splitter.feed(chunk):
+                event = parse_event(data)
+                self._note(event)
+                self.has_output |= event.has_output
+        if len(self._tail) > TRIM_EVERY_CHUNKS:
+            self._tail = [self._last_events()]
+
+    def finish(self) -> None:
+        if self.streamed:
+            events = EventSplitter().feed(self._last_events() + b"\n")
+        else:
+            events = [b"".join(self._tail)]
+        for data in events:
+            self._note(parse_event(data))
+
+    def _last_events(self) -> bytes:
+        tail = b"".join(self._tail)
+        start = len(tail)
+        for _ in range(TAIL_EVENTS):
+            if (start := tail.rfind(b"\ndata:", 0, start)) < 0:
+                return tail
+        return tail[start:]
+
+    def _note(self, event: Event) -> None:
+        self.failed |= event.failed
+        self.response_id = self.response_id or event.whole.id
+        if counts := event.whole.usage:
+            pairs = zip(self.usage, counts.usage(), strict=True)
+            self.usage = Usage(*(old if new is None else new for old, new in pairs))

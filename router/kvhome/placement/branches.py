@@ -1,0 +1,86 @@
+"""What a branch's record keeps of a prompt, and what that tells about the next prompt."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import lru_cache
+
+from kvhome.prompt.fingerprint import Fingerprint, Head
+from kvhome.v1.state_pb2 import Branch
+
+# Besides the first, the last and those near the last, a record keeps this many spread evenly.
+SPREAD_CHECKPOINTS = 16
+# Strangers' prompts can differ by a last digit alone. A turn adds more than that.
+MIN_GROWTH_BYTES = 8
+
+
+@lru_cache(maxsize=4096)
+def checkpoints(count: int) -> tuple[int, ...]:
+    """Which of `count` hashes a record keeps. This is part of the stored format."""
+    near_end = {count - 2**power for power in range(count.bit_length())}
+    spread = {count * step // SPREAD_CHECKPOINTS for step in range(SPREAD_CHECKPOINTS)}
+    return tuple(sorted(near_end | spread)) if count else ()
+
+
+def describe(prompt: Fingerprint) -> Branch:
+    hashes, sizes, replies = prompt.hashes, prompt.sizes, prompt.replies
+    kept = checkpoints(len(hashes))
+    return Branch(
+        model=prompt.model,
+        pieces=len(hashes),
+        hashes=[hashes[piece] for piece in kept],
+        sizes=[sizes[piece] for piece in kept],
+        open_ended=prompt.open_end is not None,
+        replies=len(replies),
+        reply_hashes=[replies[reply] for reply in checkpoints(len(replies))],
+        effort=prompt.head.effort,
+        tools=prompt.head.tools,
+        system=prompt.head.system,
+    )
+
+
+def is_whole(branch: Branch) -> bool:
+    """Whether a record from elsewhere has what the functions here rely on."""
+    return (
+        0 < len(branch.hashes) == len(branch.sizes) == len(checkpoints(branch.pieces))
+        and len(branch.reply_hashes) == len(checkpoints(branch.replies))
+        and (branch.pieces > 1 or not branch.open_ended)
+    )
+
+
+def head_of(branch: Branch) -> Head:
+    return Head(branch.effort, branch.tools, branch.system)
+
+
+def extends(prompt: Fingerprint, branch: Branch) -> bool:
+    """Whether the prompt begins with all of the branch's, or is the same."""
+    size = branch.sizes[-1]
+    if branch.open_ended and 0 < prompt.size - size < MIN_GROWTH_BYTES:
+        return False
+    return size > 0 and prompt.hash_at(size) == branch.hashes[-1]
+
+
+def shared_size(prompt: Fingerprint, branch: Branch) -> int:
+    """How many leading bytes the two are known to share."""
+    if extends(prompt, branch):
+        return branch.sizes[-1]
+    matched = _matched(prompt.hashes, branch.pieces, branch.hashes)
+    size = branch.sizes[matched - 1] if matched else 0
+    if matched and prompt.head == head_of(branch):
+        return max(size, prompt.sizes[prompt.head_piece])
+    return size
+
+
+def shared_replies(prompt: Fingerprint, branch: Branch) -> int:
+    """How many of the assistant's replies the two are known to share, whatever their heads."""
+    matched = _matched(prompt.replies, branch.replies, branch.reply_hashes)
+    return checkpoints(branch.replies)[matched - 1] + 1 if matched else 0
+
+
+def _matched(chain: Sequence[int], count: int, kept: Sequence[int]) -> int:
+    """Chained hashes agree up to some point and never after it, so the point can be bisected."""
+    places = checkpoints(count)
+
+    def differs(index: int) -> bool:
+        return places[index] >= len(chain) or chain[places[index]] != kept[index]
+
+    return bisect_left(range(len(places)), True, key=differs)

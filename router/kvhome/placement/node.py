@@ -1,0 +1,38 @@
+"""One engine, as a replica sees it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvhome.placement.ledger import Ledger
+from kvhome.v1.state_pb2 import NodeState
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    name: str
+    url: str = ""
+    # Where its own LMCache server listens.
+    pool_url: str | None = None
+    # Which of the engine's data-parallel ranks it is. Each has a cache and a queue of its own.
+    rank: int | None = None
+    # Its entries in /v1/models, by id. None until it has listed them, and then any model may go.
+    models: Mapping[str, Mapping[str, Any]] | None = None
+    # Why it is out, or None while it is healthy.
+    fault: str | None = None
+    # The cluster's record of it, kept up to date by `SharedState`.
+    state: NodeState = field(default_factory=NodeState)
+    # The last drain for which this replica has stopped sending even the node's own sessions.
+    closed_for: int = 0
+    ledger: Ledger = field(default_factory=Ledger)
+
+    @property
+    def draining(self) -> bool:
+        return bool(self.state.drain)
+
+    @property
+    def closed(self) -> bool:
+        return self.draining and self.closed_for == self.state.drain
+
+    def serves(self, model: str | None) -> bool:
+        return model is None or self.models is None or model in self.models

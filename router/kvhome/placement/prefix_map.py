@@ -1,0 +1,153 @@
+"""The prefix-hash -> node map: branches by their tips, and anchors that sessions may share."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from kvhome.placement.branches import extends
+from kvhome.prompt.fingerprint import Fingerprint
+from kvhome.v1.state_pb2 import Branch, Prefix
+
+# Few engines keep an idle prefix longer than this.
+KEEP_SECONDS = 2 * 3600
+# A branch this recently used will probably be back, and counts towards its home's working set.
+LIVE_SECONDS = 600
+MAX_BRANCHES = 200_000
+MAX_ANCHORS = 1_000_000
+
+BranchKey = tuple[int, int]
+
+
+class Anchored(NamedTuple):
+    epoch: int
+    used_at: float
+    version: int
+
+
+class PrefixMap:
+    def __init__(self) -> None:
+        # Oldest first. A record is never changed once it is here; another replaces it.
+        self.branches: OrderedDict[BranchKey, Branch] = OrderedDict()
+        self._anchors: OrderedDict[int, dict[str, Anchored]] = OrderedDict()
+        # By home: the bytes and the count of the branches in `_live`.
+        self.working_set: Counter[str] = Counter()
+        self.residents: Counter[str] = Counter()
+        self._live: OrderedDict[BranchKey, Branch] = OrderedDict()
+
+        self._sessions: dict[int, dict[int, Branch]] = {}
+        # By tip, and by its first and last replies. Where branches share one, the newest has it.
+        self._by_hash: dict[int, Branch] = {}
+        # The sizes of open-ended tips, by the hash before their last piece.
+        self._open_sizes: dict[int, Counter[int]] = {}
+
+    @property
+    def live_branches(self) -> int:
+        return len(self._live)
+
+    def branches_of(self, session: int) -> Collection[Branch]:
+        return self._sessions.get(session, {}).values()
+
+    def deepest_tip(self, prompt: Fingerprint) -> Branch | None:
+        """The longest branch that the prompt extends."""
+        for prefix in reversed(prompt.hashes):
+            if prompt.open_end and prefix in self._open_sizes:
+                for size in sorted(self._open_sizes[prefix], reverse=True):
+                    branch = self._by_hash.get(prompt.hash_at(size) or 0)
+                    if branch is not None and extends(prompt, branch):
+                        return branch
+            if (branch := self._by_hash.get(prefix)) is not None and extends(prompt, branch):
+                return branch
+        return None
+
+    def relative(self, prompt: Fingerprint) -> Branch | None:
+        """A branch that shares its messages up to one of the assistant's replies."""
+        for reply in reversed(prompt.replies):
+            if (branch := self._by_hash.get(reply)) is not None:
+                return branch
+        return None
+
+    def holders(self, anchor: int) -> Mapping[str, Anchored]:
+        return self._anchors.get(anchor, {})
+
+    def put_branch(self, branch: Branch, now: float) -> None:
+        key = branch.session, branch.branch
+        self.drop_branch(key)
+        self.branches[key] = branch
+        if not branch.copies:
+            return
+        self._sessions.setdefault(branch.session, {})[branch.branch] = branch
+        for indexed in _indexed(branch):
+            self._by_hash[indexed] = branch
+        if branch.open_ended:
+            self._open_sizes.setdefault(branch.hashes[-2], Counter())[branch.sizes[-1]] += 1
+        if now - branch.used_at < LIVE_SECONDS and not branch.side_call:
+            self._live[key] = branch
+            self.working_set[branch.copies[0].node] += branch.sizes[-1]
+            self.residents[branch.copies[0].node] += 1
+        if len(self.branches) > MAX_BRANCHES:
+            self.drop_branch(next(iter(self.branches)))
+
+    def drop_branch(self, key: BranchKey) -> None:
+        branch = self.branches.pop(key, None)
+        if branch is None or not branch.copies:
+            return
+        self._retire(key)
+        del self._sessions[branch.session][branch.branch]
+        if not self._sessions[branch.session]:
+            del self._sessions[branch.session]
+        for indexed in _indexed(branch):
+            if self._by_hash.get(indexed) is branch:
+                del self._by_hash[indexed]
+        if branch.open_ended:
+            sizes, size = self._open_sizes[branch.hashes[-2]], branch.sizes[-1]
+            sizes[size] -= 1
+            if not sizes[size]:
+                del sizes[size]
+            if not sizes:
+                del self._open_sizes[branch.hashes[-2]]
+
+    def put_anchor(self, prefix: Prefix) -> None:
+        holders = self._anchors.setdefault(prefix.hash, {})
+        holders[prefix.node] = Anchored(prefix.epoch, prefix.used_at, prefix.version)
+        self._anchors.move_to_end(prefix.hash)
+        if len(self._anchors) > MAX_ANCHORS:
+            self._anchors.popitem(last=False)
+
+    def drop_anchor(self, anchor: int, node: str) -> None:
+        holders = self._anchors.get(anchor, {})
+        if holders.pop(node, None) and not holders:
+            del self._anchors[anchor]
+
+    def anchors(self) -> Iterator[Prefix]:
+        for anchor in list(self._anchors):
+            for node, (epoch, used_at, version) in list(self.holders(anchor).items()):
+                yield Prefix(version=version, hash=anchor, node=node, epoch=epoch, used_at=used_at)
+
+    def expire(self, now: float, most: int = 1000) -> None:
+        """Forgets at most so many of each kind at once, so that no caller is held up."""
+        for _ in range(min(most, len(self._live))):
+            key, branch = next(iter(self._live.items()))
+            if now - branch.used_at < LIVE_SECONDS:
+                break
+            self._retire(key)
+        for _ in range(min(most, len(self.branches))):
+            key, branch = next(iter(self.branches.items()))
+            if now - branch.used_at < KEEP_SECONDS:
+                break
+            self.drop_branch(key)
+        for _ in range(min(most, len(self._anchors))):
+            holders = next(iter(self._anchors.values()))
+            if any(now - held.used_at < KEEP_SECONDS for held in holders.values()):
+                break
+            self._anchors.popitem(last=False)
+
+    def _retire(self, key: BranchKey) -> None:
+        if (branch := self._live.pop(key, None)) is not None:
+            self.working_set[branch.copies[0].node] -= branch.sizes[-1]
+            self.residents[branch.copies[0].node] -= 1
+
+
+def _indexed(branch: Branch) -> tuple[int, ...]:
+    """Any relative shares the first reply. The last two tell the closest from the others."""
+    replies = () if branch.side_call else branch.reply_hashes
+    return branch.hashes[-1], *replies[:1], *replies[-2:]

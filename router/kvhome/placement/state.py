@@ -1,0 +1,123 @@
+"""What replicas know in common. Each has a whole copy, and of two versions the greater wins."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+
+from kvhome.placement.node import Node
+from kvhome.placement.prefix_map import PrefixMap
+from kvhome.v1.state_pb2 import Branch, NodeState, Prefix, Replica, StoredResponse
+
+Record = Branch | Prefix | StoredResponse | NodeState | Replica
+
+# A client may come back to a stored response the next morning.
+RESPONSE_SECONDS = 24 * 3600
+MAX_RESPONSES = 200_000
+
+
+class SharedState:
+    def __init__(self, replica: str, nodes: Iterable[Node] = ()) -> None:
+        self.replica = replica
+        self.nodes = {node.name: node for node in nodes}
+        self.prefixes = PrefixMap()
+        self.responses: OrderedDict[int, StoredResponse] = OrderedDict()
+        # Also of nodes that this replica does not route to.
+        self.node_states: dict[str, NodeState] = {}
+        self.replicas: dict[str, Replica] = {}
+        # Whoever carries records to the other replicas sets these two.
+        self.publish: Callable[[Record], None] = lambda record: None
+        self.cut_off = False
+
+    def write(self, record: Record, now: float) -> None:
+        """Makes a change here at once, and has it published behind."""
+        self._put(record, now)
+        self.publish(record)
+
+    def merge(self, record: Record, now: float, just_written: bool = True) -> None:
+        """Takes a record from elsewhere, and restates its time by this replica's clock."""
+        known = self.version_of(record)
+        if record.version < known:
+            return
+        if isinstance(record, Branch | Prefix | StoredResponse):
+            record.used_at = now if just_written else min(now, record.used_at)
+        if isinstance(record, Branch) and known:
+            old = self.prefixes.branches[record.session, record.branch]
+            if record.turn <= old.turn:
+                record.used_at = old.used_at
+        self._put(record, now)
+
+    def version_of(self, record: Record) -> int:
+        """Of the record with the same key, or 0 if there is none."""
+        match record:
+            case Branch():
+                branch = self.prefixes.branches.get((record.session, record.branch))
+                return branch.version if branch else 0
+            case Prefix():
+                held = self.prefixes.holders(record.hash).get(record.node)
+                return held.version if held else 0
+            case StoredResponse():
+                return self.responses.get(record.hash, StoredResponse()).version
+            case NodeState():
+                return self.node_states.get(record.name, NodeState()).version
+            case Replica():
+                return self.replicas.get(record.id, Replica()).version
+
+    def drop(self, record: Record) -> None:
+        """Forgets the record with the same key."""
+        match record:
+            case Branch():
+                self.prefixes.drop_branch((record.session, record.branch))
+            case Prefix():
+                self.prefixes.drop_anchor(record.hash, record.node)
+            case StoredResponse():
+                self.responses.pop(record.hash, None)
+            case NodeState():
+                self._put(NodeState(name=record.name), 0.0)
+                del self.node_states[record.name]
+            case Replica() if record.id != self.replica:
+                self.replicas.pop(record.id, None)
+
+    def records(self) -> Iterator[Record]:
+        """Safe to read slowly, while the state changes."""
+        yield from list(self.node_states.values())
+        yield from list(self.replicas.values())
+        yield from list(self.prefixes.branches.values())
+        yield from list(self.responses.values())
+        yield from self.prefixes.anchors()
+
+    def change_node(self, node: Node, now: float, **fields: float) -> None:
+        state = NodeState()
+        state.CopyFrom(node.state)
+        state.name, state.version = node.name, state.version + 1
+        for name, value in fields.items():
+            setattr(state, name, value)
+        self.write(state, now)
+
+    def own_replica(self) -> Replica:
+        """The next version of this replica's record, to change and write."""
+        record = Replica()
+        record.CopyFrom(self.replicas.get(self.replica, Replica(id=self.replica)))
+        record.version += 1
+        return record
+
+    def expire(self, now: float) -> None:
+        self.prefixes.expire(now)
+        while self.responses and (
+            len(self.responses) > MAX_RESPONSES
+            or now - next(iter(self.responses.values())).used_at > RESPONSE_SECONDS
+        ):
+            self.responses.popitem(last=False)
+
+    def _put(self, record: Record, now: float) -> None:
+        match record:
+            case Branch():
+                self.prefixes.put_branch(record, now)
+            case Prefix():
+                self.prefixes.put_anchor(record)
+            case StoredResponse():
+                self.responses[record.hash] = record
+            case NodeState():
+                self.node_states[record.name] = record
+                if record.name in self.nodes:
+                    self.nodes[record.name].state = record
+            case Replica():
+                self.replicas[record.id] = record

@@ -1,0 +1,17 @@
+"""Asking a shared KV pool to load a prefix onto a node."""
+
+from typing import Protocol
+
+from kvhome.placement.node import Node
+from kvhome.prompt.call import Call
+
+
+class Pool(Protocol):
+    async def load(self, node: Node, call: Call) -> float:
+        """Loads the prompt ahead of its next turn, and returns the share that the node confirms.
+
+        Raises `EngineError` if it could not be asked.
+        """
+
+    async def hint(self, node: Node, call: Call) -> None:
+        """Starts loading for a request that is on its way to the node right now."""

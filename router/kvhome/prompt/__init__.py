@@ -1,0 +1,1 @@
+"""Request bytes to a fingerprint and a session id. No I/O."""

@@ -1,0 +1,61 @@
+"""The session id that a client gives, if it gives one."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kvhome.prompt.body import Body
+from kvhome.prompt.fingerprint import Key
+
+# What gRPC's `session_id` field becomes.
+GRPC_SESSION = "x-kvhome-session-id"
+CLAUDE_CODE_SESSION = "x-claude-code-session-id"
+CLAUDE_CODE_AGENT = "x-claude-code-agent-id"
+# The first match wins. Those that give a sub-agent an id of its own come before those that do not.
+SESSION_HEADERS = (
+    GRPC_SESSION,
+    CLAUDE_CODE_SESSION,
+    "x-opencode-session-id",
+    "thread-id",
+    "x-deepseek-harness-session-id",
+    "x-nw-conversation-id",
+    "x-session-affinity",
+    "x-session-id",
+    "session-id",
+    "session_id",
+)
+PARENT_HEADERS = ("x-parent-session-id", "x-codex-parent-thread-id")
+# Claude Code's `metadata.user_id` is JSON in a string, or `user_..._session_<uuid>`.
+SESSION_IN_USER_ID = re.compile(r'"session_id"\s*:\s*"([^"]+)"|_session_([\w-]+)$')
+
+
+class ClientId(NamedTuple):
+    hash: int = 0
+    parent: int = 0
+    # Applications often send one `prompt_cache_key` for all their users.
+    may_be_shared: bool = False
+
+
+def client_id(
+    headers: Mapping[str, str], body: Body, key: Key, own_headers: Sequence[str] = ()
+) -> ClientId:
+    """`headers` has lower-case names, or ignores case. The operator's `own_headers` come first."""
+    parent = next(filter(None, map(headers.get, PARENT_HEADERS)), None)
+    for name in (*own_headers, *SESSION_HEADERS):
+        if session := headers.get(name):
+            if name == CLAUDE_CODE_SESSION and (agent := headers.get(CLAUDE_CODE_AGENT)):
+                spawner = headers.get("x-claude-code-parent-agent-id")
+                parent = f"{session}/{spawner}" if spawner else session
+                session = f"{session}/{agent}"
+            return ClientId(session_hash(session, key), session_hash(parent, key) if parent else 0)
+
+    if body.prompt_cache_key:
+        return ClientId(session_hash(body.prompt_cache_key, key), may_be_shared=True)
+    user = (body.metadata or {}).get("user_id")
+    if isinstance(user, str) and (found := SESSION_IN_USER_ID.search(user[:1024])):
+        return ClientId(session_hash(found[1] or found[2], key))
+    return ClientId()
+
+
+def session_hash(session: str, key: Key) -> int:
+    return key.hash("session", session)

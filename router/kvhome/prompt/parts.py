@@ -1,0 +1,163 @@
+"""A request as the ordered parts of its prompt, each in one canonical spelling.
+
+Two requests that render the same prompt get the same bytes here. The bytes are about as long as
+the rendered text, so their count stands in for a count of tokens.
+"""
+
+from array import array
+from typing import Any, NamedTuple
+
+import msgspec
+import xxhash
+
+from kvhome.errors import Refusal
+from kvhome.prompt.body import Body, ChatBody, CompletionsBody, Json, MessagesBody, ResponsesBody
+
+# Vision models spend about a thousand tokens on an image, however long its base64 is.
+MEDIA_BYTES = 4096
+
+BILLING_HEADER = "x-anthropic-billing-header:"
+TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
+MEDIA_TYPES = (
+    *("image", "image_url", "input_image", "image_embeds"),
+    *("audio_url", "input_audio", "video_url", "file", "input_file", "document"),
+)
+# Keys of a message or a content block that no template writes out.
+UNRENDERED = frozenset({"cache_control", "id", "status", "signature", "annotations", "type"})
+
+
+class Message(NamedTuple):
+    text: bytes
+    from_assistant: bool = False
+
+
+class Parts(NamedTuple):
+    effort: bytes
+    tools: list[bytes]
+    system: bytes
+    messages: list[Message]
+
+
+def split(body: Body) -> Parts:
+    system: Any = None
+    if isinstance(body, CompletionsBody):
+        return Parts(b"", [], b"", [Message(_plain(body.prompt))])
+    if isinstance(body, ResponsesBody):
+        system, items = body.instructions, body.input
+        messages = [{"role": "user", "content": items}] if isinstance(items, str) else items
+    else:
+        assert isinstance(body, ChatBody)
+        system = body.system if isinstance(body, MessagesBody) else None
+        messages = body.messages
+
+    system_texts = [_system(system)] if system else []
+    leading = 0
+    while leading < len(messages) and messages[leading].get("role") in ("system", "developer"):
+        system_texts.append(_system(messages[leading].get("content")))
+        leading += 1
+    return Parts(
+        effort=_effort(body),
+        tools=[_tool(tool) for tool in body.tools or ()],
+        system=b"\x1e".join(system_texts),
+        messages=[_message(message) for message in messages[leading:]],
+    )
+
+
+def _plain(prompt: str | list[Any]) -> bytes:
+    """Text or token ids. A batch goes to one node, chosen by its first prompt."""
+    if isinstance(prompt, str):
+        return prompt.encode()
+    if prompt and isinstance(prompt[0], str | list):
+        return _plain(prompt[0])
+    try:
+        return array("I", prompt).tobytes()
+    except (TypeError, OverflowError):
+        raise Refusal(400, "Invalid request body: `prompt` must be text or token ids") from None
+
+
+def _effort(body: Body) -> bytes:
+    thinking = body.thinking or {}
+    settings = [
+        body.reasoning_effort,
+        (body.reasoning or {}).get("effort"),
+        (body.output_config or {}).get("effort"),
+        thinking.get("type"),
+        thinking.get("budget_tokens"),
+        body.chat_template,
+        body.chat_template_kwargs or None,
+        body.documents,
+    ]
+    if all(setting is None for setting in settings):
+        return b""
+    return msgspec.json.encode(settings, order="sorted")
+
+
+def _tool(tool: Json) -> bytes:
+    """The engine rebuilds the wrapper, but writes the schema with its keys in the order given."""
+    function = tool.get("function")
+    fields = function if isinstance(function, dict) else tool
+    return msgspec.json.encode(sorted(item for item in fields.items() if _is_rendered(*item)))
+
+
+def _system(content: Any) -> bytes:
+    """Without Claude Code's billing block, which changes on every request."""
+    if isinstance(content, list):
+        content = [block for block in content if not _is_billing(block)]
+    elif isinstance(content, str) and content.startswith(BILLING_HEADER):
+        content = content.partition("\n")[2]
+    return _content(content)
+
+
+def _is_billing(block: Any) -> bool:
+    text = block.get("text") if isinstance(block, dict) else None
+    return isinstance(text, str) and text.startswith(BILLING_HEADER)
+
+
+def _message(message: Json) -> Message:
+    role, kind = message.get("role"), message.get("type")
+    # On Responses the model's turn is several items, and only its text has a role.
+    by_model = role is None and isinstance(kind, str) and kind.endswith(("reasoning", "_call"))
+    return Message(b"\x1e" + _fields(message), role == "assistant" or by_model)
+
+
+def _fields(block: Json) -> bytes:
+    """Content comes last, so that a longer message begins with the bytes of a shorter one."""
+    others = [
+        _content(value) if key == "output" else msgspec.json.encode(_call(key, value))
+        for key, value in sorted(block.items())
+        if key != "content" and _is_rendered(key, value)
+    ]
+    return b"".join(others) + _content(block.get("content"))
+
+
+def _call(key: str, value: Any) -> Any:
+    """Tool calls by name and arguments alone: SDKs differ in the keys around those."""
+    if key != "tool_calls" or not isinstance(value, list):
+        return value
+    functions = [call.get("function", call) if isinstance(call, dict) else call for call in value]
+    return [sorted(each.items()) if isinstance(each, dict) else each for each in functions]
+
+
+def _is_rendered(key: str, value: Any) -> bool:
+    return key not in UNRENDERED and bool(value)
+
+
+def _content(content: Any) -> bytes:
+    if isinstance(content, str):
+        return content.encode()
+    if isinstance(content, list):
+        return b"\x1f".join([_content(block) for block in content])
+    if not isinstance(content, dict):
+        return b"" if content is None else msgspec.json.encode(content)
+    kind = content.get("type")
+    if kind in TEXT_TYPES:
+        return _content(content.get("text"))
+    if kind in MEDIA_TYPES and not _is_text_document(content):
+        digest = xxhash.xxh3_128_digest(_fields(content))
+        return digest * (MEDIA_BYTES // len(digest))
+    return _fields(content)
+
+
+def _is_text_document(block: Json) -> bool:
+    source = block.get("source")
+    return isinstance(source, dict) and source.get("type") == "text"

@@ -1,0 +1,72 @@
+"""Real etcd on loopback."""
+
+import asyncio
+import signal
+import subprocess
+import tempfile
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from tests.support.processes import Process, free_port, until
+from tests.support.programs import program
+
+ETCD = program("etcd")
+
+
+class Member:
+    def __init__(self, *flags, scheme="http"):
+        self.port, self.peer_url = free_port(), f"http://127.0.0.1:{free_port()}"
+        self.endpoint = f"127.0.0.1:{self.port}"
+        self.url = f"{scheme}://{self.endpoint}"
+        self.flags = flags
+        self.peers = [self]
+        self.process = None
+        self._data = tempfile.TemporaryDirectory()
+
+    async def start(self):
+        cluster = ",".join(f"m{peer.port}={peer.peer_url}" for peer in self.peers)
+        self.process = Process(
+            *(ETCD, "--name", f"m{self.port}", "--data-dir", self._data.name),
+            *("--listen-client-urls", self.url, "--advertise-client-urls", self.url),
+            *("--listen-peer-urls", self.peer_url, "--initial-advertise-peer-urls", self.peer_url),
+            *("--initial-cluster", cluster, *self.flags),
+        )
+        await until(lambda: "ready to serve client requests" in self.process.output)
+
+    def kill(self):
+        self.process.kill()
+
+    def freeze(self):
+        self.process.popen.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.popen.send_signal(signal.SIGCONT)
+
+    def wipe(self):
+        self._data.cleanup()
+        self._data = tempfile.TemporaryDirectory()
+
+    async def ctl(self, *arguments):
+        command = [program("etcdctl", "etcd"), "--endpoints", self.url, *arguments]
+        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, timeout=30)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    async def __aenter__(self):
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_):
+        if self.process:
+            self.process.__exit__()
+        self._data.cleanup()
+
+
+@asynccontextmanager
+async def etcd_cluster(size=3):
+    members = [Member() for _ in range(size)]
+    async with AsyncExitStack() as stack:
+        for member in members:
+            member.peers = members
+            stack.push_async_exit(member)
+        await asyncio.gather(*(member.start() for member in members))
+        yield members

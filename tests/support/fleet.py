@@ -1,0 +1,147 @@
+"""Simulated engines and router replicas in the test's own process, on real sockets."""
+
+import itertools
+import json
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+import aiohttp
+from aiohttp import web
+
+from kvhome.address import Address
+from kvhome.replica import running
+from kvhome.settings import Settings
+from kvhome_workers.simulated.server import SimulatedEngine
+from kvhome_workers.simulated.settings import EngineSettings
+from tests.support.processes import free_port
+
+SECRET = "a secret for the tests"
+ANY_PORT = dict.fromkeys(("listen", "grpc_listen", "admin_listen"), "127.0.0.1:0")
+
+
+class Seen(NamedTuple):
+    target: str
+    headers: dict
+    body: bytes
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: dict
+    body: bytes
+
+    node = property(lambda self: self.headers["x-kvhome-node"])
+    reason = property(lambda self: self.headers["x-kvhome-reason"])
+    session = property(lambda self: self.headers["x-kvhome-session"])
+    json = property(lambda self: json.loads(self.body))
+    cached = property(lambda self: self.json["usage"]["prompt_tokens_details"]["cached_tokens"])
+    tokens = property(lambda self: self.json["usage"]["prompt_tokens"])
+
+
+class Fleet(AsyncExitStack):
+    def __init__(self):
+        super().__init__()
+        self.engines = {}
+        self._stacks = {}
+
+    async def __aenter__(self):
+        connector = aiohttp.TCPConnector(limit=0)
+        self.http = await self.enter_async_context(aiohttp.ClientSession(connector=connector))
+        return self
+
+    async def engine(self, pool=None, port=None, **settings):
+        """`engine.seen` has the POSTs that it got. `engine.meddle`, if set, handles them first."""
+        address = Address("127.0.0.1", port or free_port())
+        engine = SimulatedEngine(EngineSettings(**{"speed": 200} | settings), pool, address)
+        engine.name, engine.port, engine.seen, engine.meddle = str(address), address.port, [], None
+
+        @web.middleware
+        async def watch(request, handler):
+            if request.method == "POST":
+                headers = {name.lower(): value for name, value in request.headers.items()}
+                engine.seen.append(Seen(request.path_qs, headers, await request.read()))
+            return await (engine.meddle(request, handler) if engine.meddle else handler(request))
+
+        engine.app.middlewares.insert(0, watch)
+        self.engines[engine.name] = await self.enter_async_context(engine)
+        return engine
+
+    async def add_engines(self, count, **settings):
+        return [await self.engine(**settings) for _ in range(count)]
+
+    async def router(self, **settings):
+        nodes = tuple(f"{engine.url},pool={engine.url}" for engine in self.engines.values())
+        defaults = ANY_PORT | {"node": nodes, "secret": SECRET, "shutdown_seconds": 0.1}
+        stack = await self.enter_async_context(AsyncExitStack())
+        replica = await stack.enter_async_context(running(Settings(**defaults | settings)))
+        self._stacks[id(replica)] = stack
+        return replica
+
+    async def stop(self, replica):
+        await self._stacks.pop(id(replica)).aclose()
+
+    async def request(self, method, address, path, body=None, headers=None):
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        url = f"http://{address}{path}"
+        async with self.http.request(method, url, data=data, headers=headers) as response:
+            return Reply(response.status, response.headers, await response.read())
+
+    async def post(self, replica, path, body, headers=None):
+        return await self.request("POST", replica.http, path, body, headers)
+
+    async def say(self, replica, conversation, headers=None, **fields):
+        """Plays a conversation's next turn, which must succeed."""
+        body = conversation.next_body() | fields
+        reply = await self.post(replica, conversation.path, body, headers)
+        assert reply.status == 200, reply.body
+        return reply
+
+
+def state_of(replica):
+    return replica.router.placer.state
+
+
+def idle(replica):
+    return not any(node.ledger.in_flight for node in state_of(replica).nodes.values())
+
+
+PATHS = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "messages": "/v1/messages",
+    "responses": "/v1/responses",
+}
+_numbers = itertools.count()
+
+
+def words(size, seed):
+    word = f"{seed} "
+    return (word * (size // len(word) + 1))[:size]
+
+
+class Conversation:
+    """Grows by a reply and a question each turn."""
+
+    def __init__(self, api="chat", system="Be brief.", turn_bytes=400, model="sim", **fields):
+        self.api, self.path, self.system, self.turn_bytes = api, PATHS[api], system, turn_bytes
+        self.fields = {"model": model} | fields
+        self.number = next(_numbers)
+        self.messages = []
+
+    def next_body(self):
+        seed = f"c{self.number}t{len(self.messages)}"
+        if self.messages:
+            self.messages.append({"role": "assistant", "content": f"Answer {seed}."})
+        self.messages.append({"role": "user", "content": words(self.turn_bytes, seed)})
+        return self.body()
+
+    def body(self):
+        system, messages = self.system, list(self.messages)
+        prompt = {
+            "chat": {"messages": [{"role": "system", "content": system}, *messages]},
+            "completions": {"prompt": "\n".join([system, *(m["content"] for m in messages)])},
+            "messages": {"system": system, "messages": messages},
+            "responses": {"instructions": system, "input": messages},
+        }[self.api]
+        limit = "max_output_tokens" if self.api == "responses" else "max_tokens"
+        return {limit: 2} | self.fields | prompt
