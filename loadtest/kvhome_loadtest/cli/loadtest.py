@@ -1,5 +1,6 @@
 """`kvhome loadtest`."""
 
+import math
 import re
 import sys
 from contextlib import AsyncExitStack
@@ -100,6 +101,10 @@ def loadtest(
         report.notes.append("The run was cut short. Requests still in flight are not counted.")
     if oversized := test.shape.oversized_turns:
         report.notes.append(f"{oversized:,} requests were left out: they exceed the context.")
+    if report.errors and test.shape.max_tokens == math.inf and not test.workload.gap_sweep:
+        report.notes.append(
+            "The endpoint states no context. If prompts were too long, set --context."
+        )
     output.publish(report, f"{test.workload.name} against {', '.join(test.target.url)}")
     if failure:
         raise failure

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, count, islice
 from time import perf_counter
 
+from kvhome.errors import UserError
 from kvhome_loadtest.live.endpoints import Access, Endpoint
 from kvhome_loadtest.live.history import UNSENT, History
 from kvhome_loadtest.live.reply import BadReply, Reply
@@ -45,23 +46,32 @@ class Player:
 
     async def play(self, sessions: Iterable[Session], concurrency: int) -> None:
         """Sessions with a start time start then. Of the others, `concurrency` are live at once."""
-        remaining: Iterator[Session] = iter(sessions)
+        unreadable: list[UserError] = []
+
+        def readable() -> Iterator[Session]:
+            try:
+                yield from sessions
+            except UserError as error:  # a broken trace: the sessions before it may finish
+                unreadable.append(error)
+
+        remaining = readable()
         ready = list(islice(remaining, concurrency))  # so that reading them delays no reply
+        if unreadable:
+            raise unreadable[0]
         seats = asyncio.Semaphore(concurrency)
         self._began = perf_counter()
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for session in chain(ready, remaining):
-                    if session.start_seconds is None:
-                        await seats.acquire()
-                        task = tasks.create_task(self._session(session, perf_counter()))
-                        task.add_done_callback(lambda _: seats.release())
-                    else:
-                        due = self._began + session.start_seconds
-                        await asyncio.sleep(due - perf_counter())
-                        tasks.create_task(self._session(session, due))
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+        async with asyncio.TaskGroup() as tasks:
+            for session in chain(ready, remaining):
+                if session.start_seconds is None:
+                    await seats.acquire()
+                    task = tasks.create_task(self._session(session, perf_counter()))
+                    task.add_done_callback(lambda _: seats.release())
+                else:
+                    due = self._began + session.start_seconds
+                    await asyncio.sleep(due - perf_counter())
+                    tasks.create_task(self._session(session, due))
+        if unreadable:
+            raise unreadable[0]
 
     async def _session(self, session: Session, due: float) -> None:
         history = History(self._client.access.api, self._client.model, self._words)

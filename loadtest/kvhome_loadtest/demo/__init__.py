@@ -1,0 +1,1 @@
+"""The same agents against three fresh simulated fleets, all in this process."""

@@ -1,0 +1,134 @@
+import gzip
+import json
+import tarfile
+from random import Random
+
+import pytest
+
+from kvhome.errors import UserError
+from kvhome_loadtest.traces.files import read_trace
+from kvhome_loadtest.workloads.ideal import IdealCache
+from kvhome_loadtest.workloads.session import Event
+
+
+def request(t, tokens, ids, **more):
+    return {"t": t, "type": "n", "in": tokens, "out": 10, "hash_ids": ids, **more}
+
+
+RECORDING = {
+    "block_size": 64,
+    "hash_id_scope": "local",
+    "requests": [
+        request(0, 200, [1, 2, 3], api_time=2),
+        request(9, 330, [1, 2, 3, 4, 5]),
+        {"t": 10, "type": "subagent", "requests": [request(0, 130, [1, 6])]},
+        request(30, 260, [1, 2, 7, 8], think_time=4),
+    ],
+}
+RECORDING_HITS = [0, 192, 64, 128]
+
+LINES = [
+    {"timestamp": 5000, "input_length": 1100, "output_length": 9, "hash_ids": [0, 1, 2]},
+    {"timestamp": 5500, "input_length": 600, "output_length": 9, "hash_ids": [0, 3]},
+    {"timestamp": 8000, "input_length": 1700, "output_length": 9, "hash_ids": [0, 1, 4, 5]},
+    {"timestamp": 8000, "input_length": 600, "output_length": 9, "hash_ids": [0, 3]},
+]
+LINES_TEXT = "".join(json.dumps(line) + "\n" for line in LINES)
+LINES_HITS = [0, 512, 1024, 600]
+
+
+def hits(path):
+    cache = IdealCache()
+    return [cache.serve(turn.prompt) for session in read_trace(path) for turn in session.turns]
+
+
+def saved(path, text):
+    path.write_bytes(gzip.compress(text.encode()) if path.suffix == ".gz" else text.encode())
+    return path
+
+
+def test_a_recording_keeps_its_sizes_pauses_and_subagent(tmp_path):
+    (session,) = read_trace(saved(tmp_path / "a.json", json.dumps(RECORDING)))
+    assert [turn.prompt.tokens for turn in session.turns] == [200, 330, 130, 260]
+    assert [turn.pause_seconds for turn in session.turns] == [0, 7, 0, 4]
+    subagent = session.turns[2]
+    assert (subagent.event, subagent.parent) == (Event.SUBAGENT, session.turns[0].conversation)
+
+
+def test_random_branching_recordings_hit_as_a_set_of_block_ids_does(tmp_path):
+    random, prompts, expected, seen = Random(0), [[]], [], set()
+    for _ in range(300):
+        base = random.choice(prompts)
+        base = base[: random.choice([len(base), random.randint(0, len(base))])]
+        prompts.append(base + [len(seen) + i for i in range(random.randint(0, 5))])
+        expected.append(64 * sum(block in seen for block in prompts[-1]))
+        seen.update(prompts[-1])
+    requests = [request(0, len(ids) * 64 + random.randint(1, 63), ids) for ids in prompts[1:]]
+    assert (
+        hits(saved(tmp_path / "a.json", json.dumps(RECORDING | {"requests": requests}))) == expected
+    )
+
+
+def test_timed_lines_start_from_zero_and_continue_the_request_that_they_extend(tmp_path):
+    sessions = list(read_trace(saved(tmp_path / "a.jsonl", LINES_TEXT)))
+    assert [session.start_seconds for session in sessions] == [0, 0.5, 3, 3]
+    assert [session.turns[0].first for session in sessions] == [True, True, False, True]
+    assert not any(session.has_ids for session in sessions)
+
+
+def test_timed_files_in_a_folder_play_one_after_another(tmp_path):
+    for name in ("a.jsonl", "b.jsonl"):
+        saved(tmp_path / name, LINES_TEXT)
+    assert [session.start_seconds for session in read_trace(tmp_path)][3:] == [3, 3, 3.5, 6, 6]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.json.gz"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (LINES_TEXT, LINES_HITS),
+        ("\ufeff" + LINES_TEXT.replace("\n", "\r\n\r\n").rstrip(), LINES_HITS),
+        (json.dumps(RECORDING), RECORDING_HITS),
+        ("\ufeff\n" + json.dumps(RECORDING, indent=2), RECORDING_HITS),
+    ],
+    ids=["lines", "lines from Windows", "recording", "indented recording"],
+)
+def test_files_as_people_save_them_read_alike(tmp_path, name, text, expected):
+    assert hits(saved(tmp_path / name, text)) == expected
+
+
+def test_recordings_in_a_folder_or_an_archive_share_no_ids(tmp_path):
+    (folder := tmp_path / "trace").mkdir()
+    for name in ("a.json", "b.json.gz"):
+        saved(folder / name, json.dumps(RECORDING))
+    for name in ("README.md", "._a.json"):
+        saved(folder / name, "not a trace")
+    with tarfile.open(tmp_path / "trace.tar.xz", "w:xz") as archive:
+        archive.add(folder, "trace")
+    assert hits(folder) == hits(tmp_path / "trace.tar.xz") == RECORDING_HITS * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (LINES_TEXT + '{"timestamp": 9000, "inp', "line 5: not JSON"),
+        ('{"timestamp": 1,\n' + LINES_TEXT, "line 1: not JSON"),
+        (LINES_TEXT.replace("1700", "-1"), "line 3: .*input_length"),
+        (LINES_TEXT.replace("[0, 1, 4, 5]", "[0]"), "line 3: 1700 tokens need 4"),
+        (LINES_TEXT.replace("8000", "1"), "line 3: `timestamp` goes back"),
+        (json.dumps(RECORDING, indent=1).replace('"local"', "local"), "line 3: not JSON"),
+        (json.dumps(RECORDING).replace('"in"', '"on"'), r"line 1: .*needs `in`.*requests\[0\]"),
+        (json.dumps(RECORDING).replace("330", "64"), "line 1: .*more `hash_ids`"),
+        ("\n", "holds no requests"),
+    ],
+    ids=range(9),
+)
+def test_a_broken_trace_is_reported_with_its_file_and_line(tmp_path, text, message):
+    with pytest.raises(UserError, match=rf"bad\.jsonl.*{message}"):
+        hits(saved(tmp_path / "bad.jsonl", text))
+
+
+def test_a_cut_off_download_is_reported_with_its_file(tmp_path):
+    (tmp_path / "cut.jsonl.gz").write_bytes(gzip.compress(LINES_TEXT.encode())[:-20])
+    with pytest.raises(UserError, match=r"cannot read .*cut\.jsonl\.gz"):
+        hits(tmp_path)
