@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from kvhome.carry import Carrier
 from kvhome.engines.attempts import Attempts
 from kvhome.engines.client import EngineError, Engines, Reply
 from kvhome.engines.reading import ReplyReader
+from kvhome.insight.settled import Settled
 from kvhome.placement.decision import Decision, Placer, Reason
 from kvhome.placement.node import Node
 from kvhome.placement.reservation import Reservation
@@ -51,6 +52,7 @@ class Router:
     carrier: Carrier
     key: Key
     session_headers: Sequence[str] = ()
+    on_settled: Callable[[Settled], None] = lambda settled: None
 
     def begin(self, call: Call) -> Turn:
         body = decode(call.body, BODIES[call.api])
@@ -79,6 +81,20 @@ class Router:
                 reservation.retract(time.time())
             else:
                 reservation.settle(turn.usage, time.time())
+            headers = turn.call.headers
+            self.on_settled(
+                Settled(
+                    decision,
+                    turn.usage,
+                    headers.get("x-request-id", ""),
+                    headers.get("user-agent", ""),
+                    "",
+                    reservation.started_at,
+                    reservation.first_token_at,
+                    time.time(),
+                    turn.failed,
+                )
+            )
 
     @asynccontextmanager
     async def forward(self, turn: Turn) -> AsyncIterator[Answer]:

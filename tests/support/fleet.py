@@ -139,7 +139,7 @@ class Conversation:
         system, messages = self.system, list(self.messages)
         prompt = {
             "chat": {"messages": [{"role": "system", "content": system}, *messages]},
-            "completions": {"prompt": "\n".join([system, *(m["content"] for m in messages)])},
+            "completions": {"prompt": "\n".join([str(system), *(m["content"] for m in messages)])},
             "messages": {"system": system, "messages": messages},
             "responses": {"instructions": system, "input": messages},
         }[self.api]

@@ -17,6 +17,9 @@ PREAMBLE = ("response.created", "response.queued", "response.in_progress", "mess
 
 class _Details(msgspec.Struct):
     cached_tokens: int | None = None
+    # vLLM's names for the same count, on chat and on Responses.
+    created_cache_tokens: int | None = None
+    cache_write_tokens: int | None = None
 
 
 class _Counts(msgspec.Struct):
@@ -34,13 +37,21 @@ class _Counts(msgspec.Struct):
     cache_creation_input_tokens: int | None = None
 
     def usage(self) -> Usage:
-        details = self.prompt_tokens_details or self.input_tokens_details
-        cached = details.cached_tokens if details else self.prompt_cache_hit_tokens
-        if self.input_tokens is None:
-            return Usage(self.prompt_tokens, cached, self.completion_tokens or self.output_tokens)
+        details = self.prompt_tokens_details or self.input_tokens_details or _Details()
         read, written = self.cache_read_input_tokens, self.cache_creation_input_tokens
-        total = self.input_tokens + (read or 0) + (written or 0)
-        return Usage(total, read if cached is None else cached, self.output_tokens)
+        total = self.prompt_tokens
+        if total is None and self.input_tokens is not None:
+            total = self.input_tokens + (read or 0) + (written or 0)
+        return Usage(
+            total,
+            _first(details.cached_tokens, read, self.prompt_cache_hit_tokens),
+            _first(self.completion_tokens, self.output_tokens),
+            _first(details.created_cache_tokens, details.cache_write_tokens, written),
+        )
+
+
+def _first(*counts: int | None) -> int | None:
+    return next((count for count in counts if count is not None), None)
 
 
 class _Whole(msgspec.Struct):

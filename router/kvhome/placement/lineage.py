@@ -30,7 +30,8 @@ def identify(prompt: Fingerprint, client: ClientId, known: PrefixMap, now: float
     session = _session(prompt, client, tip, known)
     branches = known.branches_of(session)
     if not branches:
-        return Lineage(session or fresh, fresh, tip if tip and _follows(prompt, tip) else None)
+        follows = tip is not None and _follows(prompt, client, tip)
+        return Lineage(session or fresh, fresh, tip if follows else None)
 
     previous = _closest(prompt, branches)
     if previous is not None and extends(prompt, previous):
@@ -76,9 +77,11 @@ def _closest(prompt: Fingerprint, branches: Collection[Branch]) -> Branch | None
     return max(related, key=lambda score: score[:-1])[-1] if related else None
 
 
-def _follows(prompt: Fingerprint, tip: Branch) -> bool:
+def _follows(prompt: Fingerprint, client: ClientId, tip: Branch) -> bool:
     """Whether a prompt under a new id goes on from a tip, and does not merely start like it."""
-    return len(prompt.replies) > tip.replies or (tip.open_ended and prompt.size > tip.sizes[-1])
+    if prompt.size == tip.sizes[-1]:
+        return not (client.hash and tip.client_id)  # a repeat, unless two ids say otherwise
+    return len(prompt.replies) > tip.replies or tip.open_ended
 
 
 def _is_main(branch: Branch) -> bool:

@@ -10,3 +10,5 @@ class Usage(NamedTuple):
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    # Of those not cached, how many the engine says it wrote to its cache.
+    written_tokens: int | None = None
