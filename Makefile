@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 STUBS ?= router
 
-.PHONY: demo test test-engines lint protos check-protos constraints
+.PHONY: demo test test-engines test-browser lint protos check-protos constraints
 
 demo: .venv/installed
 	@$(BIN)/kvhome demo
@@ -16,6 +16,9 @@ test-engines: .venv/installed-dev
 	$(BIN)/python -m tests.support.programs etcd
 	$(BIN)/python -m tests.real_engines.install
 	$(BIN)/pytest -s tests/real_engines
+
+test-browser: .venv/installed-dev
+	$(BIN)/pytest tests/real_browser
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -91,8 +91,8 @@ def messages(door, history, stream):
         "max_tokens": OUTPUT_TOKENS,
         "extra_body": {"temperature": 0},
     }
-    # vLLM reads a bearer token only, not `x-api-key`.
-    with anthropic.Anthropic(base_url=door.url, auth_token=door.key, max_retries=0) as client:
+    # This key travels as `x-api-key`, which vLLM does not read: the router has to translate it.
+    with anthropic.Anthropic(base_url=door.url, api_key=door.key, max_retries=0) as client:
         if stream:
             with client.messages.stream(**request) as events:
                 headers, reply = events.response.headers, events.get_final_message()
