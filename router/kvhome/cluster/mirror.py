@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kvhome.cluster import records
 from kvhome.cluster.etcd import Change, Etcd
 from kvhome.placement.state import SharedState
-from kvhome.v1.state_pb2 import Replica
+from kvhome.v1.state_pb2 import Replica, Worker
 
 # A few milliseconds of work, after which streams get their turn.
 SLICE_RECORDS = 200
@@ -36,7 +36,9 @@ class Mirror:
             await self._apply(page, just_written=False)
 
         for count, record in enumerate(ours.values(), 1):
-            if isinstance(record, Replica) and record.id != state.replica:
+            if isinstance(record, Worker) or (
+                isinstance(record, Replica) and record.id != state.replica
+            ):
                 state.drop(record)  # if it is alive, it will say so itself
             else:
                 state.publish(record)

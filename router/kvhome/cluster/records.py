@@ -4,7 +4,7 @@ from google.protobuf.message import DecodeError
 
 from kvhome.placement.branches import is_whole
 from kvhome.placement.state import Record
-from kvhome.v1.state_pb2 import Branch, NodeState, Prefix, Replica, StoredResponse
+from kvhome.v1.state_pb2 import Branch, Eviction, NodeState, Prefix, Replica, StoredResponse, Worker
 
 VERSION_BYTES = 8
 # Holds a hash made with the cluster's secret, so that a replica with another one can tell.
@@ -20,6 +20,10 @@ def key_of(record: Record) -> str:
             return f"prefixes/{record.hash:016x}/{record.node}"
         case StoredResponse():
             return f"responses/{record.hash:016x}"
+        case Eviction():
+            return f"evictions/{record.session:016x}/{record.branch:016x}/{record.node}"
+        case Worker():
+            return f"workers/{record.name}"
         case NodeState():
             return f"nodes/{record.name}"
         case Replica():
@@ -37,6 +41,11 @@ def named_by(key: str) -> Record:
             return Prefix(hash=int(first, 16), node=second)
         case "responses":
             return StoredResponse(hash=int(name, 16))
+        case "evictions":
+            branch, _, node = second.partition("/")
+            return Eviction(session=int(first, 16), branch=int(branch, 16), node=node)
+        case "workers":
+            return Worker(name=name)
         case "nodes":
             return NodeState(name=name)
         case "replicas":

@@ -44,7 +44,13 @@ def held_sizes(
         for name, (epoch, used_at, _) in state.prefixes.holders(prompt.hashes[piece]).items():
             if name in nodes and nodes[name].state.epoch == epoch and now - used_at < KEEP_SECONDS:
                 held[name] = size
-    for copy in previous.copies if previous else ():
+    if previous is None:
+        return held
+    for place, copy in enumerate(previous.copies):
         if copy.node in nodes and nodes[copy.node].state.epoch == copy.epoch:
             held[copy.node] = max(held.get(copy.node, 0), min(copy.size, inherited))
+            eviction = state.evictions.get((previous.session, previous.branch, copy.node))
+            if eviction and previous.prompt_tokens and (place or eviction.turn >= previous.turn):
+                kept = previous.sizes[-1] * eviction.kept_tokens // previous.prompt_tokens
+                held[copy.node] = min(held[copy.node], kept)
     return held

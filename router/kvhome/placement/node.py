@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvhome.placement.ledger import Ledger
-from kvhome.v1.state_pb2 import NodeState
+from kvhome.v1.state_pb2 import NodeState, Worker
 
 
 @dataclass(slots=True, eq=False)
@@ -16,6 +16,12 @@ class Node:
     pool_url: str | None = None
     # Which of the engine's data-parallel ranks it is. Each has a cache and a queue of its own.
     rank: int | None = None
+    # The size of its cache, if its metrics say.
+    cache_tokens: int | None = None
+    # When it was added, restarted or came back from a fault. 0 if it was there from the start.
+    joined_at: float = 0.0
+    # The record of the agent beside it, if it has one.
+    worker: Worker | None = None
     # Its entries in /v1/models, by id. None until it has listed them, and then any model may go.
     models: Mapping[str, Mapping[str, Any]] | None = None
     # Why it is out, or None while it is healthy.

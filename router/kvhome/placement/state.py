@@ -4,14 +4,15 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
 from kvhome.placement.node import Node
-from kvhome.placement.prefix_map import PrefixMap
-from kvhome.v1.state_pb2 import Branch, NodeState, Prefix, Replica, StoredResponse
+from kvhome.placement.prefix_map import KEEP_SECONDS, PrefixMap
+from kvhome.v1.state_pb2 import Branch, Eviction, NodeState, Prefix, Replica, StoredResponse, Worker
 
-Record = Branch | Prefix | StoredResponse | NodeState | Replica
+Record = Branch | Prefix | StoredResponse | Eviction | NodeState | Replica | Worker
 
 # A client may come back to a stored response the next morning.
 RESPONSE_SECONDS = 24 * 3600
 MAX_RESPONSES = 200_000
+MAX_EVICTIONS = 200_000
 
 
 class SharedState:
@@ -20,12 +21,22 @@ class SharedState:
         self.nodes = {node.name: node for node in nodes}
         self.prefixes = PrefixMap()
         self.responses: OrderedDict[int, StoredResponse] = OrderedDict()
+        # By session, branch and node, oldest first.
+        self.evictions: OrderedDict[tuple[int, int, str], Eviction] = OrderedDict()
+        self.workers: dict[str, Worker] = {}
         # Also of nodes that this replica does not route to.
         self.node_states: dict[str, NodeState] = {}
         self.replicas: dict[str, Replica] = {}
         # Whoever carries records to the other replicas sets these two.
         self.publish: Callable[[Record], None] = lambda record: None
         self.cut_off = False
+
+    def add_node(self, node: Node) -> None:
+        node.state = self.node_states.get(node.name, node.state)
+        self.nodes[node.name] = node
+
+    def remove_node(self, node: Node) -> None:
+        del self.nodes[node.name]
 
     def write(self, record: Record, now: float) -> None:
         """Makes a change here at once, and has it published behind."""
@@ -37,7 +48,7 @@ class SharedState:
         known = self.version_of(record)
         if record.version < known:
             return
-        if isinstance(record, Branch | Prefix | StoredResponse):
+        if isinstance(record, Branch | Prefix | StoredResponse | Eviction):
             record.used_at = now if just_written else min(now, record.used_at)
         if isinstance(record, Branch) and known:
             old = self.prefixes.branches[record.session, record.branch]
@@ -56,6 +67,11 @@ class SharedState:
                 return held.version if held else 0
             case StoredResponse():
                 return self.responses.get(record.hash, StoredResponse()).version
+            case Eviction():
+                key = record.session, record.branch, record.node
+                return self.evictions.get(key, Eviction()).version
+            case Worker():
+                return self.workers.get(record.name, Worker()).version
             case NodeState():
                 return self.node_states.get(record.name, NodeState()).version
             case Replica():
@@ -70,6 +86,10 @@ class SharedState:
                 self.prefixes.drop_anchor(record.hash, record.node)
             case StoredResponse():
                 self.responses.pop(record.hash, None)
+            case Eviction():
+                self.evictions.pop((record.session, record.branch, record.node), None)
+            case Worker():
+                self.workers.pop(record.name, None)
             case NodeState():
                 self._put(NodeState(name=record.name), 0.0)
                 del self.node_states[record.name]
@@ -80,11 +100,12 @@ class SharedState:
         """Safe to read slowly, while the state changes."""
         yield from list(self.node_states.values())
         yield from list(self.replicas.values())
+        yield from list(self.workers.values())
         yield from list(self.prefixes.branches.values())
         yield from list(self.responses.values())
         yield from self.prefixes.anchors()
 
-    def change_node(self, node: Node, now: float, **fields: float) -> None:
+    def change_node(self, node: Node, now: float, **fields: float | str) -> None:
         state = NodeState()
         state.CopyFrom(node.state)
         state.name, state.version = node.name, state.version + 1
@@ -106,6 +127,11 @@ class SharedState:
             or now - next(iter(self.responses.values())).used_at > RESPONSE_SECONDS
         ):
             self.responses.popitem(last=False)
+        while self.evictions and (
+            len(self.evictions) > MAX_EVICTIONS
+            or now - next(iter(self.evictions.values())).used_at > KEEP_SECONDS
+        ):
+            self.evictions.popitem(last=False)
 
     def _put(self, record: Record, now: float) -> None:
         match record:
@@ -115,6 +141,11 @@ class SharedState:
                 self.prefixes.put_anchor(record)
             case StoredResponse():
                 self.responses[record.hash] = record
+            case Eviction():
+                self.drop(record)
+                self.evictions[record.session, record.branch, record.node] = record
+            case Worker():
+                self.workers[record.name] = record
             case NodeState():
                 self.node_states[record.name] = record
                 if record.name in self.nodes:

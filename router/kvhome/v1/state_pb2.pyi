@@ -228,8 +228,100 @@ class StoredResponse(_message.Message):
 Global___StoredResponse: _TypeAlias = StoredResponse  # noqa: Y015
 
 @_typing.final
+class Eviction(_message.Message):
+    """evictions/<session>/<branch>/<node>: a node's worker saw the engine drop a branch's blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    BRANCH_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    TURN_FIELD_NUMBER: _builtins.int
+    KEPT_TOKENS_FIELD_NUMBER: _builtins.int
+    USED_AT_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    session: _builtins.int
+    branch: _builtins.int
+    node: _builtins.str
+    turn: _builtins.int
+    """The last turn that the worker saw. A later turn on that node outdates this record."""
+    kept_tokens: _builtins.int
+    """The leading tokens that are still cached."""
+    used_at: _builtins.float
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        session: _builtins.int = ...,
+        branch: _builtins.int = ...,
+        node: _builtins.str = ...,
+        turn: _builtins.int = ...,
+        kept_tokens: _builtins.int = ...,
+        used_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "kept_tokens", b"kept_tokens", "node", b"node", "session", b"session", "turn", b"turn", "used_at", b"used_at", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Eviction: _TypeAlias = Eviction  # noqa: Y015
+
+@_typing.final
+class Worker(_message.Message):
+    """workers/<name>: written by the agent beside an engine, and vanishes seconds after it does."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
+    POOL_ADDRESS_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    EVENTS_FAULT_FIELD_NUMBER: _builtins.int
+    JOULES_PER_PREFILL_TOKEN_FIELD_NUMBER: _builtins.int
+    JOULES_PER_OUTPUT_TOKEN_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    name: _builtins.str
+    url: _builtins.str
+    """The engine's base URL, as routers reach it."""
+    pool_address: _builtins.str
+    """HOST:PORT of its kvhome.v1.Pool, if it serves one."""
+    uid: _builtins.str
+    """Changes when the engine restarts."""
+    leaving: _builtins.bool
+    """It has been told to stop, so the node is to be drained."""
+    events_fault: _builtins.str
+    """Why its evictions may be incomplete. Empty while it follows every event."""
+    joules_per_prefill_token: _builtins.float
+    """From the GPUs' energy counter; 0 with no meter."""
+    joules_per_output_token: _builtins.float
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        name: _builtins.str = ...,
+        url: _builtins.str = ...,
+        pool_address: _builtins.str = ...,
+        uid: _builtins.str = ...,
+        leaving: _builtins.bool = ...,
+        events_fault: _builtins.str = ...,
+        joules_per_prefill_token: _builtins.float = ...,
+        joules_per_output_token: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events_fault", b"events_fault", "joules_per_output_token", b"joules_per_output_token", "joules_per_prefill_token", b"joules_per_prefill_token", "leaving", b"leaving", "name", b"name", "pool_address", b"pool_address", "uid", b"uid", "url", b"url", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Worker: _TypeAlias = Worker  # noqa: Y015
+
+@_typing.final
 class NodeState(_message.Message):
-    """nodes/<name>: never expires."""
+    """nodes/<name>: on no lease. It is deleted some hours after its node has left the fleet."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -239,6 +331,8 @@ class NodeState(_message.Message):
     STARTED_AT_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     DRAIN_SECONDS_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    LEFT_AT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     name: _builtins.str
     epoch: _builtins.int
@@ -249,6 +343,10 @@ class NodeState(_message.Message):
     """Names the drain under way, or 0."""
     drain_seconds: _builtins.float
     """How long the draining node may go on serving sessions that have not been carried yet."""
+    uid: _builtins.str
+    """Tells apart pods that have had this name."""
+    left_at: _builtins.float
+    """When the node left the fleet, or 0."""
     def __init__(
         self,
         *,
@@ -258,10 +356,12 @@ class NodeState(_message.Message):
         started_at: _builtins.float = ...,
         drain: _builtins.int = ...,
         drain_seconds: _builtins.float = ...,
+        uid: _builtins.str = ...,
+        left_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "drain_seconds", b"drain_seconds", "epoch", b"epoch", "name", b"name", "started_at", b"started_at", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "drain_seconds", b"drain_seconds", "epoch", b"epoch", "left_at", b"left_at", "name", b"name", "started_at", b"started_at", "uid", b"uid", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -298,12 +398,17 @@ class Replica(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     ADMIN_URL_FIELD_NUMBER: _builtins.int
     DRAINS_FIELD_NUMBER: _builtins.int
+    SUSPECTS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     id: _builtins.str
     admin_url: _builtins.str
     @_builtins.property
     def drains(self) -> _containers.MessageMap[_builtins.str, Global___DrainReport]:
         """By node."""
+
+    @_builtins.property
+    def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The hashes of prompts that an engine died on lately, once for each death."""
 
     def __init__(
         self,
@@ -312,10 +417,11 @@ class Replica(_message.Message):
         id: _builtins.str = ...,
         admin_url: _builtins.str = ...,
         drains: _abc.Mapping[_builtins.str, Global___DrainReport] | None = ...,
+        suspects: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "drains", b"drains", "id", b"id", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "drains", b"drains", "id", b"id", "suspects", b"suspects", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
