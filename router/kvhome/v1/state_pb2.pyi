@@ -55,6 +55,9 @@ class Branch(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
     TOOL_MARKS_FIELD_NUMBER: _builtins.int
+    OPENING_FIELD_NUMBER: _builtins.int
+    MESSAGES_TIP_FIELD_NUMBER: _builtins.int
+    LAST_MESSAGE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     session: _builtins.int
     branch: _builtins.int
@@ -85,6 +88,10 @@ class Branch(_message.Message):
     of its name and two of the hash of its definition.
     """
     tool_marks: _builtins.bytes
+    opening: _builtins.int
+    """The messages chain before the first reply and at its end, and the last message hashed alone."""
+    messages_tip: _builtins.int
+    last_message: _builtins.int
     @_builtins.property
     def copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Copy]:
         """Who holds the prompt or its beginning, home first. Empty if the only turn was taken back."""
@@ -120,10 +127,13 @@ class Branch(_message.Message):
         prompt_tokens: _builtins.int = ...,
         messages: _builtins.int = ...,
         tool_marks: _builtins.bytes = ...,
+        opening: _builtins.int = ...,
+        messages_tip: _builtins.int = ...,
+        last_message: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "client_id", b"client_id", "copies", b"copies", "effort", b"effort", "hashes", b"hashes", "messages", b"messages", "model", b"model", "open_ended", b"open_ended", "pieces", b"pieces", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "replies", b"replies", "reply_hashes", b"reply_hashes", "session", b"session", "side_call", b"side_call", "sizes", b"sizes", "system", b"system", "tool_marks", b"tool_marks", "tools", b"tools", "turn", b"turn", "used_at", b"used_at", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "client_id", b"client_id", "copies", b"copies", "effort", b"effort", "hashes", b"hashes", "last_message", b"last_message", "messages", b"messages", "messages_tip", b"messages_tip", "model", b"model", "open_ended", b"open_ended", "opening", b"opening", "pieces", b"pieces", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "replies", b"replies", "reply_hashes", b"reply_hashes", "session", b"session", "side_call", b"side_call", "sizes", b"sizes", "system", b"system", "tool_marks", b"tool_marks", "tools", b"tools", "turn", b"turn", "used_at", b"used_at", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -394,11 +404,33 @@ class Replica(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class InFlightEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     ADMIN_URL_FIELD_NUMBER: _builtins.int
     DRAINS_FIELD_NUMBER: _builtins.int
     SUSPECTS_FIELD_NUMBER: _builtins.int
+    PREFILLS_FIELD_NUMBER: _builtins.int
+    IN_FLIGHT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     id: _builtins.str
     admin_url: _builtins.str
@@ -410,6 +442,14 @@ class Replica(_message.Message):
     def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The hashes of prompts that an engine died on lately, once for each death."""
 
+    @_builtins.property
+    def prefills(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prefill]:
+        """The big prefills and pool loads that it has under way, oldest first."""
+
+    @_builtins.property
+    def in_flight(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Its open requests, by node. This may be a second or so behind."""
+
     def __init__(
         self,
         *,
@@ -418,14 +458,133 @@ class Replica(_message.Message):
         admin_url: _builtins.str = ...,
         drains: _abc.Mapping[_builtins.str, Global___DrainReport] | None = ...,
         suspects: _abc.Iterable[_builtins.int] | None = ...,
+        prefills: _abc.Iterable[Global___Prefill] | None = ...,
+        in_flight: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "drains", b"drains", "id", b"id", "suspects", b"suspects", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "prefills", b"prefills", "suspects", b"suspects", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Replica: _TypeAlias = Replica  # noqa: Y015
+
+@_typing.final
+class Prefill(_message.Message):
+    """Durations, not times, so that the replicas' clocks need not agree."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
+    LOAD_SECONDS_FIELD_NUMBER: _builtins.int
+    STREAMED_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Unique within its replica."""
+    node: _builtins.str
+    prefill_seconds: _builtins.float
+    load_seconds: _builtins.float
+    streamed: _builtins.bool
+    """Its replica will see it end, and take it off the list. Otherwise it ends as estimated."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        node: _builtins.str = ...,
+        prefill_seconds: _builtins.float = ...,
+        load_seconds: _builtins.float = ...,
+        streamed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "load_seconds", b"load_seconds", "node", b"node", "prefill_seconds", b"prefill_seconds", "streamed", b"streamed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prefill: _TypeAlias = Prefill  # noqa: Y015
+
+@_typing.final
+class Learned(_message.Message):
+    """rates/<model>/<node>: what has been learned, for a new replica to start from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class RatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    RATES_FIELD_NUMBER: _builtins.int
+    USED_AT_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    model: _builtins.str
+    node: _builtins.str
+    """Empty for the model's rates over the whole fleet."""
+    used_at: _builtins.float
+    @_builtins.property
+    def rates(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """By the names in placement/rates.py."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        model: _builtins.str = ...,
+        node: _builtins.str = ...,
+        rates: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        used_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "node", b"node", "rates", b"rates", "used_at", b"used_at", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Learned: _TypeAlias = Learned  # noqa: Y015
+
+@_typing.final
+class Policy(_message.Message):
+    """policy: how every replica places turns. On no lease."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    HASHED_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    hashed: _builtins.bool
+    """By session hash alone, instead of by price."""
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        hashed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashed", b"hashed", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Policy: _TypeAlias = Policy  # noqa: Y015
 
 @_typing.final
 class DrainReport(_message.Message):
