@@ -35,7 +35,7 @@ class WorkloadOptions:
     gaps: str = "1,10,30,60,120,330,630"
     """The idle times that --gap-sweep tries, in seconds."""
     sessions: Count = None
-    """How many sessions to play. The default is 16, or all of a trace."""
+    """How many sessions to play. The default is 16 or all of a trace, and no limit if simulated."""
     turns: Annotated[int | None, Parameter(validator=within(1, 5_000))] = None
     """Requests in each session. The default is 10, or all that a trace has."""
     speed: Annotated[float, Parameter(validator=within(0.001))] = 1.0
@@ -87,7 +87,11 @@ class WorkloadOptions:
         )
 
     def build(self, shape: Shape, context_tokens: int | None) -> Iterable[Session]:
-        return islice(shape.apply(self._source(context_tokens)), self.session_count)
+        return islice(self.all_sessions(shape, context_tokens), self.session_count)
+
+    def all_sessions(self, shape: Shape, context_tokens: int | None) -> Iterable[Session]:
+        """Endless, unless they come from a trace."""
+        return shape.apply(self._source(context_tokens))
 
     def _source(self, context_tokens: int | None) -> Iterable[Session]:
         if self.trace:

@@ -1,0 +1,99 @@
+"""Runs of the fleet simulation on the public traces, averaged over seeds."""
+
+import gc
+import hashlib
+import sys
+import time
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+
+import msgspec
+
+from kvhome_loadtest.report.figures import Percentiles
+from kvhome_loadtest.report.result import Result
+from kvhome_loadtest.report.summary import summarize
+from kvhome_loadtest.simulation.run import Simulation
+from kvhome_loadtest.simulation.scenario import Scenario
+from kvhome_loadtest.traces.files import read_trace
+from kvhome_loadtest.workloads.session import Session, Shape, endless
+
+SEEDS = (1, 2, 3)
+WARMUP_SECONDS = 1800
+MOONCAKE_WARMUP_SECONDS = 120
+MOONCAKE_REQUESTS_PER_NODE_SECOND = 0.83
+
+
+class Outcome(msgspec.Struct):
+    p50: float
+    p95: float
+    p99: float
+    floor_p95: float
+    requests_per_second: float
+    hit_rate: float
+    ideal_hit_rate: float
+    home_token_share: float
+    cpu_seconds: float
+
+
+class Runs:
+    def __init__(self, claude_code: Path, mooncake: Path, cache: Path | None) -> None:
+        self._claude_code, self._mooncake, self._cache = claude_code, mooncake, cache
+        self._known: dict[str, Outcome] = {}
+
+    def mean(
+        self, fleet: Scenario, rule: str, *, chat: bool = False, seeds: tuple[int, ...] = SEEDS
+    ) -> Outcome:
+        """On the Claude Code trace, or with `chat` on Mooncake's."""
+        outcomes = [msgspec.structs.astuple(self._one(fleet, rule, chat, s)) for s in seeds]
+        return Outcome(*map(fmean, zip(*outcomes, strict=True)))
+
+    def results(self, fleet: Scenario, rule: str, seed: int) -> list[Result]:
+        return Simulation(fleet, rule, seed).play(endless(self._agents, seed), WARMUP_SECONDS)
+
+    def _one(self, fleet: Scenario, rule: str, chat: bool, seed: int) -> Outcome:
+        key = hashlib.sha256(repr((fleet, rule, chat, seed)).encode()).hexdigest()[:16]
+        name = f"{rule.partition(':')[0]}-{key}.json"
+        if name not in self._known:
+            if self._cache and (self._cache / name).exists():
+                outcome = msgspec.json.decode((self._cache / name).read_bytes(), type=Outcome)
+            else:
+                outcome = self._measure(fleet, rule, chat, seed)
+                print(fleet.sessions_per_node, rule, seed, outcome, file=sys.stderr)
+                if self._cache:
+                    (self._cache / name).write_bytes(msgspec.json.encode(outcome))
+            self._known[name] = outcome
+        return self._known[name]
+
+    def _measure(self, fleet: Scenario, rule: str, chat: bool, seed: int) -> Outcome:
+        sessions, warmup_seconds = endless(self._agents, seed), WARMUP_SECONDS
+        if chat:
+            seconds = len(self._chats) / (MOONCAKE_REQUESTS_PER_NODE_SECOND * fleet.nodes)
+            sessions = Shape(speed=self._chats[-1].start_seconds / seconds).apply(self._chats)
+            warmup_seconds = MOONCAKE_WARMUP_SECONDS
+            fleet = replace(fleet, duration=seconds - warmup_seconds)
+        began, simulation = time.process_time(), Simulation(fleet, rule, seed)
+        results = simulation.play(sessions, warmup_seconds)
+        run = summarize(results, warmup_seconds=warmup_seconds).measured
+        measured = (result for result in results if result.sent_seconds >= warmup_seconds)
+        return Outcome(
+            *msgspec.structs.astuple(run.first_token_seconds),
+            Percentiles.of(map(simulation.floor_seconds, measured)).p95,
+            run.requests / fleet.duration,
+            run.hit_rate,
+            run.ideal_hit_rate,
+            run.home_token_share,
+            time.process_time() - began,
+        )
+
+    @cached_property
+    def _agents(self) -> list[Session]:
+        shape = Shape(max_pause_seconds=300, max_tokens=262_144, subagents=False)
+        sessions = list(shape.apply(read_trace(self._claude_code)))
+        gc.freeze()
+        return sessions
+
+    @cached_property
+    def _chats(self) -> list[Session]:
+        return list(read_trace(self._mooncake))

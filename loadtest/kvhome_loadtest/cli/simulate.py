@@ -1,0 +1,170 @@
+"""`kvhome simulate`."""
+
+import gc
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.console import Console
+
+from kvhome.errors import UserError
+from kvhome_loadtest.cli.bounds import Amount
+from kvhome_loadtest.cli.report_options import ReportOptions
+from kvhome_loadtest.cli.running import INTERRUPTED_STATUS
+from kvhome_loadtest.cli.workload_options import WorkloadOptions
+from kvhome_loadtest.report.figures import Percentiles
+from kvhome_loadtest.report.rows import Section, duration, percent, spread
+from kvhome_loadtest.report.summary import Report, summarize
+from kvhome_loadtest.report.terminal import print_json, print_sections
+from kvhome_loadtest.simulation.capacity import most_sessions
+from kvhome_loadtest.simulation.rules import parse_rule
+from kvhome_loadtest.simulation.run import KVHOME, Simulation
+from kvhome_loadtest.simulation.scenario import Scenario
+from kvhome_loadtest.workloads.session import Session, endless
+
+
+def simulate(
+    *,
+    rule: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (KVHOME,),
+    capacity: Amount = None,
+    subagents: Annotated[bool, Parameter(negative="--no-subagents")] = True,
+    fleet: Scenario | None = None,
+    workload: WorkloadOptions | None = None,
+    output: ReportOptions | None = None,
+) -> None:
+    """Run the router's placement code, or another rule, on a simulated fleet and a virtual clock.
+
+    Example: `kvhome simulate --nodes 8 --sessions-per-node 30 --pool --rule kvhome sticky`
+
+    Parameters
+    ----------
+    rule
+        kvhome, round-robin, least-loaded, session-hash, sticky, threshold, weighted, filter or
+        blocks, with settings as in blocks:w=512:pool=0.75. Several are compared.
+    capacity
+        Find how many sessions a node can carry with a p95 first-token time within these seconds.
+    subagents
+        Play the requests of sub-agents.
+    """
+    rules = list(dict.fromkeys(",".join(rule).replace(",", " ").split())) or [KVHOME]
+    for name in set(rules) - {KVHOME}:
+        parse_rule(name)
+    output = output or ReportOptions()
+    runs = _Runs(fleet or Scenario(), workload or WorkloadOptions(), output, subagents)
+    if output.html and (capacity is not None or len(rules) > 1):
+        raise UserError("--html shows one run: give one --rule, and no --capacity")
+
+    if capacity is not None:
+        return _print_capacities({name: runs.capacity(name, capacity) for name in rules}, output)
+    reports: dict[str, Report] = {}
+    for name in rules:
+        if not runs.interrupted:
+            reports[name] = runs.report(name)
+    if len(rules) == 1:
+        output.publish(reports[rules[0]], f"{runs.workload.name}, simulated with {rules[0]}")
+    else:
+        _print_comparison(reports, output)
+    if runs.interrupted:
+        sys.exit(INTERRUPTED_STATUS)
+    return output.enforce(reports[rules[0]])
+
+
+class _Runs:
+    def __init__(
+        self, fleet: Scenario, workload: WorkloadOptions, output: ReportOptions, subagents: bool
+    ) -> None:
+        self.fleet, self.workload, self.output = fleet, workload, output
+        self.interrupted = False
+        most_tokens = fleet.engine().context_tokens
+        self._context_tokens = min(workload.context or most_tokens, most_tokens)
+        self._shape = workload.shape(self._context_tokens)
+        self._shape.subagents = subagents
+
+    def report(self, rule: str, sessions_per_node: int | None = None) -> Report:
+        seats, output = sessions_per_node or self.fleet.sessions_per_node, self.output
+        run = Simulation(replace(self.fleet, sessions_per_node=seats), rule, self.workload.seed)
+        with Console(stderr=True).status(f"Simulating {rule}"):
+            try:
+                run.play(self._sessions(), output.warmup)
+            except KeyboardInterrupt:
+                self.interrupted = True
+        report = summarize(
+            run.results,
+            warmup_seconds=output.warmup,
+            prices=output.prices,
+            gap_sweep=self.workload.gap_sweep,
+            nodes=len(run.machines),
+        )
+        measured = (result for result in run.results if result.sent_seconds >= output.warmup)
+        if floor := Percentiles.of(map(run.floor_seconds, measured)):
+            report.notes.append(
+                f"Simulated. With an ideal cache and no queue, p95 would be {duration(floor.p95)}."
+            )
+        if self.interrupted:
+            report.notes.append("The run was cut short. Requests still in flight are not counted.")
+        elif not floor:
+            raise UserError("no request was sent after the warm-up")
+        if self.workload.trace and (oversized := self._shape.oversized_turns):
+            report.notes.append(f"{oversized:,} requests were left out: they exceed the context.")
+        return report
+
+    def capacity(self, rule: str, p95_seconds: float) -> int:
+        if self.workload.sessions or self.workload.gap_sweep or self._timed:
+            raise UserError("--capacity sets the load: leave out --sessions, or a timed trace")
+
+        def meets(sessions_per_node: int) -> bool:
+            times = self.report(rule, sessions_per_node).measured.first_token_seconds
+            if self.interrupted:
+                sys.exit(INTERRUPTED_STATUS)
+            return times is not None and times.p95 <= p95_seconds
+
+        return most_sessions(meets, self.fleet.sessions_per_node)
+
+    def _sessions(self) -> Iterable[Session]:
+        workload = self.workload
+        if not workload.trace:
+            limited = workload.sessions or workload.gap_sweep
+            build = workload.build if limited else workload.all_sessions
+            return build(self._shape, self._context_tokens)
+        if workload.sessions or self._timed:
+            return self._recorded
+        return endless(self._recorded, workload.seed)
+
+    @cached_property
+    def _recorded(self) -> list[Session]:
+        sessions = list(self.workload.build(self._shape, self._context_tokens))
+        gc.freeze()  # or every collection would walk the whole trace
+        return sessions
+
+    @property
+    def _timed(self) -> bool:
+        return bool(self.workload.trace) and any(
+            session.start_seconds is not None for session in self._recorded
+        )
+
+
+def _print_comparison(reports: dict[str, Report], output: ReportOptions) -> None:
+    if output.json:
+        return print_json(reports)
+    header = ["Rule", "Requests", "Errors", "Hit rate", "Tokens home", "p50", "p95", "p99"]
+    rows = [
+        [
+            name,
+            *(f"{count:,}" for count in (report.measured.requests, report.measured.errors)),
+            *map(percent, (report.measured.hit_rate, report.measured.home_token_share)),
+            *spread(report.measured.first_token_seconds),
+        ]
+        for name, report in reports.items()
+    ]
+    notes = next(iter(reports.values())).notes
+    return print_sections([Section("Hit rate and first-token time", header, rows)], notes)
+
+
+def _print_capacities(capacities: dict[str, int], output: ReportOptions) -> None:
+    if output.json:
+        return print_json({name: {"sessions_per_node": n} for name, n in capacities.items()})
+    rows = [[name, f"{sessions:,}"] for name, sessions in capacities.items()]
+    return print_sections([Section("Simulated capacity", ["Rule", "Sessions a node"], rows)])

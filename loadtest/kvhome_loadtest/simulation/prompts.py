@@ -1,0 +1,89 @@
+"""A workload's prompt as an engine would see it, and as the router would, with no text made."""
+
+from array import array
+from bisect import bisect_left
+
+from kvhome.prompt.fingerprint import Fingerprint, Head
+from kvhome_loadtest.workloads.prompt import Kind, Link, Prompt
+from kvhome_workers.simulated import blocks
+
+MODEL = "sim"
+BYTES_PER_TOKEN = 4
+HASH_BITS = 2**62 - 1
+HEAD = (Kind.EFFORT, Kind.TOOL, Kind.SYSTEM)
+REPLIES = (Kind.ANSWER, Kind.CALL)
+
+
+class Renderer:
+    """Of one session. It keeps the last prompt, since the next is mostly the same.
+
+    A part is one piece here, where the router cuts long ones into several. So the simulated
+    router can only know less than a real one about where two prompts differ.
+    """
+
+    def __init__(self, block_tokens: int) -> None:
+        self._block_tokens = block_tokens
+        self._links: tuple[Link, ...] = ()
+        self._blocks = array("q")
+        # Each has an entry for the empty prompt, and then one for each link.
+        self._hashes = [1]
+        self._sizes = [0]
+        self._dialogue = [0]
+        self._heads = [Head()]
+        # The links that are replies, and the dialogue's hash after each.
+        self._reply_links: list[int] = []
+        self._replies: list[int] = []
+
+    def render(self, prompt: Prompt) -> tuple[blocks.Prompt, Fingerprint]:
+        links, old = prompt.links, self._links
+        both = range(min(len(links), len(old)))
+        shared = bisect_left(both, True, key=lambda i: links[i].prefix != old[i].prefix)
+        self._rewind(shared)
+        for link in links[shared:]:
+            self._append(link, prompt.scope)
+        self._links = links
+
+        pieces = len(links) + (links[-1].part.kind is not Kind.REMAINDER)
+        opening = self._reply_links[0] if self._reply_links else pieces - 1
+        return blocks.Prompt(prompt.tokens, self._blocks, prompt.scope), Fingerprint(
+            model=MODEL,
+            hashes=self._hashes[:pieces],
+            sizes=self._sizes[:pieces],
+            head=self._heads[-1],
+            head_piece=bisect_left(self._dialogue, True, key=bool) - 1,
+            opening=self._dialogue[opening],
+            replies=self._replies[:],
+        )
+
+    def _rewind(self, links: int) -> None:
+        for chain in (self._hashes, self._sizes, self._dialogue, self._heads):
+            del chain[links + 1 :]
+        replies = bisect_left(self._reply_links, links)
+        del self._reply_links[replies:], self._replies[replies:]
+        # A copy, since an engine may still hold the last one.
+        self._blocks = self._blocks[: self._sizes[-1] // BYTES_PER_TOKEN // self._block_tokens]
+
+    def _append(self, link: Link, scope: int) -> None:
+        kind, text = link.part.kind, link.part.text ^ scope
+        name = (link.prefix ^ scope) & HASH_BITS
+        self._blocks.extend(
+            range(name + len(self._blocks), name + link.end_tokens // self._block_tokens)
+        )
+        head, dialogue = self._heads[-1], self._dialogue[-1]
+        if kind in HEAD:
+            head = Head(
+                *(_chain(h, text) if k is kind else h for h, k in zip(head, HEAD, strict=True))
+            )
+        else:
+            dialogue = _chain(dialogue, text)
+        if kind in REPLIES:
+            self._reply_links.append(len(self._hashes) - 1)
+            self._replies.append(dialogue)
+        self._hashes.append(name)
+        self._sizes.append(link.end_tokens * BYTES_PER_TOKEN)
+        self._dialogue.append(dialogue)
+        self._heads.append(head)
+
+
+def _chain(before: int, text: int) -> int:
+    return hash((before, text)) & HASH_BITS | 1

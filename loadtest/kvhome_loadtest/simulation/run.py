@@ -1,0 +1,139 @@
+"""Plays a workload against a simulated fleet."""
+
+from collections.abc import Iterable
+from functools import partial
+
+from kvhome_loadtest.report.result import Result
+from kvhome_loadtest.simulation.clock import Clock
+from kvhome_loadtest.simulation.machine import Machine, Request
+from kvhome_loadtest.simulation.prompts import Renderer
+from kvhome_loadtest.simulation.replicas import Replicas
+from kvhome_loadtest.simulation.rules import RuleRouter
+from kvhome_loadtest.simulation.scenario import Incident, Scenario
+from kvhome_loadtest.workloads.ideal import IdealCache
+from kvhome_loadtest.workloads.session import Session
+from kvhome_workers.simulated.costs import prefill_seconds
+from kvhome_workers.simulated.job import Job
+from kvhome_workers.simulated.model import EngineModel
+from kvhome_workers.simulated.pool import SharedPool
+
+KVHOME = "kvhome"
+# The first sessions start evenly over this share of the warm-up, so their cold prompts are gone
+# by its end.
+RAMP_SHARE = 0.5
+RESTART_SECONDS = 60
+
+
+class Simulation:
+    def __init__(self, scenario: Scenario, rule: str = KVHOME, seed: int = 0) -> None:
+        self.results: list[Result] = []
+        self.clock = Clock()
+        self.machines: list[Machine] = []
+        self._scenario, self._settings = scenario, scenario.engine()
+        self._pool = SharedPool(scenario.pool_tokens * scenario.nodes) if scenario.pool else None
+        self._ideal = IdealCache()
+        self._sessions = iter(list[Session]())
+        self._ends_at = 0.0
+        self._live_sessions = 0
+        for _ in range(scenario.nodes):
+            self._add_machine()
+        self.router = (
+            Replicas(scenario, self.machines, self.clock)
+            if rule == KVHOME
+            else RuleRouter(rule, self.machines, seed)
+        )
+        for incident in scenario.incidents():
+            self.clock.at(incident.at_seconds, partial(self._happen, incident))
+
+    def play(self, sessions: Iterable[Session], warmup_seconds: float = 0.0) -> list[Result]:
+        """Requests that are under way at the end run to theirs, so the slowest are counted."""
+        self._sessions = iter(sessions)
+        self._ends_at = warmup_seconds + self._scenario.duration
+        seats = self._scenario.nodes * self._scenario.sessions_per_node
+        for seat in range(seats):
+            self._start_session(warmup_seconds * RAMP_SHARE * seat / seats)
+        self.clock.run(lambda: not self._live_sessions)
+        return self.results
+
+    def floor_seconds(self, result: Result) -> float:
+        """Its first-token time with an ideal cache and no queue."""
+        return prefill_seconds(self._settings, result.ideal_tokens, result.prompt_tokens)
+
+    def _start_session(self, at: float) -> None:
+        session = next(self._sessions, None)
+        if session is None:
+            return
+        if session.start_seconds is not None:
+            at = max(self.clock.now, session.start_seconds)
+        if at < self._ends_at:
+            self._live_sessions += 1
+            renderer = Renderer(self._settings.block_size)
+            self.clock.at(at, partial(self._send, session, 0, renderer))
+
+    def _send(self, session: Session, number: int, renderer: Renderer) -> None:
+        turn, clock = session.turns[number], self.clock
+        timed = session.start_seconds is not None
+        if timed and not number:  # an open loop: arrivals do not wait for replies
+            self._start_session(clock.now)
+        result = Result.of(session, turn, clock.now)
+        result.ideal_tokens = self._ideal.serve(turn.prompt)
+
+        def answer(job: Job | None, node: str | None, reason: str | None) -> None:
+            self._record(result, job, node, reason)
+            if number + 1 < len(session.turns):
+                due = clock.now + session.turns[number + 1].pause_seconds
+                if due < self._ends_at:
+                    return clock.at(due, partial(self._send, session, number + 1, renderer))
+            elif job and not timed:
+                self._start_session(clock.now)
+            elif not timed:  # or a fleet that refuses everything would never let time pass
+                self._start_session(clock.now + 1)
+            self._live_sessions -= 1
+            return None
+
+        rendered = renderer.render(turn.prompt)
+        self.router.send(
+            Request(turn.conversation, session.has_ids, *rendered, turn.output_tokens, answer)
+        )
+
+    def _record(self, result: Result, job: Job | None, node: str | None, why: str | None) -> None:
+        result.node, result.reason = node, why
+        result.total_seconds = self.clock.now - result.sent_seconds
+        if job is None:
+            result.error = "no node could take the request"
+        elif job.phase != "done":
+            result.error = "the engine died during the reply"
+        else:
+            result.first_token_seconds = job.first_token_at - result.sent_seconds
+            result.cached_tokens = job.cached_tokens
+        self.results.append(result)
+
+    def _add_machine(self) -> Machine:
+        number = len(self.machines)
+        model = EngineModel(self._scenario.engine(number), self._pool)
+        self.machines.append(Machine(f"node-{number}", model, self.clock))
+        return self.machines[-1]
+
+    def _happen(self, incident: Incident) -> None:
+        kind, scenario = incident.kind, self._scenario
+        if self._pool and kind.startswith("pool"):
+            lenders = scenario.nodes if kind == "pool-up" else 0
+            self._pool.capacity_tokens = scenario.pool_tokens * lenders
+            if not lenders:
+                self._pool.clear()
+        elif kind == "add":
+            for _ in range(incident.nodes):
+                self.router.notice(self._add_machine())
+        else:
+            serving = [each for each in self.machines if each.up and not each.draining]
+            for machine in serving[: incident.nodes]:
+                machine.draining, machine.up = kind == "drain", kind == "drain"
+                self.router.notice(machine)
+                if not machine.up:
+                    machine.crash()
+                if kind == "restart":
+                    self.clock.after(RESTART_SECONDS, partial(self._revive, machine))
+
+    def _revive(self, machine: Machine) -> None:
+        machine.up = True
+        self.router.notice(machine)

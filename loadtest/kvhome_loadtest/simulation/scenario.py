@@ -1,0 +1,84 @@
+"""What to simulate. These fields are also the flags of `kvhome simulate`."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+from cyclopts import Parameter
+
+from kvhome.errors import UserError
+from kvhome_loadtest.cli.bounds import within
+from kvhome_workers.simulated.settings import EngineSettings
+
+Positive = Annotated[float, Parameter(validator=within(0.001))]
+Tokens = Annotated[int, Parameter(validator=within(4096))]
+
+INCIDENT = re.compile(r"(?:(drain|kill|restart|add):(\d{1,4})|(pool-down|pool-up))@(\d+\.?\d*)")
+
+
+class Incident(NamedTuple):
+    kind: str
+    nodes: int
+    at_seconds: float
+
+
+@Parameter(name="*", group="Fleet")
+@dataclass(frozen=True, kw_only=True)
+class Scenario:
+    nodes: Annotated[int, Parameter(validator=within(1, 1000))] = 8
+    """How many engines."""
+    sessions_per_node: Annotated[int, Parameter(validator=within(1, 10_000))] = 15
+    """Sessions live at once, each replaced when it ends. A timed trace sets its own load."""
+    duration: Positive = 1800.0
+    """Simulated seconds in which requests are sent, after those of --warmup."""
+    cache_tokens: Tokens = EngineSettings.cache_tokens
+    """The size of each node's KV cache."""
+    scheduling: Literal["fcfs", "interleaved"] = "fcfs"
+    """Whether prompts are prefilled in order of arrival or share every step."""
+    prefill_tokens_per_second: Positive = EngineSettings.prefill_tokens_per_second
+    """The prefill rate at the start of a prompt."""
+    step_seconds: Positive = EngineSettings.step_seconds
+    """The fixed cost of a decode step."""
+    slow_nodes: Annotated[int, Parameter(validator=within(0))] = 0
+    """How many of the nodes prefill at half the rate."""
+    pool: bool = False
+    """Give the engines a shared KV pool."""
+    pool_tokens: Tokens = 32_000_000
+    """What each node lends to the pool."""
+    load_tokens_per_second: Positive = EngineSettings.load_tokens_per_second
+    """The rate of each node's link from the pool."""
+    replicas: Annotated[int, Parameter(validator=within(1, 100))] = 1
+    """kvhome replicas, which take requests in rotation."""
+    state_delay: Annotated[float, Parameter(validator=within(0))] = 0.01
+    """Seconds until one replica's change reaches the others."""
+    stream: Annotated[bool, Parameter(negative="--no-stream")] = True
+    """Let the router see when first tokens come."""
+    report_cached: Annotated[bool, Parameter(negative="--no-report-cached")] = True
+    """Let the router see counts of cached tokens."""
+    incident: tuple[str, ...] = ()
+    """What happens, to how many nodes, at which second: drain:2@600, kill:1@600, restart:1@600,
+    add:4@600, pool-down@600 or pool-up@900. Repeat it for more."""
+
+    def __post_init__(self) -> None:
+        if any(each.kind.startswith("pool") for each in self.incidents()) and not self.pool:
+            raise UserError("pool-down and pool-up need --pool")
+        if self.slow_nodes > self.nodes:
+            raise UserError(f"--slow-nodes cannot be more than the {self.nodes} nodes")
+
+    def incidents(self) -> list[Incident]:
+        incidents = []
+        for text in self.incident:
+            if not (found := INCIDENT.fullmatch(text.strip().lower())):
+                raise UserError(f"--incident takes such as drain:2@600 or pool-down@600: {text!r}")
+            incidents.append(Incident(found[1] or found[3], int(found[2] or 0), float(found[4])))
+        return incidents
+
+    def engine(self, number: int = 0) -> EngineSettings:
+        slowdown = 2 if number < self.slow_nodes else 1
+        return EngineSettings(
+            cache_tokens=self.cache_tokens,
+            scheduling=self.scheduling,
+            prefill_tokens_per_second=self.prefill_tokens_per_second / slowdown,
+            step_seconds=self.step_seconds,
+            load_tokens_per_second=self.load_tokens_per_second,
+        )
