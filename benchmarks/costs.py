@@ -1,0 +1,148 @@
+"""What a router costs in CPU, first-token time and memory, in front of mock engines."""
+
+import asyncio
+import random
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from statistics import fmean, quantiles
+from typing import NamedTuple
+
+from benchmarks.entrants import SMG
+from benchmarks.mock.client import connect
+from benchmarks.mock.conversation import Conversation
+from benchmarks.mock.engine import Pace, mock_engines
+from benchmarks.routers import Kvhome, Peer, Router, cpu_seconds, resident_mb
+from tests.support.etcd import Member
+
+ENGINES = 4
+PROMPT_BYTES = 400_000
+PACED, BRIEF = Pace(events=300, gap_seconds=0.01), Pace(events=2, gap_seconds=0.001)
+STREAMS = 32
+MEMORY_SESSIONS = 1000
+# By default the peers forget all but 64M characters, which is about 200 of these sessions.
+KEEP_ALL = f"--max-tree-size {2**30}"
+PEER_FLAGS = {"smg": f"{SMG} {KEEP_ALL}", "sglang-router": f"--policy cache_aware {KEEP_ALL}"}
+
+
+class Row(NamedTuple):
+    title: str
+    by_router: dict[str, float]
+    # The most that kvhome aims to cost, over the cheaper peer.
+    target: float | None = None
+
+
+@dataclass
+class Bench:
+    engines: list[str]
+    routers: dict[str, Router]
+    etcd: Member
+
+
+@asynccontextmanager
+async def _bench(names: Sequence[str], pace: Pace, pool: str = "warmup") -> AsyncIterator[Bench]:
+    async with Member() as etcd, mock_engines(ENGINES, pace) as urls, AsyncExitStack() as stack:
+        routers = {
+            name: Peer(name, urls, *PEER_FLAGS[name].split())
+            if name in PEER_FLAGS
+            else Kvhome(urls, f"--etcd={etcd.endpoint}", f"--pool={pool}")
+            for name in names
+        }
+        for name, router in routers.items():
+            await stack.enter_async_context(router)
+            print(f"{name} is process {router.process.popen.pid}", flush=True)
+        yield Bench(urls, routers, etcd)
+
+
+async def cpu(names: Sequence[str], rounds: int) -> list[Row]:
+    """In a round, each router in turn serves the next turn of every conversation."""
+    spent: dict[str, float] = defaultdict(float)
+    warm: dict[str, list[bool]] = defaultdict(list)
+    conversations = {name: [Conversation(PROMPT_BYTES) for _ in range(STREAMS)] for name in names}
+    async with _bench(names, PACED) as bench:
+        for measured in [False] + [True] * rounds:
+            for name, router in bench.routers.items():
+                bodies = [conversation.next_body() for conversation in conversations[name]]
+                before, etcd_before = cpu_seconds(router.process), cpu_seconds(bench.etcd.process)
+                hits = await asyncio.gather(*(_turn(router.url, body, PACED) for body in bodies))
+                if measured:
+                    spent[name] += cpu_seconds(router.process) - before
+                    spent[f"etcd {name}"] += cpu_seconds(bench.etcd.process) - etcd_before
+                    warm[name] += hits
+    turn_ms = {name: seconds * 1e3 / rounds / STREAMS for name, seconds in spent.items()}
+    alone = {name: turn_ms[name] for name in names}
+    return [
+        Row("CPU for a turn, ms", alone, 1.0),
+        Row("... with etcd's", _with_etcd(alone, turn_ms.get("etcd kvhome", 0.0))),
+        Row("... turns that stayed home, %", {name: fmean(warm[name]) * 100 for name in names}),
+    ]
+
+
+async def first_token(names: Sequence[str], size_bytes: int, samples: int) -> list[Row]:
+    """One request at a time. Each goes through every router and direct, in a random order."""
+    conversations = [Conversation(size_bytes) for _ in range(max(1, samples // 20))]
+    times: dict[str, list[float]] = defaultdict(list)
+    async with _bench(names, BRIEF) as bench, AsyncExitStack() as stack:
+        urls = {"direct": bench.engines[0]} | {n: r.url for n, r in bench.routers.items()}
+        paths = [(name, await stack.enter_async_context(connect(urls[name]))) for name in urls]
+        for number in range(len(conversations) + samples):
+            body = conversations[number % len(conversations)].next_body()
+            for name, connection in random.sample(paths, len(paths)):
+                await asyncio.sleep(0.003)  # the last router's work behind its reply is not ours
+                timed = await connection.turn(body, BRIEF.events)
+                if number >= len(conversations):
+                    times[name].append(timed.first_token_seconds * 1e3)
+    cuts = {name: quantiles(times[name], n=100, method="inclusive") for name in times}
+    size = f"{size_bytes // 10**6} MB" if size_bytes >= 10**6 else f"{size_bytes // 1000} KB"
+    return [
+        Row(
+            f"Added first-token time at {size}, p{p}, ms (direct: {cuts['direct'][p - 1]:.2f})",
+            {name: cuts[name][p - 1] - cuts["direct"][p - 1] for name in names},
+            0.7,
+        )
+        for p in (50, 99)
+    ]
+
+
+async def memory(names: Sequence[str]) -> list[Row]:
+    """Two turns of each session. The second shows whether the router still knows its home."""
+    resident, home = {}, {}
+    async with _bench(names, BRIEF, pool="none") as bench:
+        for name, router in bench.routers.items():
+            conversations = [Conversation(PROMPT_BYTES) for _ in range(MEMORY_SESSIONS)]
+            await play_one_turn(router.url, conversations)
+            home[name] = fmean(await play_one_turn(router.url, conversations)) * 100
+            await asyncio.sleep(2)  # for allocators to give back what they will
+            resident[name] = resident_mb(router.process)
+        etcd_mb = resident_mb(bench.etcd.process)
+    return [
+        Row(f"Memory for {MEMORY_SESSIONS:,} sessions, MB", resident, 0.4),
+        Row("... with etcd's", _with_etcd(resident, etcd_mb)),
+        Row("... turns that stayed home, %", home),
+    ]
+
+
+async def play_one_turn(
+    url: str, conversations: Sequence[Conversation], pace: Pace = BRIEF
+) -> list[bool]:
+    """Whether each was warm. A few are open at a time."""
+    waiting, warm = iter(conversations), []
+
+    async def client() -> None:
+        async with connect(url) as connection:
+            for conversation in waiting:
+                warm.append((await connection.turn(conversation.next_body(), pace.events)).warm)
+
+    await asyncio.gather(*(client() for _ in range(8)))
+    return warm
+
+
+async def _turn(url: str, body: bytes, pace: Pace) -> bool:
+    await asyncio.sleep(random.uniform(0, 0.5))
+    async with connect(url) as connection:
+        return (await connection.turn(body, pace.events)).warm
+
+
+def _with_etcd(figures: dict[str, float], etcd: float) -> dict[str, float]:
+    return {name: figure + etcd * (name == "kvhome") for name, figure in figures.items()}

@@ -1,0 +1,1 @@
+"""An engine and a client that cost almost nothing, so that what is measured is the router."""
