@@ -36,11 +36,10 @@ class Entrant:
 
 
 def _mesh(port: int, ports: Sequence[int]) -> str:
-    others = " ".join(f"{HOST}:{other}" for other in ports if other != port)
-    return (
-        f"--enable-mesh --mesh-server-name replica-{port} --mesh-port {port} "
-        f"--mesh-host {HOST} --mesh-advertise-host {HOST} --mesh-peer-urls {others}"
-    )
+    """With no name given, a restarted replica takes a new one, as it must to be let back in."""
+    seed = [f"--mesh-peer-urls {HOST}:{other}" for other in ports if other != port][:1]
+    address = f"--mesh-host {HOST} --mesh-advertise-host {HOST} --mesh-port {port}"
+    return " ".join(["--enable-mesh", address, *seed])
 
 
 ENTRANTS = (
@@ -51,7 +50,6 @@ ENTRANTS = (
     Entrant("vllm-router", "cache-aware", "--policy cache_aware"),
     Entrant("kvhome", id_header=SESSION_ID),
     Entrant("smg", "sticky", f"{SMG} --sticky-sessions", ROUTING_KEY),
-    Entrant("smg", "sticky, mesh", f"{SMG} --sticky-sessions", ROUTING_KEY, mesh=True),
     Entrant("smg", "hash", "--policy consistent_hashing", ROUTING_KEY),
     Entrant("sglang-router", "manual", "--policy manual --assignment-mode min_group", ROUTING_KEY),
     Entrant("vllm-router", "hash", "--policy consistent_hash", SESSION_ID),

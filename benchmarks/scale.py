@@ -1,0 +1,44 @@
+"""How one replica and its etcd bear a large fleet."""
+
+import resource
+from collections.abc import Sequence
+from typing import Literal
+
+import cyclopts
+import uvloop
+
+from benchmarks import limits
+from benchmarks.page import machine, publish, table
+
+Measure = Literal["idle", "sessions", "streams", "writes"]
+
+
+def main(*, measure: Sequence[Measure] = (), sessions: int = 100_000, streams: int = 5000) -> None:
+    """Measure kvhome at scale. Only a run of every measure rewrites docs/benchmarks.md.
+
+    Example: `python -m benchmarks.scale --measure sessions --sessions 10000`
+    """
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    measures = {
+        "idle": limits.idle,
+        "sessions": lambda: limits.sessions(sessions),
+        "streams": lambda: limits.streams(streams),
+        "writes": limits.writes,
+    }
+    figures = [figure for each in measure or measures for figure in uvloop.run(measures[each]())]
+    report = table(["Measure", "Figure", "Target"], map(_cells, figures))
+    report += f"\n\nLive, on {machine()}."
+    print(report)
+    if not measure:
+        publish("scale", report)
+
+
+def _cells(figure: limits.Figure) -> list[str]:
+    title, value, unit, at_most = figure
+    verdict = f"{at_most}: {'met' if value <= at_most else 'missed'}" if at_most else ""
+    return [title, f"{value:,.{1 if value < 100 else 0}f} {unit}".strip(), verdict]
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
