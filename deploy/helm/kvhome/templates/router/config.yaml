@@ -1,0 +1,43 @@
+{{- $name := include "kvhome.name" . }}
+{{- if not (or (include "kvhome.engineService" .) .Values.engines.workers .Values.settings.node) }}
+{{- fail "no engines: set engines.service, engines.workers, settings.node or simulated.enabled" }}
+{{- end }}
+{{- range $key, $_ := .Values.settings }}
+{{- $flag := replace "_" "-" $key }}
+{{- if has $flag (list "secret" "admin-token" "engine-key" "etcd-password") }}
+{{- fail (printf "settings.%s would be readable in a ConfigMap: set KVHOME_%s from a Secret, with router.env or existingSecret" $key (snakecase $key | upper)) }}
+{{- end }}
+{{- if has $flag (list "listen" "grpc-listen" "admin-listen" "picker-listen" "advertise-host" "shutdown-seconds" "etcd" "kubernetes-service") }}
+{{- fail (printf "settings.%s is set by the chart: see values.yaml for its own value" $key) }}
+{{- end }}
+{{- end }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+  labels: {{- include "kvhome.labels" (list . "router") | nindent 4 }}
+data:
+  settings.yaml: {{ toYaml .Values.settings | quote }}
+  {{- with .Values.prices }}
+  prices.yaml: {{ toYaml . | quote }}
+  {{- end }}
+  # For worker agents.
+  etcd: {{ include "kvhome.etcdEndpoints" . | quote }}
+{{- if not .Values.existingSecret }}
+{{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $name }}
+  labels: {{- include "kvhome.labels" (list . "router") | nindent 4 }}
+  {{- if .Values.etcd.endpoints }}
+  annotations:
+    # An outside etcd outlives the release, and goes on asking for this secret.
+    helm.sh/resource-policy: keep
+  {{- end }}
+data:
+  {{- range list "KVHOME_SECRET" "KVHOME_ADMIN_TOKEN" }}
+  {{ . }}: {{ get $kept . | default (randAlphaNum 48 | b64enc) | quote }}
+  {{- end }}
+{{- end }}

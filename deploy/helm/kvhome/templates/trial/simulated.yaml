@@ -1,0 +1,63 @@
+{{- if .Values.simulated.enabled }}
+{{- $name := include "kvhome.engineService" . }}
+{{- $simulated := list . "simulated" }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "kvhome.labels" $simulated | nindent 4 }}
+spec:
+  clusterIP: None
+  selector: {{- include "kvhome.selector" $simulated | nindent 4 }}
+  ports:
+    - {name: http, port: 8000}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels: {{- include "kvhome.labels" $simulated | nindent 4 }}
+spec:
+  replicas: {{ .Values.simulated.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  selector:
+    matchLabels: {{- include "kvhome.selector" $simulated | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "kvhome.labels" $simulated | nindent 8 }}
+    spec:
+      {{- include "kvhome.pod" . | nindent 6 }}
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add .Values.simulated.drainSeconds 10 }}
+      containers:
+        - name: engine
+          {{- include "kvhome.image" . | nindent 10 }}
+          {{- include "kvhome.container" . | nindent 10 }}
+          command: [kvhome, sim-engine]
+          args:
+            - --listen=0.0.0.0:8000
+            {{- if .Values.simulated.poolClaim }}
+            - --pool-dir=/var/lib/pool
+            {{- end }}
+            {{- range .Values.simulated.args }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8000}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ .Values.simulated.drainSeconds }}}
+          resources:
+            requests: {cpu: 100m, memory: 256Mi}
+          {{- with .Values.simulated.poolClaim }}
+          volumeMounts:
+            - {name: pool, mountPath: /var/lib/pool}
+      volumes:
+        - {name: pool, persistentVolumeClaim: {claimName: {{ quote . }}}}
+          {{- end }}
+{{- end }}

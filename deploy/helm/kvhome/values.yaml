@@ -1,0 +1,102 @@
+# Build it from deploy/Dockerfile, and push it where your cluster can pull from.
+image:
+  repository: kvhome
+  # The default is the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+engines:
+  # The Service that selects the engines' pods, as [NAMESPACE/]NAME[:PORT_NAME]. Empty for none.
+  service: vllm
+  # Also route to engines that only a worker agent has registered, such as those outside the cluster.
+  workers: false
+
+# Any other setting of `kvhome serve`, as in its YAML file. For example `pool: warmup`.
+settings: {}
+# The content of the `--prices` file.
+prices: {}
+# A Secret whose `tenants.yaml` is the `--tenants` file.
+tenantsSecret: ""
+# A Secret with `tls.crt` and `tls.key`. With it every port of the routers speaks TLS.
+tlsSecret: ""
+# A Secret with KVHOME_SECRET and KVHOME_ADMIN_TOKEN, in place of the one that the chart generates.
+existingSecret: ""
+
+router:
+  replicas: 2
+  # How long open streams may go on once a pod is told to stop. An idle router stops at once.
+  shutdownSeconds: 600
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+    limits: {memory: 4Gi}
+  # For example KVHOME_ENGINE_KEY, from a Secret.
+  env: []
+  volumes: []
+  volumeMounts: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+
+service:
+  type: ClusterIP
+  annotations: {}
+
+autoscaling:
+  enabled: false
+  maxReplicas: 8
+  cpuPercent: 60
+
+etcd:
+  # An outside etcd, as HOST:PORT or https://HOST:PORT. With none the chart runs three members.
+  endpoints: []
+  # Secrets with `ca.crt`, `tls.crt` and `tls.key`: what the routers show to etcd, and what the
+  # chart's own members show. For its own etcd the chart generates both, unless both are named.
+  clientSecret: ""
+  memberSecret: ""
+  # The rest is for the chart's own members. Any image with `etcd` on its PATH will do.
+  image:
+    repository: rancher/mirrored-coreos-etcd
+    tag: v3.5.18
+    pullPolicy: IfNotPresent
+  storage:
+    size: 8Gi
+    className: ""
+  resources:
+    requests: {cpu: 200m, memory: 512Mi}
+  nodeSelector: {}
+  tolerations: []
+
+# These need the Prometheus Operator, and the dashboard needs Grafana's sidecar.
+monitoring:
+  serviceMonitor: false
+  alerts: false
+  dashboard: false
+  # The labels by which your Prometheus selects monitors and rules.
+  labels: {}
+  # With tlsSecret: the ServiceMonitor's tlsConfig.
+  tlsConfig: {}
+
+# Makes the routers the endpoint picker of an InferencePool, for a Gateway API gateway.
+inferencePool:
+  enabled: false
+  # The same pods and port as `engines.service` has.
+  matchLabels: {}
+  targetPort: 8000
+
+# Engines that need no GPU, for a trial. They take the place of `engines.service`.
+simulated:
+  enabled: false
+  replicas: 4
+  args: [--speed=10]
+  # A ReadWriteMany claim. With it the engines share a KV pool, and their sessions are carried.
+  poolClaim: ""
+  # How long an engine stays up once it is told to stop.
+  drainSeconds: 20
+
+# Runs `kvhome loadtest` against the routers, once for each install or upgrade.
+loadtest:
+  enabled: false
+  args: [--sessions=16, --turns=10, --speed=10, --max-error-rate=0]
+  # For example KVHOME_API_KEY, from a Secret.
+  env: []
