@@ -1,0 +1,1 @@
+"""`kvhome worker`: the optional agent beside an engine."""

@@ -1,0 +1,94 @@
+"""One running agent: its parts put together, started and stopped."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from kvhome.address import Address
+from kvhome.engines.client import Engines
+from kvhome.errors import UserError
+from kvhome.pools import Pool
+from kvhome.pools.grpc import authorization
+from kvhome.pools.lmcache import LMCache
+from kvhome.pools.warmup import Warmup
+from kvhome.prompt.body import MAX_BODY_BYTES
+from kvhome.tasks import in_background, race
+from kvhome.v1 import pool_pb2_grpc
+from kvhome.v1.state_pb2 import Worker
+from kvhome_workers.agent.energy import open_meter
+from kvhome_workers.agent.leaving import leave
+from kvhome_workers.agent.pool_service import PoolService, RoutersOnly
+from kvhome_workers.agent.registration import Registration
+from kvhome_workers.agent.settings import WorkerSettings
+from kvhome_workers.agent.watch import EngineWatch
+
+# Room for the largest request, and the few fields around it.
+SERVER_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES + 1024),
+    ("grpc.so_reuseport", 0),
+]
+
+
+@dataclass
+class Agent:
+    name: str
+    address: Address
+    registration: Registration
+    watch: EngineWatch
+    # Ends only if one of the background loops fails.
+    loops: asyncio.Task[None]
+
+    async def drain(self, seconds: float) -> str:
+        if not self.watch.has_answered:
+            return "the engine never answered"
+        return await leave(self.registration, self.name, seconds)
+
+
+@asynccontextmanager
+async def running(settings: WorkerSettings) -> AsyncIterator[Agent]:
+    access, node, sources = settings.access(), settings.node(), settings.sources()
+    secret, pool_host = settings.secret or "", settings.pool_host()
+    async with AsyncExitStack() as stack:
+        meter = stack.enter_context(open_meter(settings.gpus)) if settings.gpus else None
+        engines = Engines(settings.engine_key)
+        stack.push_async_callback(engines.close)
+
+        guard = RoutersOnly(authorization(secret, settings.cluster))
+        server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
+        pools: dict[str, Pool] = {"lmcache": LMCache(engines), "warmup": Warmup(engines)}
+        if pool := pools.get(settings.pool):
+            pool_pb2_grpc.add_PoolServicer_to_server(PoolService(pool, node), server)
+        status = health.aio.HealthServicer()
+        await status.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(status, server)
+        address = _bind(server, Address.parse(settings.listen), settings.grpc_server_credentials())
+        await server.start()
+        stack.push_async_callback(server.stop, 0)
+
+        worker = Worker(name=node.name, url=settings.advertised()[0])
+        worker.pool_address = str(Address(pool_host, address.port)) if pool_host else ""
+        registration = Registration(access, settings.cluster, secret, worker)
+        watch = EngineWatch(node, engines, registration, sources, meter)
+
+        async def serve_once_registered() -> None:
+            """For good, so that an outage of etcd makes no pod unready."""
+            while not registration.is_current:
+                await asyncio.sleep(0.1)
+            await status.set("", health_pb2.HealthCheckResponse.SERVING)
+
+        await stack.enter_async_context(in_background(serve_once_registered()))
+        loops = in_background(race(registration.run(), watch.run()))
+        yield Agent(node.name, address, registration, watch, await stack.enter_async_context(loops))
+
+
+def _bind(server: grpc.aio.Server, address: Address, tls: grpc.ServerCredentials | None) -> Address:
+    try:
+        if tls:
+            return Address(address.host, server.add_secure_port(str(address), tls))
+        return Address(address.host, server.add_insecure_port(str(address)))
+    except RuntimeError:
+        raise UserError(f"cannot listen on {address}: in use, or not this machine's") from None

@@ -1,0 +1,90 @@
+"""Reads the GPUs' energy counter, and shares what it counts among the engine's tokens."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import pynvml
+
+from kvhome.errors import UserError
+from kvhome_workers.agent.engine import Reading
+
+# A convention and not a measurement: about the ratio of output to input in hosted models' prices.
+OUTPUT_WEIGHT = 5
+# Ten minutes of work, at one reading every two seconds.
+WINDOW_INTERVALS = 300
+
+
+class Meter:
+    def __init__(self, devices: list[Any]) -> None:
+        self._devices = devices
+
+    def joules(self) -> float | None:
+        """Since the driver was loaded. None while a GPU does not answer."""
+        try:
+            return sum(map(_millijoules, self._devices)) / 1000
+        except pynvml.NVMLError:
+            return None
+
+
+def _millijoules(device: Any) -> int:
+    return int(pynvml.nvmlDeviceGetTotalEnergyConsumption(device))
+
+
+@contextmanager
+def open_meter(gpus: str) -> Iterator[Meter]:
+    """`gpus` is `all`, or indices and UUIDs with commas between."""
+    try:
+        pynvml.nvmlInit()
+        names = [name.strip() for name in gpus.split(",") if name.strip()]
+        if names == ["all"]:
+            names = [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        devices = {pynvml.nvmlDeviceGetUUID(device): device for device in map(_device, names)}
+        for device in devices.values():
+            _millijoules(device)
+    except pynvml.NVMLError as error:
+        raise UserError(f"cannot read the energy of --gpus {gpus}: {error}") from None
+    if not devices:
+        raise UserError(f"--gpus {gpus} finds no GPU")
+    try:
+        yield Meter(list(devices.values()))
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _device(name: str) -> Any:
+    if name.isdecimal():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(name))
+    return pynvml.nvmlDeviceGetHandleByUUID(name)
+
+
+class _Interval(NamedTuple):
+    joules: float
+    weighted_tokens: float
+
+
+class EnergyShares:
+    """All the energy of the intervals in which the engine worked goes to their tokens."""
+
+    def __init__(self) -> None:
+        self._intervals: deque[_Interval] = deque(maxlen=WINDOW_INTERVALS)
+        self._last: tuple[float, float] | None = None
+
+    def add(self, joules: float | None, reading: Reading) -> None:
+        tokens = reading.prefill_tokens + reading.output_tokens * OUTPUT_WEIGHT
+        last, self._last = self._last, None if joules is None else (joules, tokens)
+        if joules is None:
+            self._intervals.clear()
+        elif last and joules >= last[0] and tokens >= last[1]:  # or a counter began anew
+            if tokens > last[1] or reading.running_requests:
+                self._intervals.append(_Interval(joules - last[0], tokens - last[1]))
+
+    @property
+    def joules_per_prefill_token(self) -> float:
+        tokens = sum(interval.weighted_tokens for interval in self._intervals)
+        return sum(interval.joules for interval in self._intervals) / tokens if tokens else 0.0
+
+    @property
+    def joules_per_output_token(self) -> float:
+        return self.joules_per_prefill_token * OUTPUT_WEIGHT

@@ -1,0 +1,90 @@
+"""Every setting of `kvhome worker`: each is a flag and a variable."""
+
+import ipaddress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cyclopts import Parameter
+from cyclopts.types import NonNegativeFloat
+
+from kvhome.address import Address
+from kvhome.cluster.etcd import Access
+from kvhome.cluster.settings import NAME, EtcdSettings, Secret
+from kvhome.errors import UserError
+from kvhome.placement.node import Node
+from kvhome.settings import base_url
+from kvhome.tls import TlsSettings
+from kvhome_workers.agent.sources import Source
+
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(TlsSettings, EtcdSettings):
+    engine: str = "http://127.0.0.1:8000"
+    """The engine, as this agent reaches it."""
+    advertise_url: str | None = None
+    """The engine, as routers reach it, if that differs."""
+    name: str | None = None
+    """The routers' name for the node, if it is not the advertised `HOST:PORT`."""
+    engine_key: Secret = field(default=None, repr=False)
+    """The engine's API key, for pool loads."""
+    events: tuple[str, ...] = ()
+    """`ENDPOINT[,replay=ENDPOINT]` as in the engine's `--kv-events-config`, once for each rank.
+    Only for an engine that is too old to be asked."""
+    pool: Literal["none", "lmcache", "warmup"] = "none"
+    """How to load a prefix for routers that have `--pool grpc`."""
+    pool_url: str | None = None
+    """The HTTP address of the engine's own LMCache server."""
+    listen: str = "127.0.0.1:50052"
+    """For pool loads and gRPC health checks. It closes when the engine is safe to stop."""
+    gpus: str | None = None
+    """The GPUs whose energy is this engine's: `all`, or indices or UUIDs with commas between."""
+    drain_seconds: NonNegativeFloat = 600
+    """How long to wait for the node's drain after SIGTERM."""
+
+    def access(self) -> Access:
+        if (access := self.etcd_access()) is None:
+            raise UserError("a worker talks to routers through etcd: add --etcd HOST:PORT")
+        return access
+
+    def advertised(self) -> tuple[str, Address]:
+        """The engine's URL for routers, and its host and port."""
+        url = base_url(self.advertise_url or self.engine)
+        address = Address(url.raw_host or "", url.port or 0)
+        etcd_is_here = all(_is_local(Address.parse(e).host) for e in self.access().endpoints)
+        # Or every machine's worker would claim the same name.
+        if _is_local(address.host) and not (self.advertise_url or etcd_is_here):
+            raise UserError(f"routers on other machines cannot reach {url}: add --advertise-url")
+        return str(url), address
+
+    def node(self) -> Node:
+        """With the URLs that work from here."""
+        name = self.name or str(self.advertised()[1])
+        if not NAME.fullmatch(name):
+            raise UserError(f"--name {name!r} may hold only letters, digits, dots and dashes")
+        if self.pool == "lmcache" and not self.pool_url:
+            raise UserError("where is LMCache? Add --pool-url, such as http://127.0.0.1:8080")
+        pool_url = str(base_url(self.pool_url)) if self.pool_url else None
+        return Node(name, str(base_url(self.engine)), pool_url)
+
+    def pool_host(self) -> str | None:
+        """Where routers are to call for loads, or None with no pool."""
+        listen, engine_host = Address.parse(self.listen), self.advertised()[1].host
+        if self.pool == "none":
+            return None
+        if listen.host in ("0.0.0.0", "::"):
+            return engine_host
+        if _is_local(listen.host) and not _is_local(engine_host):
+            raise UserError(f"routers cannot reach {listen}: use --listen 0.0.0.0:{listen.port}")
+        return listen.host
+
+    def sources(self) -> list[Source]:
+        return [Source.parse(text, rank) for rank, text in enumerate(self.events)]
+
+
+def _is_local(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified

@@ -1,0 +1,103 @@
+"""One source's batches of events, in order and each once, with what was missed replayed."""
+
+import asyncio
+from collections.abc import Callable
+
+import zmq
+import zmq.asyncio
+
+from kvhome_workers.agent.events import Batch, Event, decode
+from kvhome_workers.agent.sources import Source, dialled
+
+# Only a later batch shows that one was missed, so after this much silence the engine is asked.
+QUIET_SECONDS = 2
+REPLAY_SECONDS = 2
+
+
+class Restarted(Exception):
+    """The engine has begun to count its batches anew."""
+
+
+class Stream:
+    def __init__(
+        self,
+        source: Source,
+        engine_url: str,
+        on_events: Callable[[list[Event]], None],
+        on_loss: Callable[[str], None],
+    ) -> None:
+        self._source, self._engine_url = source, engine_url
+        self._on_events, self._on_loss = on_events, on_loss
+        self._next = 0
+        self._last_sent_at = 0.0
+
+    async def run(self) -> None:
+        """Ends only by raising `Restarted`, or `zmq.ZMQError` if the endpoint is of no use."""
+        endpoint = dialled(self._source.endpoint, self._engine_url)
+        with _socket(zmq.SUB, endpoint) as live:
+            live.subscribe(b"")
+            if self._source.engine_binds:
+                live.connect(endpoint)
+            else:
+                live.bind(endpoint)
+            await self._catch_up()
+            while True:
+                if not await live.poll(QUIET_SECONDS * 1000):
+                    await self._catch_up()
+                    continue
+                number, batch = _read(await live.recv_multipart())
+                if number > self._next:
+                    await self._catch_up()
+                if number >= self._next:
+                    self._take(number, batch)
+                elif batch and batch.sent_at > self._last_sent_at > 0:  # not one that was replayed
+                    raise Restarted
+                await asyncio.sleep(0)  # a socket with a backlog would never yield
+
+    async def _catch_up(self) -> None:
+        while self._source.replay_endpoint and await self._replay(self._source.replay_endpoint):
+            pass
+
+    async def _replay(self, endpoint: str) -> bool:
+        """True if it is worth asking again: vLLM drops replies that it cannot send at once."""
+        start, endpoint = self._next, dialled(endpoint, self._engine_url)
+        with _socket(zmq.DEALER, endpoint) as replay:
+            replay.connect(endpoint)
+            await replay.send_multipart([b"", start.to_bytes(8)])
+            while await replay.poll(REPLAY_SECONDS * 1000):
+                number, batch = _read(await replay.recv_multipart())
+                if number < self._next:  # -1 ends a replay
+                    return False
+                if number > self._next > start:
+                    break
+                self._take(number, batch)
+                await asyncio.sleep(0)
+        return self._next > start
+
+    def _take(self, number: int, batch: Batch | None) -> None:
+        if number > self._next:
+            self._on_loss("events were lost, and the engine could not replay them")
+        self._next = number + 1
+        if batch is None:
+            self._on_loss("the engine sent events in an unknown format")
+        else:
+            self._last_sent_at = batch.sent_at
+            self._on_events(batch.events)
+
+
+def _socket(kind: int, endpoint: str) -> zmq.asyncio.Socket:
+    socket = zmq.asyncio.Context.instance().socket(kind)
+    socket.setsockopt(zmq.LINGER, 0)
+    socket.setsockopt(zmq.IPV6, "[" in endpoint)
+    return socket
+
+
+def _read(frames: list[bytes]) -> tuple[int, Batch | None]:
+    """Every framing ends with the batch's number and the batch."""
+    if len(frames) < 2 or len(frames[-2]) != 8:
+        return -1, None
+    number = int.from_bytes(frames[-2], signed=True)
+    try:
+        return number, decode(frames[-1])
+    except ValueError:
+        return number, None
