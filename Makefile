@@ -3,7 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 STUBS ?= router
 
-.PHONY: demo test test-engines test-browser lint protos check-protos constraints
+.PHONY: demo test test-engines test-browser test-kubernetes bench soak
+.PHONY: lint protos check-protos constraints
 
 demo: .venv/installed
 	@$(BIN)/kvhome demo
@@ -19,6 +20,17 @@ test-engines: .venv/installed-dev
 
 test-browser: .venv/installed-dev
 	$(BIN)/pytest tests/real_browser
+
+test-kubernetes: .venv/installed-dev
+	$(BIN)/python -m tests.real_kubernetes
+
+bench: .venv/installed-dev
+	$(BIN)/python -m tests.support.programs etcd
+	$(BIN)/python -m benchmarks.install
+	$(BIN)/python -m benchmarks.affinity
+	$(BIN)/python -m benchmarks.aiperf
+	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.scale
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -1,5 +1,8 @@
 """The two ways of saying no. Neither message may hold prompt text or a key."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class UserError(Exception):
     """Something the operator can fix. The command line prints it as one line, with no traceback."""
@@ -8,7 +11,19 @@ class UserError(Exception):
 class Refusal(Exception):
     """A request that the router answers itself, in the error shape of the client's API."""
 
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, status: int, message: str, retry_seconds: int = 1) -> None:
+        super().__init__(status, message, retry_seconds)
         self.status = status
         self.message = message
+        self.retry_seconds = retry_seconds if status in (429, 503) else None
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@contextmanager
+def needing_extra(extra: str, feature: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(f"{feature} needs {error.name}: install the `{extra}` extra") from None

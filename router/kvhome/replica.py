@@ -2,102 +2,191 @@
 
 import asyncio
 import secrets
+import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 
-from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from kvhome.address import Address, listen
+from kvhome.admission import Admission, Limits
 from kvhome.carry import Carrier
 from kvhome.cluster.link import Link
+from kvhome.cluster.roster import Roster
+from kvhome.cluster.workers import Workers
 from kvhome.edge.admin import AdminEdge
-from kvhome.edge.grpc import GrpcEdge
-from kvhome.edge.http import HttpEdge
+from kvhome.edge.insights import Insights, load_prices
 from kvhome.edge.metrics import StateMetrics
+from kvhome.edge.peers import Peers
+from kvhome.edge.replica_metrics import ReplicaMetrics
+from kvhome.engines.attempts import Failover
 from kvhome.engines.client import Engines
 from kvhome.engines.health import HealthChecks
+from kvhome.engines.suspects import Suspects
+from kvhome.engines.watchdog import Watchdog
+from kvhome.errors import needing_extra
+from kvhome.insight.settled import Settled
+from kvhome.intake import Intake
+from kvhome.listeners import listening
+from kvhome.logs import log_turn
 from kvhome.placement.decision import Placer
 from kvhome.placement.state import SharedState
 from kvhome.pools import Pool
+from kvhome.pools.grpc import GrpcPool
 from kvhome.pools.lmcache import LMCache
 from kvhome.pools.warmup import Warmup
+from kvhome.prompt.client_id import session_hash
 from kvhome.prompt.fingerprint import Key
+from kvhome.reload import Reloader
 from kvhome.settings import Settings
-from kvhome.tasks import failure_of, in_background, race
+from kvhome.tasks import Loops
+from kvhome.tenants import Tenants
 from kvhome.turn import Router
 
-EXPIRE_SECONDS = 0.5
-
-
-@dataclass
-class Replica:
-    router: Router
-    link: Link | None
-    http: Address
-    grpc: Address
-    admin: Address
-    # Ends only if one of the background loops fails.
-    loops: asyncio.Task[None]
+TIDY_SECONDS = 0.5
 
 
 @asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[Replica]:
+async def running(
+    settings: Settings, reread: Callable[[], Settings] | None = None
+) -> AsyncIterator["Replica"]:
     """Listens once it knows the fleet and has loaded the mirror, or found etcd down."""
-    addresses = settings.listen, settings.grpc_listen, settings.admin_listen
-    http_address, grpc_address, admin_address = map(Address.parse, addresses)
-    access = settings.etcd_access()
-    key = Key().within(settings.secret or secrets.token_hex())
-    state = SharedState(secrets.token_hex(4), settings.nodes())
-    link = Link(state, access, settings.cluster, key) if access else None
-
+    settings.check()
     async with AsyncExitStack() as stack:
-        engines = Engines(settings.engine_key)
-        stack.push_async_callback(engines.close)
-        pools: dict[str, Pool] = {"lmcache": LMCache(engines), "warmup": Warmup(engines)}
-        pool = pools.get(settings.pool)
-        carrier = Carrier(state, pool, settings.carry_memory_mb * 2**20)
-        own_headers = [name.lower() for name in settings.session_header]
-        router = Router(Placer(state, pool is not None), engines, carrier, key, own_headers)
-        health = HealthChecks(engines, state)
+        replica = Replica(settings, reread or (lambda: settings), stack)
+        await replica.join_cluster()
+        await replica.find_fleet()
+        await replica.open_admin_port()
+        listeners = await stack.enter_async_context(listening(replica.router, settings))
+        replica.http, replica.grpc, replica.picker = listeners
+        yield replica
 
-        metrics = CollectorRegistry()
-        metrics.register(StateMetrics(state, link))
-        ProcessCollector(registry=metrics)
 
-        background = [health.run(), carrier.run(), _expire(state), *([link.run()] if link else [])]
-        loops = await stack.enter_async_context(in_background(race(*background)))
-        if link:
-            await race(link.ready.wait(), failure_of(loops))
-            stack.push_async_callback(link.flush)
-        await health.check_all()
+class Replica:
+    http: Address
+    grpc: Address
+    picker: Address | None
+    admin: Address
 
-        admin = web.AppRunner(AdminEdge(state, link, metrics).app, access_log=None)
-        stack.push_async_callback(admin.cleanup)
-        admin_address = await listen(admin, admin_address)
-        own = state.own_replica()
-        own.admin_url = f"http://{admin_address}"
-        state.write(own, time.time())
+    def __init__(
+        self, settings: Settings, reread: Callable[[], Settings], stack: AsyncExitStack
+    ) -> None:
+        self._settings, self._stack = settings, stack
+        self._key = Key().within(settings.secret or secrets.token_hex())
+        self.state = state = SharedState(secrets.token_hex(4))
+        access = settings.etcd_access()
+        self.link = Link(state, access, settings.cluster, self._key) if access else None
+        self.roster = Roster(state)
+        self.router = self._build_router()
+        self.reloader = Reloader(settings, reread, self._apply)
 
-        http_edge, grpc_edge = HttpEdge(router), GrpcEdge(router)
-        traffic = web.AppRunner(
-            http_edge.app,
-            access_log=None,
-            handler_cancellation=True,
-            shutdown_timeout=settings.shutdown_seconds,
+        self._registry, self._metrics = CollectorRegistry(), ReplicaMetrics(self.router)
+        self._metrics.add_gauge(
+            "reload_refused", "1 if the last reload was.", lambda: bool(self.reloader.fault)
         )
-        try:
-            http_address = await listen(traffic, http_address)
-            grpc_address = await grpc_edge.listen(grpc_address)
-            yield Replica(router, link, http_address, grpc_address, admin_address, loops)
-        finally:
-            http_edge.ready = False
-            await asyncio.gather(traffic.cleanup(), grpc_edge.stop(settings.shutdown_seconds))
+        self._registry.register(self._metrics)
+        self._registry.register(StateMetrics(state, self.link))
+        ProcessCollector(registry=self._registry)
+        peers = Peers(state, settings.admin_token, settings.peer_context())
+        self.insights = Insights(state, peers, self._registry, self._hashes_of, settings.turn_log)
+        self.loops = Loops()
+        stack.push_async_callback(self.loops.stop)
 
+    async def join_cluster(self) -> None:
+        self._settings.members()  # a bad one should not have to wait for etcd
+        if link := self.link:
+            self.loops.start(link.run())
+            await self.loops.beside(link.ready.wait())
+            self._stack.push_async_callback(link.flush)
 
-async def _expire(state: SharedState) -> None:
-    while True:
-        await asyncio.sleep(EXPIRE_SECONDS)
-        state.expire(time.time())
+    async def find_fleet(self) -> None:
+        """After the mirror, so that each node starts from the cluster's record of it."""
+        settings, router = self._settings, self.router
+        self._apply(settings)
+        if settings.kubernetes_service:
+            with needing_extra("kubernetes", "--kubernetes-service"):
+                from kvhome.cluster.kubernetes import Discovery
+            discovery = Discovery(settings.kubernetes_service, self.roster, settings.pool_port)
+            self._metrics.add_gauge(
+                "kubernetes_up", "1 if the watch is current.", lambda: discovery.fault is None
+            )
+            self.loops.start(discovery.run())
+            await self.loops.beside(discovery.ready.wait())
+        if self.link:
+            workers = Workers(self.state, self.roster, settings.workers)
+            workers.refresh(time.monotonic())
+            self.loops.start(workers.run())
+
+        health = router.failover.health
+        for part in (health, router.watchdog, router.carrier, self.insights, self.reloader):
+            self.loops.start(part.run())
+        self.loops.start(self._tidy())
+        await self.loops.beside(health.first_round())
+
+    async def open_admin_port(self) -> None:
+        settings, routes = self._settings, self.insights.routes()
+        edge = AdminEdge(
+            self.router.placer, self.link, self._registry, routes, settings.admin_token
+        )
+        self._stack.push_async_callback(edge.runner.cleanup)
+        tls = settings.server_context()
+        self.admin = await listen(edge.runner, Address.parse(settings.admin_listen), tls)
+        host = socket.gethostname() if self.admin.host in ("0.0.0.0", "::") else self.admin.host
+        advertised = Address(settings.advertise_host or host, self.admin.port)
+        own = self.state.own_replica()
+        own.admin_url = f"{'https' if tls else 'http'}://{advertised}"
+        self.state.write(own, time.time())
+
+    def _build_router(self) -> Router:
+        settings, state = self._settings, self.state
+        engines, intake = Engines(settings.engine_key, settings.client_context()), Intake()
+        self._stack.push_async_callback(engines.close)
+        self._stack.callback(intake.close)
+        pool = self._pool(engines)
+        placer, health = Placer(state, pool is not None), HealthChecks(engines, state, self.roster)
+        watchdog = Watchdog(health, settings.first_token_seconds, settings.idle_seconds)
+        body_bytes = settings.body_memory_mb * 2**20
+        limits = Limits(settings.max_requests, body_bytes, settings.max_wait_seconds)
+        return Router(
+            admission=Admission(self._tenants(settings), limits, placer, watchdog),
+            intake=intake,
+            placer=placer,
+            engines=engines,
+            failover=Failover(health, Suspects(state)),
+            watchdog=watchdog,
+            carrier=Carrier(state, pool, settings.carry_memory_mb * 2**20),
+            session_headers=[name.lower() for name in settings.session_header],
+            on_settled=self._settled,
+        )
+
+    def _pool(self, engines: Engines) -> Pool | None:
+        settings = self._settings
+        if settings.pool == "grpc":
+            credentials = settings.grpc_channel_credentials()
+            return GrpcPool(settings.secret or "", settings.cluster, credentials)
+        pools: dict[str, Pool] = {"lmcache": LMCache(engines), "warmup": Warmup(engines)}
+        return pools.get(settings.pool)
+
+    def _tenants(self, fresh: Settings) -> Tenants:
+        first = self._settings
+        return Tenants(self._key, fresh.tenants, first.tenant_header, first.engine_key)
+
+    def _apply(self, fresh: Settings) -> None:
+        members, tenants = fresh.members(), self._tenants(fresh)
+        self.insights.prices = load_prices(fresh.prices) if fresh.prices else None
+        self.router.admission.tenants = tenants
+        self.roster.offer("settings", members)
+
+    def _settled(self, settled: Settled) -> None:
+        log_turn(settled)
+        self.insights.record(settled)
+
+    def _hashes_of(self, client_id: str) -> list[int]:
+        return [session_hash(client_id, each.key) for each in self.router.admission.tenants.known()]
+
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_SECONDS)
+            self.state.expire(time.time())
+            self.router.failover.suspects.review(time.time())

@@ -19,9 +19,27 @@ async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
         task.result()
 
 
-async def failure_of(task: asyncio.Task[None]) -> None:
-    """Waits on a task without owning it."""
-    await asyncio.shield(task)
+class Loops:
+    """Background loops, none of which should end."""
+
+    def __init__(self) -> None:
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self, loop: Coroutine[Any, Any, None]) -> None:
+        self._tasks.append(asyncio.create_task(loop))
+
+    async def beside(self, work: Coroutine[Any, Any, object]) -> None:
+        """Awaits the work, unless a loop fails first."""
+        await race(work, self._first_failure())
+
+    async def stop(self) -> None:
+        for task in reversed(self._tasks):
+            task.cancel()
+            await asyncio.gather(task, return_exceptions=True)
+
+    async def _first_failure(self) -> None:
+        done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
 
 
 @asynccontextmanager
@@ -32,3 +50,7 @@ async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[asynci
     finally:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
+
+
+async def failure_of(task: asyncio.Task[None]) -> None:  # TEMP
+    await asyncio.shield(task)

@@ -2,29 +2,22 @@
 
 import asyncio
 import logging
+import resource
 import signal
-from pathlib import Path
+import sys
 
 import uvloop
-from cyclopts import App, ArgumentCollection
-from cyclopts.config import Env, Yaml
+from cyclopts import App, CycloptsError
 
+from kvhome.cli.config_file import SOURCES
 from kvhome.errors import UserError
+from kvhome.logs import json_logs
 from kvhome.replica import running
 from kvhome.settings import Settings
-from kvhome.tasks import failure_of, race
 
 log = logging.getLogger(__name__)
 
-
-def _config_file(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
-    for token in arguments["--config"].tokens:
-        if not Path(token.value).expanduser().is_file():
-            raise UserError(f"there is no config file {token.value}")
-        Yaml(token.value, use_commands_as_keys=False)(app, commands, arguments)
-
-
-serve = App(name="serve", config=[Env("KVHOME_", command=False), _config_file])
+serve = App(name="serve", config=SOURCES)
 
 
 @serve.default
@@ -33,18 +26,32 @@ def _serve(*, settings: Settings = Settings()) -> None:  # noqa: B008
 
     Example: `kvhome serve --node http://10.0.0.1:8000 --node http://10.0.0.2:8000`
     """
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    uvloop.run(_until_stopped(settings))
+    # A stream takes two sockets, and the usual soft limit is 1,024.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2**20 if most_files == resource.RLIM_INFINITY else most_files
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most_files))
+    with json_logs(settings.log_level):
+        uvloop.run(_until_stopped(settings))
+
+
+def _reread() -> Settings:
+    try:
+        _, bound, _ = serve.parse_args(sys.argv[2:], print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        raise UserError(str(error)) from None
+    settings: Settings = bound.arguments.get("settings", Settings())
+    return settings
 
 
 async def _until_stopped(settings: Settings) -> None:
-    async with running(settings) as replica:
+    async with running(settings, _reread) as replica:
         stopped, loop = asyncio.Event(), asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stopped.set)
-        log.info(
-            "serving http://%s, gRPC %s, admin http://%s", replica.http, replica.grpc, replica.admin
-        )
-        await race(stopped.wait(), failure_of(replica.loops))
+        loop.add_signal_handler(signal.SIGHUP, replica.reloader.asked.set)
+        scheme = "https" if settings.tls_cert else "http"
+        where = f"{scheme}://{replica.http}", replica.grpc, f"{scheme}://{replica.admin}"
+        log.info("serving %s, gRPC %s, admin %s", *where)
+        await replica.loops.beside(stopped.wait())
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C again does not wait
         log.info("stopping once open streams have ended")

@@ -39,16 +39,16 @@ class Roster:
     def __init__(self, state: SharedState) -> None:
         self._state = state
         # Of two sources that name one URL or one name, the later here describes it.
-        self._offers: dict[Source, list[Member]] = {"workers": [], "kubernetes": [], "settings": []}
+        self.offers: dict[Source, list[Member]] = {"workers": [], "kubernetes": [], "settings": []}
         self.members: dict[str, Member] = {}
         self.nodes: dict[str, list[Node]] = {}
         self.changed = asyncio.Event()
 
     def offer(self, source: Source, members: Iterable[Member]) -> None:
         """Replaces all that this source named before."""
-        self._offers[source] = list(members)
-        offered = [member for offer in self._offers.values() for member in offer]
-        leaving = {member.url for member in self._offers["workers"] if member.leaving}
+        self.offers[source] = list(members)
+        offered = [member for offer in self.offers.values() for member in offer]
+        leaving = {member.url for member in self.offers["workers"] if member.leaving}
         # A new pod can have the address of one whose end has not been seen yet.
         by_url = {member.url: member for member in offered}
         wanted = {

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Iterable
 
 import msgspec
 from aiohttp import web
@@ -9,24 +10,35 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from kvhome.cluster.link import Link
+from kvhome.edge.admin_guard import add_page_policy, admin_guard
 from kvhome.edge.fleet_view import FleetView, NodeView, view_node
 from kvhome.edge.http_errors import shaped_errors
 from kvhome.errors import Refusal
+from kvhome.placement.decision import Placer
 from kvhome.placement.node import Node
 from kvhome.placement.rehoming import DRAIN_SECONDS
-from kvhome.placement.state import SharedState
 
 
 class AdminEdge:
-    def __init__(self, state: SharedState, link: Link | None, metrics: CollectorRegistry) -> None:
-        self._state, self._link = state, link
-        self.app = web.Application(middlewares=[shaped_errors])
-        self.app.add_routes(
+    def __init__(
+        self,
+        placer: Placer,
+        link: Link | None,
+        metrics: CollectorRegistry,
+        insights: Iterable[web.AbstractRouteDef],
+        token: str | None,
+    ) -> None:
+        self._placer, self._state, self._link = placer, placer.state, link
+        app = web.Application(middlewares=[shaped_errors, admin_guard(token)])
+        app.on_response_prepare.append(add_page_policy)
+        self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        app.add_routes(
             [
                 web.get("/metrics", make_aiohttp_handler(metrics)),
                 web.get("/api/v1/nodes", self._nodes),
                 web.put("/api/v1/nodes/{name}/drain", self._drain),
                 web.delete("/api/v1/nodes/{name}/drain", self._undrain),
+                *insights,
             ]
         )
 

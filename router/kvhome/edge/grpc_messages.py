@@ -1,15 +1,11 @@
 """Between `kvhome.v1`'s messages and the router's own types."""
 
-from collections.abc import Mapping
-
 import msgspec
 
 from kvhome.errors import Refusal
 from kvhome.placement.decision import Decision
 from kvhome.placement.usage import Usage
 from kvhome.prompt.api import Api
-from kvhome.prompt.call import Call
-from kvhome.prompt.client_id import GRPC_SESSION
 from kvhome.v1 import router_pb2 as pb
 
 APIS = {
@@ -20,19 +16,14 @@ APIS = {
 }
 
 
-def to_call(request: pb.Request, metadata: Mapping[str, str]) -> Call:
+def to_body(request: pb.Request) -> tuple[Api, bytes]:
     """A typed prompt becomes the JSON that an HTTP client would have sent."""
     if sum(map(bool, (request.messages, request.token_ids, request.json_body))) != 1:
         raise Refusal(400, "Set exactly one of `messages`, `token_ids` and `json_body`.")
-    headers = dict(metadata)
-    if request.session_id:
-        if not request.session_id.isprintable():
-            raise Refusal(400, "`session_id` must be printable text.")
-        headers[GRPC_SESSION] = request.session_id
     if request.json_body:
         if request.api not in APIS:
             raise Refusal(400, "`api` is not one of the known APIs.")
-        return Call(APIS[request.api], request.json_body, headers)
+        return APIS[request.api], request.json_body
 
     if not request.model:
         raise Refusal(400, "`model` is required.")
@@ -46,9 +37,9 @@ def to_call(request: pb.Request, metadata: Mapping[str, str]) -> Call:
             body[name] = getattr(request, name)
     if request.token_ids:
         body["prompt"] = list(request.token_ids)
-        return Call(Api.COMPLETIONS, msgspec.json.encode(body), headers)
+        return Api.COMPLETIONS, msgspec.json.encode(body)
     body["messages"] = [{"role": each.role, "content": each.content} for each in request.messages]
-    return Call(Api.CHAT, msgspec.json.encode(body), headers)
+    return Api.CHAT, msgspec.json.encode(body)
 
 
 def from_decision(decision: Decision) -> pb.Decision:

@@ -1,37 +1,45 @@
 """The traffic port. Only the routes named here reach an engine: never its admin or debug routes."""
 
-import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
 
+from kvhome.admission import Ticket
+from kvhome.answer import Answer
+from kvhome.edge.http_body import read_body
 from kvhome.edge.http_errors import shaped_errors
+from kvhome.edge.http_reply import pass_on
 from kvhome.edge.labels import REQUEST_ID, labels, request_id
-from kvhome.engines.attempts import Attempts
-from kvhome.engines.client import EngineError, Reply
+from kvhome.errand import Chooser, forward_errand
 from kvhome.errors import Refusal
 from kvhome.placement.decision import Reason
-from kvhome.placement.node import Node
 from kvhome.prompt.api import Api
-from kvhome.prompt.body import MAX_BODY_BYTES, Addressed, decode
-from kvhome.prompt.call import Call
+from kvhome.prompt.body import Addressed, decode
+from kvhome.prompt.study import salted
 from kvhome.turn import Router
 
 ROUTED_BY_LOAD = (
     *("/v1/embeddings", "/v1/messages/count_tokens", "/tokenize", "/detokenize"),
     *("/v1/score", "/v1/rerank", "/v2/rerank"),
 )
+# Room for a large JWT.
+MAX_HEADER_BYTES = 32 * 1024
+MAX_HEADERS = 128
+# To send a request's headers, or to send none. Load balancers keep a connection for 60 s.
+HEADER_SECONDS = 75
+# A usual body arrives whole, without pausing its socket.
+READ_BUFFER_BYTES = 2**20
+
+_ID = web.RequestKey(REQUEST_ID, str)
 
 
 class HttpEdge:
     def __init__(self, router: Router) -> None:
         self._router = router
         self.ready = True
-        self.app = web.Application(middlewares=[shaped_errors], client_max_size=MAX_BODY_BYTES)
-        self.app.on_response_prepare.append(self._add_request_id)
-        self.app.add_routes(
+        app = web.Application(middlewares=[shaped_errors])
+        app.on_response_prepare.append(self._finish_headers)
+        app.add_routes(
             [
                 *(web.post(api.path, partial(self._turn, api)) for api in Api),
                 *(web.post(path, self._by_load) for path in ROUTED_BY_LOAD),
@@ -43,45 +51,60 @@ class HttpEdge:
                 web.get("/readyz", self._readyz),
             ]
         )
+        self.runner = web.AppRunner(
+            app,
+            access_log=None,
+            handler_cancellation=True,
+            keepalive_timeout=HEADER_SECONDS,
+            max_field_size=MAX_HEADER_BYTES,
+            max_headers=MAX_HEADERS,
+            read_bufsize=READ_BUFFER_BYTES,
+            shutdown_timeout=0.05,  # requests have had their time by then
+        )
 
     async def _turn(self, api: Api, request: web.Request) -> web.StreamResponse:
-        query = request.rel_url.raw_query_string
-        turn = self._router.begin(Call(api, await request.read(), _headers(request), query))
-        async with self._router.forward(turn) as answer:
-            return await _pass_on(request, answer.reply, answer.chunks, labels(answer.decision))
+        router, query = self._router, request.rel_url.raw_query_string
+        with router.admission.admit(_headers(request)) as ticket:
+            turn = await router.begin(ticket, api, await read_body(request, ticket), query)
+            return await pass_on(request, router.forward(turn), _turn_labels)
 
     async def _by_load(self, request: web.Request) -> web.StreamResponse:
-        model = decode(await request.read(), Addressed).model
-        return await self._plain(request, Reason.LOAD, partial(self._router.placer.idlest, model))
+        router = self._router
+        with router.admission.admit(_headers(request)) as ticket:
+            body = await read_body(request, ticket)
+            fields = await router.intake.run(len(body), partial(decode, body, Addressed))
+            if ticket.tenant.name:
+                body = salted(body, fields.cache_salt, ticket.tenant.key)
+            choose = partial(router.placer.idlest, fields.model)
+            return await self._errand(request, ticket, body, Reason.LOAD, choose)
 
     async def _stored(self, request: web.Request) -> web.StreamResponse:
-        response = self._router.key.hash("response", request.match_info["id"])
-        keeper = self._router.placer.keeper
-        return await self._plain(request, Reason.PINNED, lambda tried: keeper(response, tried)[0])
+        with self._router.admission.admit(_headers(request)) as ticket:
+            response = ticket.tenant.key.hash("response", request.match_info["id"])
+            keeper = partial(self._router.placer.keeper, response)
+            return await self._errand(request, ticket, b"", Reason.PINNED, lambda n: keeper(n)[0])
 
-    async def _plain(
-        self, request: web.Request, reason: Reason, choose: Callable[[list[Node]], Node]
+    async def _errand(
+        self, request: web.Request, ticket: Ticket, body: bytes, reason: Reason, choose: Chooser
     ) -> web.StreamResponse:
-        """Forwards a request that has no prompt to remember."""
-        send, body, attempts = self._router.engines.send, await request.read(), Attempts()
-        while True:
-            node = choose(attempts.tried)
-            url = node.url + request.rel_url.raw_path_qs
-            with attempts.on(node), node.ledger.errand():
-                async with send(request.method, url, _headers(request), body or None) as reply:
-                    attempts.answered = True
-                    said = {"x-kvhome-node": node.name, "x-kvhome-reason": reason.value}
-                    return await _pass_on(request, reply, reply.chunks(), said)
+        def said(answer: Answer) -> dict[str, str]:
+            return {"x-kvhome-node": answer.watch.node.name, "x-kvhome-reason": reason.value}
+
+        target = request.rel_url.raw_path_qs
+        answering = forward_errand(self._router, ticket, request.method, target, body, choose)
+        return await pass_on(request, answering, said)
 
     async def _models(self, request: web.Request) -> web.Response:
-        models = self._router.placer.models()
-        return web.json_response({"object": "list", "data": list(models.values())})
+        with self._router.admission.admit(_headers(request)):
+            models = self._router.placer.models()
+            return web.json_response({"object": "list", "data": list(models.values())})
 
     async def _model(self, request: web.Request) -> web.Response:
         placer, name = self._router.placer, request.match_info["id"]
-        if name not in (models := placer.models()):
-            raise placer.unknown_model()
-        return web.json_response(models[name])
+        with self._router.admission.admit(_headers(request)):
+            if name not in (models := placer.models()):
+                raise placer.unknown_model()
+            return web.json_response(models[name])
 
     async def _healthz(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
@@ -91,11 +114,16 @@ class HttpEdge:
             raise Refusal(503, "This replica is shutting down.")
         return web.Response(text="ok\n")
 
-    async def _add_request_id(self, request: web.Request, response: web.StreamResponse) -> None:
+    async def _finish_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers[REQUEST_ID] = _request_id(request)
+        if not self.ready:
+            response.force_close()
+            response.headers["connection"] = "close"
 
 
-_ID = web.RequestKey(REQUEST_ID, str)
+def _turn_labels(answer: Answer) -> dict[str, str]:
+    assert answer.flight is not None
+    return labels(answer.flight.decision)
 
 
 def _request_id(request: web.Request) -> str:
@@ -108,28 +136,3 @@ def _headers(request: web.Request) -> dict[str, str]:
     headers = {name.lower(): value for name, value in request.headers.items()}
     headers[REQUEST_ID] = _request_id(request)
     return headers
-
-
-async def _pass_on(
-    request: web.Request, reply: Reply, chunks: AsyncIterator[bytes], said: dict[str, str]
-) -> web.StreamResponse:
-    headers = [*reply.headers, *said.items()]
-    if not reply.streamed:
-        body = b"".join([chunk async for chunk in chunks])
-        return web.Response(status=reply.status, headers=headers, body=body)
-
-    response = web.StreamResponse(status=reply.status, headers=headers)
-    with suppress(ConnectionError):  # the client has left
-        await response.prepare(request)
-        try:
-            async for chunk in chunks:
-                await response.write(chunk)
-        except EngineError:
-            _cut(request.transport)
-    return response
-
-
-def _cut(transport: asyncio.Transport | None) -> None:
-    """Without the last chunk, no client can take the partial text for the whole answer."""
-    if transport is not None:
-        transport.close()

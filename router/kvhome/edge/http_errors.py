@@ -1,5 +1,6 @@
 """The router's own errors, in the shape that each API's SDK expects."""
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -23,6 +24,15 @@ def error_body(path: str, refusal: Refusal) -> dict[str, object]:
     return {"error": error | {"param": None, "code": refusal.status}}
 
 
+def error_event(path: str, refusal: Refusal) -> bytes:
+    """For a stream that has begun. It starts by ending any event that was cut short."""
+    body = error_body(path, refusal)
+    if path == Api.RESPONSES.path:
+        body |= {"type": "error", "code": "server_error", "message": refusal.message, "param": None}
+    name = b"event: error\n" if "type" in body else b""
+    return b"\n\n%bdata: %b\n\n" % (name, msgspec.json.encode(body))
+
+
 @web.middleware
 async def shaped_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
@@ -31,6 +41,6 @@ async def shaped_errors(request: web.Request, handler: Handler) -> web.StreamRes
         refusal = raised
     except web.HTTPClientError as error:
         refusal = Refusal(error.status, error.text or error.reason)
-    except web.RequestPayloadError:
-        refusal = Refusal(400, "The body does not match its Content-Encoding or its length.")
-    return web.json_response(error_body(request.path, refusal), status=refusal.status)
+    headers = {"retry-after": str(refusal.retry_seconds)} if refusal.retry_seconds else None
+    body = error_body(request.path, refusal)
+    return web.json_response(body, status=refusal.status, headers=headers)

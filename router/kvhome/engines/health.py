@@ -1,17 +1,19 @@
-"""Keeps each node's health, model list and epoch up to date."""
+"""Keeps each node's health, models, load and epoch up to date."""
 
 import asyncio
 import itertools
 import logging
 import random
-import re
 import time
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 
-from kvhome.engines.client import EngineError, Engines, Unreachable
+from kvhome.cluster.roster import UNCHECKED, Member, Roster
+from kvhome.engines.client import Engines
+from kvhome.engines.relay import EngineError, Unreachable
+from kvhome.engines.scrape import Scrape, parse_metrics
 from kvhome.placement.node import Node
 from kvhome.placement.state import SharedState
 
@@ -19,77 +21,180 @@ log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 2
 # A busy engine can be slow to answer, so only a refusal takes it out at once.
-ANSWER_SECONDS = 5
+ANSWER_SECONDS = 3
 MISSES_ALLOWED = 2
-# Models and metrics cost more to fetch and seldom change.
+# Models and metrics cost more to fetch.
 INSPECT_EVERY_CHECKS = 3
-START_TIME = re.compile(rb"^process_start_time_seconds ([\d.e+]+)$", re.MULTILINE)
+# /health can be green on an engine that does no work. After this many failures, it has to show one.
+FAILURES_BEFORE_PROBE = 3
+PROBE_SECONDS = 20
+# An engine that refuses the probe, for want of a key, is given another chance after this long.
+UNPROVEN_SECONDS = 60
+
+SILENT = "no answer to health checks"
+STUCK = "it does not complete requests"
 
 
 class _Models(msgspec.Struct):
     data: list[dict[str, Any]]
 
 
-def take_out(node: Node, fault: str) -> None:
-    if node.fault is None:
-        log.warning("node %s is out: %s", node.name, fault)
-    node.fault = fault
-
-
 class HealthChecks:
-    def __init__(self, engines: Engines, state: SharedState) -> None:
-        self._engines, self._state = engines, state
-        self._misses: dict[Node, int] = {}
-        self._unlisted: set[Node] = set()
+    def __init__(self, engines: Engines, state: SharedState, roster: Roster) -> None:
+        self.engines, self.state, self.roster = engines, state, roster
+        # Requests that have failed in a row, other than by their client's fault.
+        self.failures: dict[Node, int] = {}
+        # Nodes that pass before this is set were there from the start, and need no gradual fill.
+        self.started = False
 
-    async def check_all(self) -> None:
-        await asyncio.gather(*(self.check(node, True) for node in self._state.nodes.values()))
+    def take_out(self, node: Node, fault: str) -> None:
+        if node.fault in (None, UNCHECKED):
+            log.warning("node %s is out: %s", node.name, fault)
+        if node.fault != STUCK or fault != SILENT:
+            node.fault = fault
+
+    def failed(self, node: Node) -> None:
+        if self.state.nodes.get(node.name) is node:
+            self.failures[node] = self.failures.get(node, 0) + 1
+
+    def succeeded(self, node: Node) -> None:
+        self.failures.pop(node, None)
+
+    async def first_round(self) -> None:
+        while any(node.fault == UNCHECKED for node in self.state.nodes.values()):
+            await asyncio.sleep(0.005)
+        self.started = True
 
     async def run(self) -> None:
-        await asyncio.gather(*map(self._watch, self._state.nodes.values()))
+        watches: dict[tuple[str, str], asyncio.Task[None]] = {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                self.roster.changed.clear()
+                members = {(each.name, each.url): each for each in self.roster.members.values()}
+                for key in [key for key in watches if key not in members or watches[key].done()]:
+                    watches.pop(key).cancel()
+                for key in members.keys() - watches.keys():
+                    watches[key] = tasks.create_task(_EngineWatch(self, members[key]).run())
+                for node in self.failures.keys() - self.state.nodes.values():
+                    del self.failures[node]
+                await self.roster.changed.wait()
 
-    async def _watch(self, node: Node) -> None:
+
+class _EngineWatch:
+    def __init__(self, health: HealthChecks, member: Member) -> None:
+        self._health, self._engines, self._state = health, health.engines, health.state
+        self._name, self._url = member.name, member.url
+        self._misses = MISSES_ALLOWED
+        self._models: dict[str, dict[str, Any]] | None = None
+        self._key_refused = False
+        self._last = Scrape()
+        # By node: its epoch at the last scrape, and since when it has been out with no probe run.
+        self._epochs: dict[str, int] = {}
+        self._unproven_since: dict[str, float] = {}
+
+    @property
+    def _nodes(self) -> list[Node]:
+        return self._health.roster.nodes.get(self._name, [])
+
+    async def run(self) -> None:
         for count in itertools.count():
+            out = any(node.fault for node in self._nodes)
+            await self._check(inspect=out or count % INSPECT_EVERY_CHECKS == 0)
             await asyncio.sleep(CHECK_SECONDS * random.uniform(0.75, 1.25))
-            await self.check(node, count % INSPECT_EVERY_CHECKS == 0)
 
-    async def check(self, node: Node, inspect: bool) -> None:
+    async def _check(self, inspect: bool) -> None:
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                await self._engines.read(f"{node.url}/health")
-                if inspect or node.fault:
-                    await self._list_models(node)
-                    await self._notice_restart(node)
+                await self._engines.read(f"{self._url}/health")
+                if inspect:
+                    await self._list_models()
         except (EngineError, TimeoutError) as error:
-            self._misses[node] = self._misses.get(node, MISSES_ALLOWED) + 1
-            if isinstance(error, Unreachable) or self._misses[node] > MISSES_ALLOWED:
-                take_out(node, str(error) or "no answer to health checks")
-        else:
-            if node.fault:
-                log.info("node %s is back", node.name)
-            self._misses[node], node.fault = 0, None
+            self._misses += 1
+            if isinstance(error, Unreachable) or self._misses > MISSES_ALLOWED:
+                for node in self._nodes:
+                    self._health.take_out(node, str(error) or SILENT)
+            return
+        self._misses = 0
+        if inspect:
+            with suppress(EngineError, TimeoutError):  # metrics can be switched off
+                async with asyncio.timeout(ANSWER_SECONDS):
+                    self._take_in(parse_metrics(await self._engines.read(f"{self._url}/metrics")))
+        for node in self._nodes:
+            node.models = self._models
+            doubted = self._health.failures.get(node, 0) >= FAILURES_BEFORE_PROBE
+            if (doubted or node.fault == STUCK) and not await self._works(node):
+                self._health.take_out(node, STUCK)
+            elif node.fault:
+                self._bring_back(node)
+        self._health.roster.hold_drain(self._name)
 
-    async def _list_models(self, node: Node) -> None:
+    async def _list_models(self) -> None:
         try:
-            listed = await self._engines.read_json(f"{node.url}/v1/models", _Models)
+            listed = await self._engines.read_json(f"{self._url}/v1/models", _Models)
         except EngineError as error:
             if error.status not in (401, 403):
                 raise
-            if node not in self._unlisted:
-                log.warning("node %s will not list its models: check --engine-key", node.name)
-            self._unlisted.add(node)
+            if not self._key_refused:
+                log.warning("node %s will not list its models: check --engine-key", self._name)
+            self._key_refused = True
         else:
-            node.models = {str(model["id"]): model for model in listed.data if "id" in model}
+            self._models = {str(model["id"]): model for model in listed.data if "id" in model}
 
-    async def _notice_restart(self, node: Node) -> None:
-        with suppress(EngineError):  # metrics can be switched off
-            found = START_TIME.search(await self._engines.read(f"{node.url}/metrics"))
-            started_at, known = float(found[1]) if found else 0.0, node.state
+    def _take_in(self, scrape: Scrape) -> None:
+        now = time.time()
+        if scrape.ranks:
+            self._health.roster.split(self._name, sorted(scrape.ranks))
+        for node in self._nodes:
+            node.cache_tokens = scrape.cache_tokens
+            if scrape.ranks:
+                load = scrape.ranks[min(scrape.ranks) if node.rank is None else node.rank]
+                getattr(node.ledger, "observe", lambda *_: None)(
+                    load.running, load.waiting, now
+                )  # TEMP
+            self._notice_restart(node, scrape, now)
+            self._epochs[node.name] = node.state.epoch
+        self._last = scrape
+
+    def _notice_restart(self, node: Node, scrape: Scrape, now: float) -> None:
+        known = node.state
+        if scrape.started_at and not known.started_at:
+            self._state.change_node(node, now, started_at=scrape.started_at)
+            return
+        if scrape.started_at:
             # The kernel's boot time, and so a process's start time, wobbles by up to a second.
-            if not known.started_at and started_at:
-                self._state.change_node(node, time.time(), started_at=started_at)
-            elif started_at > known.started_at + 1:
-                log.info("node %s has restarted, and holds nothing", node.name)
-                self._state.change_node(
-                    node, time.time(), started_at=started_at, epoch=known.epoch + 1, drain=0
-                )
+            restarted = scrape.started_at > known.started_at + 1
+        else:
+            # Unless another replica has seen the counter fall first.
+            fell = scrape.prompt_tokens < self._last.prompt_tokens
+            restarted = fell and self._epochs.get(node.name) == known.epoch
+        if restarted:
+            log.info("node %s has restarted, and holds nothing", node.name)
+            node.joined_at = now
+            self._state.change_node(
+                node, now, started_at=scrape.started_at, epoch=known.epoch + 1, drain=0
+            )
+
+    async def _works(self, node: Node) -> bool:
+        """Asks for one token."""
+        probe = {"model": next(iter(self._models or ()), ""), "prompt": "Hello", "max_tokens": 1}
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                url = f"{self._url}/v1/completions"
+                await self._engines.read(url, msgspec.json.encode(probe), node=node)
+        except TimeoutError:
+            return False
+        except EngineError as error:
+            if (error.status or 500) >= 500:
+                return False
+            since = self._unproven_since.setdefault(node.name, time.monotonic())
+            if node.fault == STUCK and time.monotonic() - since < UNPROVEN_SECONDS:
+                return False
+        self._unproven_since.pop(node.name, None)
+        self._health.succeeded(node)
+        return True
+
+    def _bring_back(self, node: Node) -> None:
+        if self._health.started:
+            log.info("node %s is in", node.name)
+            node.joined_at = time.time()
+        node.fault = None

@@ -11,8 +11,11 @@ from kvhome.placement.usage import Usage
 # Usage is in the last event, or in the one before a closing event.
 TAIL_EVENTS = 3
 TRIM_EVERY_CHUNKS = 64
+# Of one event, or of a reply that is not streamed. A longer one passes, with its usage unknown.
+MAX_KEPT_BYTES = 16 * 2**20
 # These can be sent before prefill has ended.
 PREAMBLE = ("response.created", "response.queued", "response.in_progress", "message_start", "ping")
+ENDINGS = ("message_stop", "response.completed", "response.incomplete")
 
 
 class _Details(msgspec.Struct):
@@ -84,6 +87,11 @@ class Event(_Whole):
         return self.error is not None or self.type in ("error", "response.failed")
 
     @property
+    def ends_answer(self) -> bool:
+        finished = any(choice.finish_reason for choice in self.choices)
+        return finished or self.failed or self.type in ENDINGS
+
+    @property
     def has_output(self) -> bool:
         if self.failed or self.type is not None:
             return not self.failed and self.type not in PREAMBLE
@@ -108,22 +116,32 @@ class ReplyReader:
         self.streamed = streamed
         self.has_output = False
         self.failed = False
+        # The answer was whole. Known after `finish`.
+        self.ended = False
         self.response_id: str | None = None
         self.usage = Usage()
         self._splitter = EventSplitter()
         self._tail: list[bytes] = []
+        self._unparsed_bytes = 0
 
     def feed(self, chunk: bytes) -> None:
-        self._tail.append(chunk)
         if not self.streamed:
+            self._unparsed_bytes += len(chunk)
+            if self._unparsed_bytes <= MAX_KEPT_BYTES:
+                self._tail.append(chunk)
             return
+        self.keep(chunk)
         if not self.has_output:
             for data in self._splitter.feed(chunk):
                 event = parse_event(data)
                 self._note(event)
                 self.has_output |= event.has_output
+
+    def keep(self, chunk: bytes) -> None:
+        """All that `feed` does for a stream once it has output."""
+        self._tail.append(chunk)
         if len(self._tail) > TRIM_EVERY_CHUNKS:
-            self._tail = [self._last_events()]
+            self._tail = [self._last_events()[-MAX_KEPT_BYTES:]]
 
     def finish(self) -> None:
         if self.streamed:
@@ -131,7 +149,9 @@ class ReplyReader:
         else:
             events = [b"".join(self._tail)]
         for data in events:
-            self._note(parse_event(data))
+            self._note(event := parse_event(data))
+            self.ended |= event.ends_answer or data == b"[DONE]"
+        self.ended |= self._unparsed_bytes > 0
 
     def _last_events(self) -> bytes:
         tail = b"".join(self._tail)

@@ -34,8 +34,9 @@ class Warmup:
 
     async def load(self, node: Node, call: Call) -> float:
         reader = ReplyReader(streamed=True)
-        async with self._engines.ask(node.url + call.api.path, warmup_body(call)) as reply:
-            async for chunk in reply.chunks():
+        url = node.url + call.api.path
+        async with self._engines.ask(url, warmup_body(call), node=node) as reply:
+            while chunk := await reply.read():
                 reader.feed(chunk)
                 if reader.has_output:
                     return 1.0

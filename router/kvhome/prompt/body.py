@@ -1,6 +1,6 @@
 """The fields of a request body that the router reads. The rest is skipped, never parsed."""
 
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -8,20 +8,40 @@ from kvhome.errors import Refusal
 from kvhome.prompt.api import Api
 
 MAX_BODY_BYTES = 64 * 2**20
+# A million tokens of an agent's history are about a quarter of this.
+MAX_MESSAGES = 20_000
+TOO_DEEP = "Invalid request body: it is nested too deeply"
 
 Json = dict[str, Any]
+Messages = Annotated[list[Json], msgspec.Meta(max_length=MAX_MESSAGES)]
 
 
 class Addressed(msgspec.Struct, kw_only=True):
     """Any inference request."""
 
     model: str | None = None
+    cache_salt: str | None = None
+
+    # With these a client could have an engine dial a host, run code, or use another's state.
+    kv_transfer_params: Any = None
+    ec_transfer_params: Any = None
+    vllm_xargs: Any = None
+    bootstrap_host: Any = None
+    bootstrap_port: Any = None
+    bootstrap_room: Any = None
+    routed_dp_rank: Any = None
+    data_parallel_rank: Any = None
+    disagg_prefill_dp_rank: Any = None
+    custom_logit_processor: Any = None
+    session_params: Any = None
 
 
 class Body(Addressed, kw_only=True):
     model: str
     stream: bool | None = None
-    cache_salt: str | None = None
+    max_tokens: Any = None
+    max_completion_tokens: Any = None
+    max_output_tokens: Any = None
 
     # Session ids.
     prompt_cache_key: str | None = None
@@ -40,7 +60,7 @@ class Body(Addressed, kw_only=True):
 
 
 class ChatBody(Body, kw_only=True):
-    messages: list[Json]
+    messages: Messages
 
 
 class MessagesBody(ChatBody, kw_only=True):
@@ -52,10 +72,12 @@ class CompletionsBody(Body, kw_only=True):
 
 
 class ResponsesBody(Body, kw_only=True):
-    input: str | list[Json]
+    input: str | Messages
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool | None = None
+    # vLLM takes it for the response's id, which may be somebody else's.
+    request_id: Any = None
 
 
 BODIES: dict[Api, type[Body]] = {
@@ -65,16 +87,22 @@ BODIES: dict[Api, type[Body]] = {
     Api.RESPONSES: ResponsesBody,
 }
 
+NOT_FROM_CLIENTS = (*Addressed.__struct_fields__[2:], "request_id")
+
 T = TypeVar("T", bound=Addressed)
 
 
 def decode(data: bytes, shape: type[T]) -> T:
     """msgspec's errors name a field or a byte offset, and never quote the input."""
     try:
-        return msgspec.json.decode(data, type=shape)
+        body = msgspec.json.decode(data, type=shape)
     except msgspec.DecodeError as error:
         raise Refusal(400, f"Invalid request body: {error}") from None
     except UnicodeDecodeError:
         raise Refusal(400, "Invalid request body: it is not UTF-8") from None
     except RecursionError:
-        raise Refusal(400, "Invalid request body: it is nested too deeply") from None
+        raise Refusal(400, TOO_DEEP) from None
+    for name in NOT_FROM_CLIENTS:
+        if getattr(body, name, None) is not None:
+            raise Refusal(400, f"`{name}` controls the engine, and is not taken from clients.")
+    return body

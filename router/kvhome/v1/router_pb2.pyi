@@ -124,6 +124,26 @@ Global___Message: _TypeAlias = Message  # noqa: Y015
 class Decision(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class HeadersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NODE_FIELD_NUMBER: _builtins.int
     URL_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
@@ -133,6 +153,8 @@ class Decision(_message.Message):
     COST_SECONDS_FIELD_NUMBER: _builtins.int
     RUNNER_UP_FIELD_NUMBER: _builtins.int
     RUNNER_UP_COST_SECONDS_FIELD_NUMBER: _builtins.int
+    HEADERS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     url: _builtins.str
     """The engine's base URL."""
@@ -146,6 +168,13 @@ class Decision(_message.Message):
     runner_up: _builtins.str
     """The next best node, if there is one."""
     runner_up_cost_seconds: _builtins.float
+    cache_salt: _builtins.str
+    @_builtins.property
+    def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """For a gateway that forwards by itself: headers to set on the request, and, if there are
+        tenants, the `cache_salt` to set in its body.
+        """
+
     def __init__(
         self,
         *,
@@ -158,10 +187,12 @@ class Decision(_message.Message):
         cost_seconds: _builtins.float = ...,
         runner_up: _builtins.str = ...,
         runner_up_cost_seconds: _builtins.float = ...,
+        headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        cache_salt: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "cost_seconds", b"cost_seconds", "node", b"node", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "runner_up", b"runner_up", "runner_up_cost_seconds", b"runner_up_cost_seconds", "session", b"session", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cached_tokens", b"cached_tokens", "cost_seconds", b"cost_seconds", "headers", b"headers", "node", b"node", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "runner_up", b"runner_up", "runner_up_cost_seconds", b"runner_up_cost_seconds", "session", b"session", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

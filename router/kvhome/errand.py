@@ -1,0 +1,38 @@
+"""Forwarding a request that has no prompt to remember, such as an embedding or a token count."""
+
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+
+from kvhome.admission import Ticket
+from kvhome.answer import Answer
+from kvhome.engines.attempts import Attempts
+from kvhome.engines.client import node_headers, passed_headers
+from kvhome.engines.watchdog import Watch
+from kvhome.placement.node import Node
+from kvhome.turn import Router
+
+# For its time limit only, which is generous.
+BYTES_PER_TOKEN = 4
+
+# Picks a node other than those tried, or raises `Refusal`.
+Chooser = Callable[[Collection[Node]], Node]
+
+
+@asynccontextmanager
+async def forward_errand(
+    router: Router, ticket: Ticket, method: str, target: str, body: bytes, choose: Chooser
+) -> AsyncIterator[Answer]:
+    attempts = Attempts(router.failover, choose, ticket.headers["x-request-id"])
+    tokens = len(body) / BYTES_PER_TOKEN
+    while not attempts.answered:
+        node, reuse = attempts.choose(), attempts.may_reuse_connection
+        headers = passed_headers(ticket.headers) | node_headers(node)
+        with (
+            attempts.on(node),
+            node.ledger.errand(),
+            await router.engines.send(method, node.url + target, headers, body, reuse) as reply,
+            router.watchdog.watching(Watch(node, reply, tokens, 0, 0)) as watch,
+        ):
+            await reply.begun()
+            attempts.judge(node, reply.status)
+            yield Answer(watch, attempts)
