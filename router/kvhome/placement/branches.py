@@ -35,6 +35,11 @@ def describe(prompt: Fingerprint) -> Branch:
         effort=prompt.head.effort,
         tools=prompt.head.tools,
         system=prompt.head.system,
+        tool_marks=prompt.tool_marks,
+        messages=len(prompt.messages),
+        opening=prompt.opening,
+        messages_tip=prompt.messages[-1] if prompt.messages else 0,
+        last_message=prompt.last_message,
     )
 
 
@@ -74,6 +79,27 @@ def shared_replies(prompt: Fingerprint, branch: Branch) -> int:
     """How many of the assistant's replies the two are known to share, whatever their heads."""
     matched = _matched(prompt.replies, branch.replies, branch.reply_hashes)
     return checkpoints(branch.replies)[matched - 1] + 1 if matched else 0
+
+
+def most_shared_replies(prompt: Fingerprint, branch: Branch) -> int:
+    """How many they may share. The truth is between `shared_replies` and this."""
+    matched = _matched(prompt.replies, branch.replies, branch.reply_hashes)
+    first_unshared = (*checkpoints(branch.replies), branch.replies)[matched]
+    return min(first_unshared, len(prompt.replies))
+
+
+def keeps_messages(prompt: Fingerprint, branch: Branch) -> bool:
+    """Whether its messages begin with all of the branch's, whatever their heads."""
+    count = branch.messages
+    return 0 < count <= len(prompt.messages) and prompt.messages[count - 1] == branch.messages_tip
+
+
+def keeps_tail(prompt: Fingerprint, branch: Branch) -> bool:
+    """Whether it ends with the branch's last message, or with one more exchange after that."""
+    return branch.last_message != 0 and branch.last_message in (
+        prompt.last_message,
+        prompt.answered,
+    )
 
 
 def _matched(chain: Sequence[int], count: int, kept: Sequence[int]) -> int:

@@ -3,7 +3,15 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from kvhome.placement.branches import extends, head_of, shared_replies, shared_size
+from kvhome.placement.branches import (
+    extends,
+    head_of,
+    keeps_messages,
+    keeps_tail,
+    most_shared_replies,
+    shared_replies,
+    shared_size,
+)
 from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
 from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Fingerprint
@@ -11,8 +19,9 @@ from kvhome.v1.state_pb2 import Branch
 
 # More live branches than this under one id are an application's users, not one user's forks.
 MAX_LIVE_BRANCHES = 8
-# A changed setting starts a branch, in case it is switched back, until a session has this many.
-MAX_SETTING_BRANCHES = 4
+# A changed setting or a rewind starts a branch, in case the client comes back to the old one. Once
+# a session has this many, the new branch takes the place of one that has been left behind.
+MAX_SPARE_BRANCHES = 4
 
 
 class Lineage(NamedTuple):
@@ -37,13 +46,16 @@ def identify(prompt: Fingerprint, client: ClientId, known: PrefixMap, now: float
     if previous is not None and extends(prompt, previous):
         repeated = prompt.size == previous.sizes[-1]
         return Lineage(session, previous.branch, previous, previous.side_call and repeated)
+    if previous is None and not client.may_be_shared:
+        previous = _edited_from_start(prompt, branches)
 
-    main = previous or max(branches, key=lambda branch: (_is_main(branch), branch.used_at))
+    main = previous or _main(prompt, branches)
     side_call = _is_side_call(prompt, main, related=previous is not None)
-    if previous is not None and not side_call and len(prompt.replies) > previous.replies:
-        edited = prompt.head == head_of(previous) and prompt.model == previous.model
-        if edited or len(branches) >= MAX_SETTING_BRANCHES:
+    if previous is not None and not side_call:
+        if len(prompt.replies) > previous.replies and _same_settings(prompt, previous):
             return Lineage(session, previous.branch, previous)
+        if len(branches) >= MAX_SPARE_BRANCHES and (spare := _spare(prompt, previous, branches)):
+            return Lineage(session, spare.branch, previous)
 
     live = sum(b.side_call == side_call and now - b.used_at < LIVE_SECONDS for b in branches)
     if live >= MAX_LIVE_BRANCHES or (previous is None and client.may_be_shared):
@@ -71,10 +83,35 @@ def _closest(prompt: Fingerprint, branches: Collection[Branch]) -> Branch | None
     longest = max(branches, key=lambda b: (shared_size(prompt, b), extends(prompt, b)))
     if extends(prompt, longest):
         return longest
-    kin = [b for b in branches if extends(prompt, b) or not b.side_call]
-    scored = [(shared_replies(prompt, b), shared_size(prompt, b), b.used_at, b) for b in kin]
-    related = [score for score in scored if score[0] or extends(prompt, score[-1])]
-    return max(related, key=lambda score: score[:-1])[-1] if related else None
+    kin = [b for b in branches if extends(prompt, b) or (_is_kin(prompt, b) and not b.side_call)]
+    # Records keep different checkpoints, so one is closer only if the other cannot be as close.
+    least = max((shared_replies(prompt, b) for b in kin), default=0)
+    close = (b for b in kin if most_shared_replies(prompt, b) >= least)
+    return max(close, key=lambda b: (_same_settings(prompt, b), b.used_at), default=None)
+
+
+def _is_kin(prompt: Fingerprint, branch: Branch) -> bool:
+    return bool(
+        shared_replies(prompt, branch) or (prompt.replies and keeps_messages(prompt, branch))
+    )
+
+
+def _same_settings(prompt: Fingerprint, branch: Branch) -> bool:
+    return prompt.head == head_of(branch) and prompt.model == branch.model
+
+
+def _edited_from_start(prompt: Fingerprint, branches: Collection[Branch]) -> Branch | None:
+    """The branch that it goes on from, though an edit or a compaction reaches its first message."""
+    kin = (b for b in branches if keeps_tail(prompt, b) and b.tools == prompt.head.tools)
+    near = (b for b in kin if 0 < len(prompt.replies) <= b.replies + 1 and not b.side_call)
+    return max(near, key=lambda b: b.used_at, default=None)
+
+
+def _spare(prompt: Fingerprint, previous: Branch, branches: Collection[Branch]) -> Branch | None:
+    """The oldest branch that the conversation has since gone past."""
+    older = (b for b in branches if b.opening == prompt.opening and b is not previous)
+    passed = (b for b in older if shared_replies(prompt, b) == b.replies < len(prompt.replies))
+    return min(passed, key=lambda b: b.used_at, default=None)
 
 
 def _follows(prompt: Fingerprint, client: ClientId, tip: Branch) -> bool:
@@ -84,8 +121,14 @@ def _follows(prompt: Fingerprint, client: ClientId, tip: Branch) -> bool:
     return len(prompt.replies) > tip.replies or tip.open_ended
 
 
-def _is_main(branch: Branch) -> bool:
-    return not branch.side_call and bool(branch.tools or branch.replies)
+def _main(prompt: Fingerprint, branches: Collection[Branch]) -> Branch:
+    """The session's own conversation. Of several agents under one id, the one with these tools."""
+
+    def standing(branch: Branch) -> tuple[bool, bool, float]:
+        converses = not branch.side_call and bool(branch.tools or branch.replies)
+        return converses, branch.tools == prompt.head.tools != 0, branch.used_at
+
+    return max(branches, key=standing)
 
 
 def _is_side_call(prompt: Fingerprint, main: Branch, related: bool) -> bool:

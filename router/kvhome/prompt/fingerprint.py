@@ -10,10 +10,12 @@ from typing import NamedTuple
 from xxhash import xxh3_128_digest
 
 from kvhome.prompt.body import Body, CompletionsBody, ResponsesBody
-from kvhome.prompt.parts import split
+from kvhome.prompt.parts import Tool, split
 
 # About 500 tokens: fine enough to find a shared beginning, coarse enough to be cheap.
 PIECE_BYTES = 2048
+# Marks for this many tools take a quarter of a branch's record. A longer list gets none.
+MAX_MARKED_TOOLS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,15 @@ class Fingerprint:
     # The messages chain, up to the first of the assistant's replies and after each of them.
     opening: int = 0
     replies: Sequence[int] = ()
+    # The same chain after every message.
+    messages: Sequence[int] = ()
+    # Each hashed alone: the last message, and the one that the last reply answers.
+    last_message: int = 0
+    answered: int = 0
+    # The bytes before the last reply, which the request before this one had too.
+    answered_size: int = 0
+    # For each tool, two bytes of the hash of its name and two of the hash of its definition.
+    tool_marks: bytes = b""
     open_end: OpenEnd | None = None
     # Known only when the prompt is token ids.
     tokens: int | None = None
@@ -102,20 +113,24 @@ def fingerprint(body: Body, key: Key) -> Fingerprint:
             states.append(_link(states[-1], piece))
             sizes.append(sizes[-1] + len(piece))
 
-    head = (parts.effort, b"".join(parts.tools), parts.system)
-    for text in head:
+    for text in (parts.effort, b"".join(tool.text for tool in parts.tools), parts.system):
         add(text)
+    tools = [_link(key.state, tool.text) for tool in parts.tools]
     head_piece = len(states) - 1
 
     opening, replies, replying, last_starts = dialogue, array("Q"), False, 0
+    messages, digest, answered, answered_size = array("Q"), b"", b"", 0
     for text, from_assistant in parts.messages:
         last_starts = len(states) - 1
+        if from_assistant and not replying:
+            answered, answered_size = digest, sizes[-1]
+            replies.append(0)
         add(text)
-        dialogue = _link(dialogue, text)
-        if from_assistant and replying:
-            replies[-1] = _shown(dialogue)
-        elif from_assistant:
-            replies.append(_shown(dialogue))
+        digest = xxh3_128_digest(text)
+        dialogue = sha256(dialogue + digest).digest()
+        messages.append(_shown(dialogue))
+        if from_assistant:
+            replies[-1] = messages[-1]
         elif not replies:
             opening = dialogue
         replying = from_assistant
@@ -127,14 +142,30 @@ def fingerprint(body: Body, key: Key) -> Fingerprint:
         model=body.model,
         hashes=array("Q", map(_shown, states)),
         sizes=sizes,
-        head=Head(*(_shown(_link(key.state, text)) if text else 0 for text in head)),
+        head=Head(*(_alone(key, text) for text in (parts.effort, b"".join(tools), parts.system))),
         head_piece=head_piece,
         opening=_shown(opening),
         replies=replies,
+        messages=messages,
+        last_message=_alone(key, digest),
+        answered=_alone(key, answered),
+        answered_size=answered_size,
+        tool_marks=_marks(key, parts.tools, tools),
         open_end=OpenEnd(last, states[last_starts:]) if is_open else None,
         tokens=len(plain) if isinstance(plain, list) and plain and type(plain[0]) is int else None,
         previous_response=key.hash("response", previous) if previous else 0,
     )
+
+
+def _alone(key: Key, text: bytes) -> int:
+    return _shown(_link(key.state, text)) if text else 0
+
+
+def _marks(key: Key, tools: Sequence[Tool], states: Sequence[bytes]) -> bytes:
+    if len(tools) > MAX_MARKED_TOOLS:
+        return b""
+    names = (key.within(tool.name).state for tool in tools)
+    return b"".join(name[:2] + state[:2] for name, state in zip(names, states, strict=True))
 
 
 def _link(state: bytes, text: bytes) -> bytes:

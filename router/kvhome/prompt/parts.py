@@ -5,6 +5,7 @@ the rendered text, so their count stands in for a count of tokens.
 """
 
 from array import array
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -31,9 +32,14 @@ class Message(NamedTuple):
     from_assistant: bool = False
 
 
+class Tool(NamedTuple):
+    name: str
+    text: bytes
+
+
 class Parts(NamedTuple):
     effort: bytes
-    tools: list[bytes]
+    tools: list[Tool]
     system: bytes
     messages: list[Message]
 
@@ -50,17 +56,24 @@ def split(body: Body) -> Parts:
         system = body.system if isinstance(body, MessagesBody) else None
         messages = body.messages
 
-    system_texts = [_system(system)] if system else []
-    leading = 0
-    while leading < len(messages) and messages[leading].get("role") in ("system", "developer"):
-        system_texts.append(_system(messages[leading].get("content")))
-        leading += 1
+    # Where a request has a field for the system prompt, its messages are all conversation.
+    leading = [] if system else list(_instructions(messages))
+    system_texts = [system] if system else [message.get("content") for message in leading]
     return Parts(
         effort=_effort(body),
         tools=[_tool(tool) for tool in body.tools or ()],
-        system=b"\x1e".join(system_texts),
-        messages=[_message(message) for message in messages[leading:]],
+        system=b"\x1e".join(map(_system, system_texts)),
+        messages=[_message(message) for message in messages[len(leading) :]],
     )
+
+
+def _instructions(messages: list[Json]) -> Iterator[Json]:
+    """Developer messages after the first are context, which agents move about in the history."""
+    for message in messages:
+        if (role := message.get("role")) in ("system", "developer"):
+            yield message
+        if role != "system":
+            return
 
 
 def _plain(prompt: str | list[Any]) -> bytes:
@@ -77,26 +90,27 @@ def _plain(prompt: str | list[Any]) -> bytes:
 
 def _effort(body: Body) -> bytes:
     thinking = body.thinking or {}
-    settings = [
-        body.reasoning_effort,
-        (body.reasoning or {}).get("effort"),
-        (body.output_config or {}).get("effort"),
-        thinking.get("type"),
-        thinking.get("budget_tokens"),
-        body.chat_template,
-        body.chat_template_kwargs or None,
-        body.documents,
-    ]
-    if all(setting is None for setting in settings):
-        return b""
-    return msgspec.json.encode(settings, order="sorted")
+    settings = {
+        "reasoning_effort": body.reasoning_effort,
+        "reasoning": (body.reasoning or {}).get("effort"),
+        "output_config": (body.output_config or {}).get("effort"),
+        "thinking": thinking.get("type"),
+        "budget_tokens": thinking.get("budget_tokens"),
+        "chat_template": body.chat_template,
+        "chat_template_kwargs": body.chat_template_kwargs or None,
+        "documents": body.documents,
+    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    return msgspec.json.encode(given, order="sorted") if given else b""
 
 
-def _tool(tool: Json) -> bytes:
+def _tool(tool: Json) -> Tool:
     """The engine rebuilds the wrapper, but writes the schema with its keys in the order given."""
     function = tool.get("function")
     fields = function if isinstance(function, dict) else tool
-    return msgspec.json.encode(sorted(item for item in fields.items() if _is_rendered(*item)))
+    name = str(fields.get("name") or tool.get("type"))  # a built-in tool has only a type
+    rendered = sorted(item for item in fields.items() if _is_rendered(*item))
+    return Tool(name, msgspec.json.encode({"name": name} | dict(rendered)))
 
 
 def _system(content: Any) -> bytes:
@@ -123,11 +137,15 @@ def _message(message: Json) -> Message:
 def _fields(block: Json) -> bytes:
     """Content comes last, so that a longer message begins with the bytes of a shorter one."""
     others = [
-        _content(value) if key == "output" else msgspec.json.encode(_call(key, value))
+        b"%b=%b\x1d" % (key.encode(), _field(key, value))
         for key, value in sorted(block.items())
         if key != "content" and _is_rendered(key, value)
     ]
     return b"".join(others) + _content(block.get("content"))
+
+
+def _field(key: str, value: Any) -> bytes:
+    return _content(value) if key == "output" else msgspec.json.encode(_call(key, value))
 
 
 def _call(key: str, value: Any) -> Any:

@@ -1,0 +1,74 @@
+// A bar for each turn. What was computed stands on the axis, so a break towers over its neighbours.
+
+import { h } from "./elements.js";
+import { short, whole } from "./format.js";
+
+// The share of the chart's width that the name of a cause needs.
+const LABEL_WIDTH = 0.13;
+const FEWEST_SLOTS = 24;
+const PARTS = { reread: "Re-read", new: "New", cached: "From the cache", uncounted: "Not reported" };
+
+export function partsOf(turn) {
+  if (turn.cache_read_tokens === null) return { uncounted: turn.prompt_tokens ?? 0 };
+  const reread = turn.reread_tokens ?? 0;
+  const computed = turn.input_tokens + turn.cache_write_tokens;
+  return { reread, new: computed - reread, cached: turn.cache_read_tokens };
+}
+
+export const swatch = (part) => [h(`i.swatch.${part}`), PARTS[part]];
+
+export function chart(turns, chosen, choose) {
+  const marks = axis(Math.max(1, ...turns.map((turn) => turn.prompt_tokens ?? 0)));
+  const height = (tokens) => `${(100 * tokens) / marks.at(-1)}%`;
+  const slots = Math.max(turns.length, FEWEST_SLOTS);
+  const named = withRoomForName(turns, slots);
+  const every = Math.ceil(slots / 30) > 1 ? 5 * Math.ceil(slots / 100) : 1;
+
+  const bar = (turn, index) => {
+    const label = `Turn ${turn.number}: ${whole(turn.prompt_tokens)} tokens. ${turn.title}`.trim();
+    const side = index / slots < 0.06 ? ".first" : index / slots > 0.92 ? ".last" : "";
+    return h(
+      "button.turn",
+      {
+        style: { width: `${100 / slots}%` },
+        title: label,
+        "aria-label": label,
+        "aria-pressed": turn === chosen,
+        "data-key": `turn-${turn.number}`,
+        onclick: () => choose(turn),
+      },
+      Object.entries(partsOf(turn)).map(
+        ([part, tokens]) => tokens > 0 && h(`span.part.${part}`, { style: { height: height(tokens) } }),
+      ),
+      turn.title && h("span.flag", named.has(turn) && h(`span.cause${side}`, turn.title)),
+      turn.number % every === 0 && h("span.number", String(turn.number)),
+    );
+  };
+  const shown = Object.keys(PARTS).filter((part) => turns.some((turn) => part in partsOf(turn)));
+  return [
+    h("div.legend", shown.map((part) => h("span", swatch(part)))),
+    h(
+      "div.chart",
+      marks.map((mark) => h("div.rule", { style: { bottom: height(mark) } }, h("span", short(mark)))),
+      h("div.bars", turns.map(bar)),
+    ),
+  ];
+}
+
+/** Round numbers from zero to at least `most`. */
+function axis(most) {
+  const unit = 10 ** Math.floor(Math.log10(Math.max(1, most / 5)));
+  const step = [1, 2, 5, 10].map((times) => times * unit).find((each) => each * 5 >= most);
+  return Array.from({ length: Math.ceil(most / step) + 1 }, (_, index) => index * step);
+}
+
+/** The costliest breaks, as far as their names do not overlap. */
+function withRoomForName(turns, slots) {
+  const named = [];
+  const breaks = turns.filter((turn) => turn.title).sort((a, b) => b.reread_tokens - a.reread_tokens);
+  for (const turn of breaks) {
+    const apart = (other) => Math.abs(other.number - turn.number) / slots > LABEL_WIDTH;
+    if (named.every(apart)) named.push(turn);
+  }
+  return new Set(named);
+}

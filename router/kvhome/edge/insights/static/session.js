@@ -1,0 +1,87 @@
+// One session, turn by turn.
+
+import { chart, partsOf, swatch } from "./chart.js";
+import { card, h, sessionLink, silence, table } from "./elements.js";
+import { counted, duration, energy, money, percent, short, whole } from "./format.js";
+import { tiles } from "./tiles.js";
+
+const KINDS = {
+  first: "The start of a conversation, so all but a shared beginning is new.",
+  append: "It went on from the turn before, and lost nothing.",
+  branch: "It went on from an earlier turn than the last: a fork, a rewind or a setting switched back.",
+  side_call: "A side call, such as for a title or a summary. It leaves the conversation as it was.",
+};
+const PLACES = { model: "model", effort: "effort", tools: "tools", system: "system prompt", messages: "messages" };
+
+export const backLink = () => h("a.back", { href: "#" }, "← The whole fleet");
+
+export function sessionPage(session, view) {
+  // Turns of a long session that are no longer kept still count.
+  const gone = session.figures.turns - session.turns.length;
+  const turns = session.turns.map((turn, index) => ({ ...turn, number: gone + index + 1 }));
+  const breaks = turns.filter((turn) => turn.causes.length);
+  const worst = breaks.toSorted((a, b) => b.reread_tokens - a.reread_tokens)[0];
+  const chosen = turns.find((turn) => turn.started_at === view.chosen) ?? worst ?? turns.at(-1);
+  const choose = (turn) => view.change({ chosen: turn.started_at });
+  const facts = [
+    `This session's ${counted(session.figures.turns, "turn")}`,
+    session.client,
+    `model ${session.model}`,
+    session.tenant && `tenant ${session.tenant}`,
+    `last on ${session.node}`,
+  ];
+  return [
+    backLink(),
+    h("h1", "Session ", h("span.id", session.session)),
+    h("p.facts", facts.filter(Boolean).join(" · "), session.parent && [" · started by ", sessionLink(session.parent)]),
+    silence(session.silent_replicas),
+    tiles(session.figures),
+    card(
+      "Prompt tokens, turn by turn",
+      "A healthy turn computes only a sliver of new tokens. Choose a bar to see what happened.",
+      chart(turns, chosen, choose),
+      details(chosen),
+    ),
+    breaks.length > 0 && breakList(breaks),
+  ];
+}
+
+function details(turn) {
+  const differs =
+    turn.differs_in &&
+    ` The prompt first differs in its ${PLACES[turn.differs_in]}, near token ${whole(turn.differs_at_token)}.`;
+  const story = turn.story || (turn.failed ? "The engine refused it, or broke off." : KINDS[turn.kind]);
+  const facts = [
+    ...Object.entries(partsOf(turn)).map(([part, tokens]) => [swatch(part), whole(tokens)]),
+    ["Hit rate", percent(turn.hit_rate)],
+    ["First token", duration(turn.first_token_seconds)],
+    ["Node", turn.node],
+    turn.money && ["Cost", money(turn.money.cost, turn.currency)],
+    turn.joules !== null && ["Energy", energy(turn.joules)],
+  ];
+  return h(
+    `div.details${turn.causes.length ? ".broken" : ""}`,
+    h(
+      "div",
+      h("h3", `Turn ${turn.number}: ${turn.title || (turn.failed ? "failed" : turn.kind.replace("_", " "))}`),
+      h("p", story, differs),
+      turn.fix && h("p", h("strong", "Fix: "), turn.fix),
+    ),
+    h("dl", facts.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value)))),
+  );
+}
+
+const breakList = (breaks) =>
+  card(
+    "Every break in this session",
+    null,
+    table(
+      [
+        [">Turn", (turn) => whole(turn.number)],
+        ["What happened, and the fix", (turn) => [turn.story, h("p.note", turn.fix)]],
+        [">Re-read", (turn) => h("strong", short(turn.reread_tokens))],
+        [">First token", (turn) => duration(turn.first_token_seconds)],
+      ],
+      breaks,
+    ),
+  );

@@ -1,0 +1,134 @@
+"""How a prompt differs from the one before it, told from hashes alone."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from kvhome.insight.record import Cause, Kind, Part, ToolChange
+from kvhome.placement.branches import (
+    extends,
+    head_of,
+    keeps_messages,
+    keeps_tail,
+    most_shared_replies,
+    shared_size,
+)
+from kvhome.placement.lineage import Lineage
+from kvhome.prompt.fingerprint import Fingerprint
+from kvhome.v1.state_pb2 import Branch
+
+SETTINGS = (Cause.MODEL, Cause.EFFORT, Cause.TOOLS, Cause.SYSTEM)
+
+
+class Change(NamedTuple):
+    kind: Kind
+    # The request that it was compared with, if the two are of one conversation.
+    before: Branch | None = None
+    causes: tuple[Cause, ...] = ()
+    tool_changes: tuple[ToolChange, ...] = ()
+    # In bytes of the prompt: how many lead both, and how many the engine has met in any place.
+    shared_size: int = 0
+    old_size: int = 0
+
+    @property
+    def part(self) -> Part | None:
+        """Where the two first differ."""
+        if not self.causes:
+            return None
+        return Part(self.causes[0]) if self.causes[0] in SETTINGS else Part.MESSAGES
+
+
+def compare(prompt: Fingerprint, lineage: Lineage, branches: Collection[Branch]) -> Change:
+    """`branches` are the session's."""
+    previous = lineage.previous
+    if lineage.side_call:
+        return Change(Kind.SIDE_CALL)
+    if previous is None or previous.session != lineage.session:
+        return Change(Kind.FIRST)
+    if prompt.previous_response:
+        return Change(Kind.APPEND)
+    if not extends(prompt, previous):
+        return _changed(prompt, previous)
+
+    later = [
+        branch
+        for branch in branches
+        if branch.branch != lineage.branch and not branch.side_call
+        if branch.opening == previous.opening and branch.used_at > previous.used_at
+    ]
+    last = max(later, key=lambda branch: branch.used_at, default=previous)
+    if last is not previous and keeps_messages(prompt, last):
+        # A setting switched back: what was said in the meantime has to be read again.
+        return _changed(prompt, last)._replace(kind=Kind.BRANCH)
+    size = previous.sizes[-1]
+    return Change(Kind.BRANCH if later else Kind.APPEND, previous, shared_size=size, old_size=size)
+
+
+def _changed(prompt: Fingerprint, before: Branch) -> Change:
+    now, then = (prompt.model, *prompt.head), (before.model, *head_of(before))
+    causes = [cause for cause, a, b in zip(SETTINGS, now, then, strict=True) if a != b]
+    shared = shared_size(prompt, before)
+    grew = len(prompt.replies) > before.replies
+    old_size = prompt.answered_size if grew else prompt.size
+
+    if keeps_messages(prompt, before):
+        pass
+    elif _rewinds(prompt, before):
+        old_size = prompt.answered_size if causes else shared
+    elif _is_stranger(prompt, before):
+        return Change(Kind.FIRST)
+    else:
+        causes.append(Cause.COMPACTION if _compacts(prompt, before) else Cause.HISTORY_EDIT)
+
+    tool_changes = _tool_changes(prompt, before) if Cause.TOOLS in causes else ()
+    kind = Kind.BREAK if causes else Kind.BRANCH
+    return Change(kind, before, tuple(causes), tool_changes, shared, old_size)
+
+
+def _rewinds(prompt: Fingerprint, before: Branch) -> bool:
+    """Whether it goes back to an earlier point and on from there, keeping nothing of the rest."""
+    replies = len(prompt.replies)
+    if replies > before.replies:
+        return False
+    shared = most_shared_replies(prompt, before)
+    same_start = shared > 0 or prompt.opening == before.opening
+    if shared == replies:
+        return same_start
+    return same_start and shared == replies - 1 and not keeps_tail(prompt, before)
+
+
+def _is_stranger(prompt: Fingerprint, before: Branch) -> bool:
+    """Whether it is another conversation under the same id: a sub-agent's, or another user's."""
+    if prompt.opening == before.opening or (before.replies and keeps_tail(prompt, before)):
+        return False
+    if prompt.head.tools != before.tools or not (
+        before.tools or prompt.head.system == before.system
+    ):
+        return True
+    if len(prompt.replies) < before.replies:
+        return before.replies < 2  # there was nothing to compact
+    return not (prompt.replies and keeps_tail(prompt, before))
+
+
+def _compacts(prompt: Fingerprint, before: Branch) -> bool:
+    """Whether the history was cut down from its start, or by half."""
+    replies = len(prompt.replies)
+    from_start = most_shared_replies(prompt, before) <= 1
+    return replies < before.replies and (from_start or replies <= before.replies // 2)
+
+
+def _tool_changes(prompt: Fingerprint, before: Branch) -> tuple[ToolChange, ...]:
+    if (prompt.head.tools and not prompt.tool_marks) or (before.tools and not before.tool_marks):
+        return ()  # too many to have marks
+    new, old = _by_name(prompt.tool_marks), _by_name(before.tool_marks)
+    kept = [name for name in old if name in new]
+    found = {
+        ToolChange.ADDED: len(new) > len(kept),
+        ToolChange.REMOVED: len(old) > len(kept),
+        ToolChange.REORDERED: kept != [name for name in new if name in old],
+        ToolChange.EDITED: any(new[name] != old[name] for name in kept),
+    }
+    return tuple(change for change, happened in found.items() if happened)
+
+
+def _by_name(marks: bytes) -> dict[bytes, bytes]:
+    return {marks[at : at + 2]: marks[at + 2 : at + 4] for at in range(0, len(marks), 4)}

@@ -1,0 +1,48 @@
+"""The rates that a tally gives, with the one spelling that the page and the terminal share."""
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from kvhome.insight.tally import Tally
+
+
+class Share(Struct):
+    value: float
+    text: str
+
+
+class Figures(Tally, kw_only=True):
+    """A rate is None when nothing was counted."""
+
+    hit_rate: Share | None
+    uncached_share: Share | None
+    home_share: Share | None
+    without_session_id_share: Share | None
+    breaks_in_100_turns: float | None
+
+
+def figures(tally: Tally) -> Figures:
+    counted = tally.counted_tokens
+    return Figures(
+        **asdict(tally),
+        hit_rate=share(tally.cache_read_tokens, counted),
+        uncached_share=share(counted - tally.cache_read_tokens, counted),
+        home_share=share(tally.stayed_home, tally.continued),
+        without_session_id_share=share(tally.without_session_id, tally.turns),
+        breaks_in_100_turns=100 * tally.breaks / tally.turns if tally.turns else None,
+    )
+
+
+def share(part: int, whole: int) -> Share | None:
+    return Share(part / whole, percent(part, whole)) if whole > 0 else None
+
+
+def percent(part: int, whole: int) -> str:
+    """With as few decimals as keep some from showing as all, or as none."""
+    decimals = 0
+    while True:
+        all_units = 100 * 10**decimals
+        units = (2 * part * all_units + whole) // (2 * whole)  # halves round up
+        if 0 < units < all_units or not 0 < part < whole:
+            return f"{units / 10**decimals:.{decimals}f}%"
+        decimals += 1

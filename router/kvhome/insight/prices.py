@@ -1,0 +1,70 @@
+"""What tokens cost, by model and by hour."""
+
+from datetime import datetime
+from typing import Annotated, NamedTuple
+from zoneinfo import ZoneInfo
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from kvhome.insight.record import Money, TurnRecord
+
+PER_TOKENS = 1_000_000
+ANY_MODEL = "*"
+
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+
+
+class Rate(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """For a million tokens."""
+
+    hit: Amount
+    miss: Amount
+    output: Amount
+    # Of a miss that is written to the cache, if that costs more.
+    write: Amount | None = None
+
+
+class Tariff(Rate, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    off_peak: Rate | None = None
+
+
+class Hours(NamedTuple):
+    """In minutes of the day. An end before the start is on the next day."""
+
+    start: int
+    end: int
+
+    def include(self, minute: int) -> bool:
+        if self.start < self.end:
+            return self.start <= minute < self.end
+        return minute >= self.start or minute < self.end
+
+
+class Prices(NamedTuple):
+    models: dict[str, Tariff]
+    currency: str = "USD"
+    time_zone: ZoneInfo | None = None
+    peak_hours: tuple[Hours, ...] = ()
+
+    def rate(self, model: str, at: float) -> Rate | None:
+        tariff = self.models.get(model) or self.models.get(ANY_MODEL)
+        if tariff is None or tariff.off_peak is None:
+            return tariff
+        clock = datetime.fromtimestamp(at, self.time_zone)
+        peak = any(hours.include(clock.hour * 60 + clock.minute) for hours in self.peak_hours)
+        return tariff if peak else tariff.off_peak
+
+    def priced(self, turn: TurnRecord) -> TurnRecord:
+        """Without a count of cached tokens, or a price for the model, a turn has no cost."""
+        rate, read = self.rate(turn.model, turn.started_at), turn.cache_read_tokens
+        if rate is None or read is None:
+            return replace(turn, currency=None, money=None)
+        missed, written = turn.input_tokens or 0, turn.cache_write_tokens or 0
+        uncached = missed * rate.miss + written * (rate.miss if rate.write is None else rate.write)
+        prompt = read * rate.hit + uncached
+        cost = prompt + (turn.output_tokens or 0) * rate.output
+        saved = (read + missed + written) * rate.miss - prompt
+        breaks = (turn.reread_tokens or 0) * (uncached / max(1, missed + written) - rate.hit)
+        money = Money(cost / PER_TOKENS, saved / PER_TOKENS, max(0.0, breaks) / PER_TOKENS)
+        return replace(turn, currency=self.currency, money=money)

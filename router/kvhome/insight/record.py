@@ -1,0 +1,108 @@
+"""What is kept of a turn: hashes, counts and names, and never any of its text."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+# Of the turn log. It goes up only when a field changes its meaning or goes away.
+FORMAT_VERSION = 1
+
+
+class Kind(StrEnum):
+    FIRST = "first"
+    APPEND = "append"
+    BRANCH = "branch"  # it extends an earlier request than the last
+    SIDE_CALL = "side_call"
+    BREAK = "break"
+
+
+class Cause(StrEnum):
+    # The client's.
+    MODEL = "model"
+    EFFORT = "effort"
+    TOOLS = "tools"
+    SYSTEM = "system"
+    HISTORY_EDIT = "history_edit"
+    COMPACTION = "compaction"
+    # The fleet's.
+    MOVED = "moved"
+    EVICTED = "evicted"
+    RESTARTED = "restarted"
+
+    UNKNOWN = "unknown"
+
+
+class Part(StrEnum):
+    """Of a prompt, in order."""
+
+    MODEL = "model"
+    EFFORT = "effort"
+    TOOLS = "tools"
+    SYSTEM = "system"
+    MESSAGES = "messages"
+
+
+class ToolChange(StrEnum):
+    ADDED = "added"
+    REMOVED = "removed"
+    REORDERED = "reordered"
+    EDITED = "edited"
+
+
+class Money(Struct, frozen=True, gc=False):
+    cost: float = 0.0
+    # Against the same tokens with no cache at all.
+    saved: float = 0.0
+    # What the re-read tokens cost, over what they would have as hits.
+    breaks: float = 0.0
+
+    def __add__(self, other: "Money") -> "Money":
+        return Money(self.cost + other.cost, self.saved + other.saved, self.breaks + other.breaks)
+
+
+class TurnRecord(Struct, frozen=True, kw_only=True, gc=False):
+    """None is what the engine did not report, or what does not apply."""
+
+    version: int
+    started_at: float
+    request_id: str = ""
+
+    session: str
+    branch: str = ""
+    # The session that this one is a sub-agent or a fork of.
+    parent: str | None = None
+    turn: int
+    has_session_id: bool = False
+    client: str = ""
+    client_version: str = ""
+    tenant: str = ""
+
+    model: str
+    node: str
+    previous_node: str | None = None
+    reason: str = ""
+    failed: bool = False
+
+    # The whole prompt. It is the sum of the next three, unless the engine counts no cached tokens.
+    prompt_tokens: int | None = None
+    input_tokens: int | None = None
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    output_tokens: int | None = None
+    # What the router thought that the node and the pool would have.
+    expected_cached_tokens: int | None = None
+    first_token_seconds: float | None = None
+    total_seconds: float = 0.0
+    # Since the request that it follows from was sent.
+    idle_seconds: float | None = None
+
+    kind: Kind
+    causes: tuple[Cause, ...] = ()
+    tool_changes: tuple[ToolChange, ...] = ()
+    differs_in: Part | None = None
+    differs_at_token: int | None = None
+    reread_tokens: int | None = None
+
+    joules: float | None = None
+    currency: str | None = None
+    money: Money | None = None

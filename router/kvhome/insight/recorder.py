@@ -1,0 +1,109 @@
+"""Makes the record of a turn that has ended."""
+
+from kvhome.insight.changes import Change, compare
+from kvhome.insight.counts import Counts
+from kvhome.insight.losses import Count, Loss, judge
+from kvhome.insight.names import MAX_NAME_LENGTH, client_of, printable
+from kvhome.insight.record import FORMAT_VERSION, Cause, Kind, Part, TurnRecord
+from kvhome.insight.settled import Settled
+from kvhome.placement.node import Node
+from kvhome.placement.state import SharedState
+
+
+class Recorder:
+    def __init__(self, state: SharedState) -> None:
+        self._state = state
+        self._counts: dict[str, Counts] = {}
+
+    def forget(self, node: str) -> None:
+        self._counts.pop(node, None)
+
+    def record(self, settled: Settled) -> TurnRecord:
+        decision, usage = settled.decision, settled.usage
+        prompt, node, lineage = decision.prompt, decision.node, decision.lineage
+        previous = lineage.previous
+        own = previous if previous and previous.session == lineage.session else None
+        parent = decision.client.parent or (previous.session if previous and not own else 0)
+
+        count = self._count(settled)
+        change = compare(prompt, lineage, self._state.prefixes.branches_of(lineage.session))
+        loss = Loss(reread_tokens=None)
+        # A turn that the engine never computed is taken back, and its retry is judged instead.
+        if count or not settled.failed or settled.first_token_at:
+            loss = judge(prompt, change, count, node, self._state.nodes)
+        changed = bool(change.causes) and change.causes[0] in loss.causes
+
+        uncached = count.prompt_tokens - count.cached_tokens if count else 0
+        written = min(uncached, usage.written_tokens or 0)
+        client, client_version = client_of(settled.user_agent)
+        first_token_at = settled.first_token_at
+        return TurnRecord(
+            version=FORMAT_VERSION,
+            started_at=settled.started_at,
+            request_id=_name(settled.request_id),
+            session=decision.session,
+            branch=f"{lineage.branch:016x}",
+            parent=f"{parent:016x}" if parent else None,
+            turn=own.turn + 1 if own else 1,
+            has_session_id=bool(decision.client.hash),
+            client=client,
+            client_version=client_version,
+            tenant=settled.tenant,
+            model=_name(prompt.model),
+            node=node.name,
+            previous_node=own.copies[0].node if own and own.copies else None,
+            reason=decision.reason.value,
+            failed=settled.failed,
+            prompt_tokens=usage.prompt_tokens,
+            input_tokens=uncached - written if count else None,
+            cache_read_tokens=count.cached_tokens if count else None,
+            cache_write_tokens=written if count else None,
+            output_tokens=usage.output_tokens,
+            expected_cached_tokens=round(decision.chosen.cached_tokens),
+            first_token_seconds=first_token_at and first_token_at - settled.started_at,
+            total_seconds=settled.ended_at - settled.started_at,
+            idle_seconds=max(0.0, settled.started_at - own.used_at) if own else None,
+            kind=_kind(change, loss),
+            causes=loss.causes,
+            tool_changes=change.tool_changes if changed else (),
+            differs_in=change.part if changed else None,
+            differs_at_token=_differs_at(settled, change, loss, count) if changed else None,
+            reread_tokens=loss.reread_tokens,
+            joules=_joules(node, uncached, usage.output_tokens or 0) if count else None,
+        )
+
+    def _count(self, settled: Settled) -> Count | None:
+        usage = settled.usage
+        if not usage.prompt_tokens or usage.prompt_tokens < 0:
+            return None
+        counts = self._counts.setdefault(settled.decision.node.name, Counts())
+        if (cached := counts.read(usage.cached_tokens)) is None:
+            return None
+        cached = max(0, min(cached, usage.prompt_tokens))
+        return Count(usage.prompt_tokens, cached, counts.block_tokens)
+
+
+def _kind(change: Change, loss: Loss) -> Kind:
+    if not loss.causes:
+        return Kind.APPEND if change.kind is Kind.BREAK else change.kind
+    switched_back = change.kind is Kind.BRANCH and loss.causes == change.causes
+    return Kind.BRANCH if switched_back else Kind.BREAK
+
+
+def _differs_at(settled: Settled, change: Change, loss: Loss, count: Count | None) -> int:
+    """A record's checkpoints are sparse. Where only an edit cost anything, the engine knows best."""
+    if count and change.part is Part.MESSAGES and loss.causes == (Cause.HISTORY_EDIT,):
+        return count.cached_tokens
+    tokens = settled.usage.prompt_tokens or settled.decision.prompt_tokens
+    return round(tokens * change.shared_size / max(1, settled.decision.prompt.size))
+
+
+def _joules(node: Node, uncached_tokens: int, output_tokens: int) -> float | None:
+    if node.worker is None:
+        return None
+    prefill, output = node.worker.joules_per_prefill_token, node.worker.joules_per_output_token
+    return uncached_tokens * prefill + output_tokens * output if prefill or output else None
+
+
+def _name(text: str) -> str:
+    return printable(text[:MAX_NAME_LENGTH])

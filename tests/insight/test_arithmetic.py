@@ -1,0 +1,140 @@
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvhome.edge.insights import load_prices
+from kvhome.errors import UserError
+from kvhome.insight import history
+from kvhome.insight.counts import Counts
+from kvhome.insight.figures import figures, percent
+from kvhome.insight.names import client_of
+from kvhome.insight.record import Cause, Kind, TurnRecord
+from kvhome.insight.tally import Tally, bucket_of, percentile
+from kvhome.insight.totals import reread_by_cause
+
+PRICES = """
+currency: eur
+time_zone: Asia/Shanghai
+peak_hours: ["08:30-00:30"]
+models:
+  3.10:
+    {hit: 1, miss: 10, write: 12.5, output: 40, off_peak: {hit: 0.5, miss: 5, output: 20}}
+"""
+
+
+def turn(input=None, read=None, write=None, **fields):
+    counts = {"input_tokens": input, "cache_read_tokens": read, "cache_write_tokens": write}
+    usual = {"started_at": 1.0, "session": "s", "model": "3.10", "node": "n", "kind": Kind.APPEND}
+    return TurnRecord(version=1, turn=1, **counts | usual | fields)
+
+
+def prices(tmp_path, text=PRICES):
+    (tmp_path / "prices.yaml").write_text(text)
+    return load_prices(tmp_path / "prices.yaml")
+
+
+@pytest.mark.parametrize(
+    ("part", "text"),
+    [(0, "0%"), (4, "0.04%"), (9949, "99%"), (9950, "99.5%"), (9995, "99.95%"), (10_000, "100%")],
+)
+def test_a_share_is_spelled_with_the_decimals_that_it_needs(part, text):
+    assert percent(part, 10_000) == text
+
+
+@given(st.integers(2, 10**13), st.integers(1, 1000))
+def test_a_partial_hit_never_shows_as_100_percent(whole, missed):
+    assert float(percent(whole - min(missed, whole), whole).rstrip("%")) < 100
+
+
+def test_the_hit_rate_is_summed_over_counted_prompt_tokens():
+    turns = [turn(10, 0, 90, output_tokens=999), turn(0, 900, 0), turn(prompt_tokens=5000)]
+    total = figures(Tally.sum(map(Tally.of, turns)))
+    assert (total.hit_rate.value, total.uncounted_tokens) == (0.9, 5000)
+    assert figures(Tally.of(turns[-1])).hit_rate is None
+
+
+def test_causes_share_the_re_read_tokens_with_none_lost():
+    causes = (Cause.TOOLS, Cause.SYSTEM)
+    assert list(reread_by_cause(turn(causes=causes, reread_tokens=7)).values()) == [4, 3]
+
+
+def test_percentiles_of_merged_histograms_are_close():
+    quick, slow = {bucket_of(0.05): 90}, {bucket_of(6): 10}
+    assert percentile([quick, slow], 0.5) == pytest.approx(0.05, rel=0.03)
+    assert percentile([quick, slow], 0.95) == pytest.approx(6, rel=0.03)
+    assert percentile([{}], 0.5) is None
+
+
+def test_a_nodes_block_size_is_learned_and_its_silence_is_zero_once_it_has_spoken():
+    counts = Counts()
+    assert counts.read(None) is None
+    for blocks in (4, 6, 10, 11, 20):
+        counts.read(528 * blocks)
+    assert (counts.block_tokens, counts.read(None)) == (528, 0)
+
+
+@pytest.mark.parametrize(
+    ("utc_time", "money"),
+    [("00:30", (76, 31, 20)), ("16:29", (76, 31, 20)), ("16:30", (35.5, 18, 9))],
+)
+def test_a_turn_is_priced_by_the_hour_in_the_named_zone(tmp_path, utc_time, money):
+    at = datetime.fromisoformat(f"2026-03-01 {utc_time}").replace(tzinfo=UTC).timestamp()
+    counts = {"output_tokens": 425_000, "reread_tokens": 2_000_000, "started_at": at}
+    priced = prices(tmp_path).priced(turn(3_000_000, 4_000_000, 2_000_000, **counts))
+    assert priced.currency == "EUR"
+    assert (priced.money.cost, priced.money.saved, priced.money.breaks) == pytest.approx(money)
+
+
+def test_an_unpriced_model_or_an_uncounted_turn_has_no_cost(tmp_path):
+    assert prices(tmp_path).priced(turn(1, 1, 1, model="other")).money is None
+    assert prices(tmp_path).priced(turn(prompt_tokens=9)).money is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("Asia/Shanghai", "Mars", "'Mars' is not a time zone"),
+        ("time_zone: Asia/Shanghai", "", "need `peak_hours` and a `time_zone`"),
+        ("08:30-00:30", "8am-5pm", "not a span of hours"),
+        ("miss: 10", "miss: -1", "model '3.10'.*miss"),
+        ("miss: 10", "miss: nan", "model '3.10'.*miss"),
+        ("miss: 10", "miss: 1,5", "model '3.10'"),
+        ("write:", "writ:", "unknown field `writ`"),
+        ("write:", "hit:", "'hit' is given twice"),
+        ("models:", "models: [", "prices in"),
+    ],
+)
+def test_bad_prices_are_refused_with_the_cause(tmp_path, old, new, complaint):
+    with pytest.raises(UserError, match=complaint):
+        prices(tmp_path, PRICES.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("user_agent", "client"),
+    [
+        ("claude-cli/2.1.7 (external, cli)", ("claude-cli", "2.1.7")),
+        ("codex_exec/0.177.4 (Debian 12.0.0; x86_64)", ("codex_exec", "0.177.4")),
+        ("opencode/latest/2.2.5/cli", ("opencode", "2.2.5")),
+        ("OpenAI/Python 3.77.0", ("OpenAI/Python", "3.77.0")),
+        ("node (linux 6.1)", ("node", "")),
+        ("<script>", ("unknown", "")),
+        ("", ("unknown", "")),
+    ],
+)
+def test_a_client_is_named_by_its_first_product(user_agent, client):
+    assert client_of(user_agent) == client
+
+
+def test_history_is_bounded_and_its_totals_forget_nothing(monkeypatch):
+    for limit, most in {"MAX_TURNS": 30, "MAX_SESSIONS": 20, "MAX_TURNS_OF_SESSION": 10}.items():
+        monkeypatch.setattr(history, limit, most)
+    kept, names = history.History(), [str(n) for n in range(500)]
+    for name in names:
+        kept.add(turn(1, 1, 0, session=name, client=name))
+    assert [each.session for each in kept.sessions(names)] == names[-20:]
+    for n in range(100):
+        kept.add(turn(1, 1, 0, session=names[n % 3]))
+    assert [len(kept.turns(name)) for name in names if kept.turns(name)] == [10, 10, 10]
+    assert (kept.totals.all.turns, len(kept.totals.clients)) == (600, history.MAX_CLIENTS + 1)
