@@ -85,7 +85,3 @@ def _with_fault(worker: Worker, fault: str) -> Worker:
     copy.CopyFrom(worker)
     copy.events_fault = fault
     return copy
-
-
-async def follow_workers(state: SharedState, roster: Roster, join: bool) -> None:
-    await Workers(state, roster, join).run()

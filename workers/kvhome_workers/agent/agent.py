@@ -9,14 +9,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from kvhome.address import Address
+from kvhome.edge.grpc_server import OPTIONS
 from kvhome.engines.client import Engines
 from kvhome.errors import UserError
 from kvhome.pools import Pool
 from kvhome.pools.grpc import authorization
 from kvhome.pools.lmcache import LMCache
 from kvhome.pools.warmup import Warmup
-from kvhome.prompt.body import MAX_BODY_BYTES
-from kvhome.tasks import in_background, race
+from kvhome.tasks import Loops, in_background
 from kvhome.v1 import pool_pb2_grpc
 from kvhome.v1.state_pb2 import Worker
 from kvhome_workers.agent.energy import open_meter
@@ -26,12 +26,6 @@ from kvhome_workers.agent.registration import Registration
 from kvhome_workers.agent.settings import WorkerSettings
 from kvhome_workers.agent.watch import EngineWatch
 
-# Room for the largest request, and the few fields around it.
-SERVER_OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_BODY_BYTES + 1024),
-    ("grpc.so_reuseport", 0),
-]
-
 
 @dataclass
 class Agent:
@@ -39,8 +33,7 @@ class Agent:
     address: Address
     registration: Registration
     watch: EngineWatch
-    # Ends only if one of the background loops fails.
-    loops: asyncio.Task[None]
+    loops: Loops
 
     async def drain(self, seconds: float) -> str:
         if not self.watch.has_answered:
@@ -54,11 +47,11 @@ async def running(settings: WorkerSettings) -> AsyncIterator[Agent]:
     secret, pool_host = settings.secret or "", settings.pool_host()
     async with AsyncExitStack() as stack:
         meter = stack.enter_context(open_meter(settings.gpus)) if settings.gpus else None
-        engines = Engines(settings.engine_key)
+        engines = Engines(settings.engine_key, settings.client_context())
         stack.push_async_callback(engines.close)
 
         guard = RoutersOnly(authorization(secret, settings.cluster))
-        server = grpc.aio.server(interceptors=[guard], options=SERVER_OPTIONS)
+        server = grpc.aio.server(interceptors=[guard], options=OPTIONS)
         pools: dict[str, Pool] = {"lmcache": LMCache(engines), "warmup": Warmup(engines)}
         if pool := pools.get(settings.pool):
             pool_pb2_grpc.add_PoolServicer_to_server(PoolService(pool, node), server)
@@ -81,14 +74,18 @@ async def running(settings: WorkerSettings) -> AsyncIterator[Agent]:
             await status.set("", health_pb2.HealthCheckResponse.SERVING)
 
         await stack.enter_async_context(in_background(serve_once_registered()))
-        loops = in_background(race(registration.run(), watch.run()))
-        yield Agent(node.name, address, registration, watch, await stack.enter_async_context(loops))
+        loops = Loops()
+        stack.push_async_callback(loops.stop)
+        loops.start(registration.run())
+        loops.start(watch.run())
+        yield Agent(node.name, address, registration, watch, loops)
 
 
 def _bind(server: grpc.aio.Server, address: Address, tls: grpc.ServerCredentials | None) -> Address:
+    address.check_free()
     try:
         if tls:
             return Address(address.host, server.add_secure_port(str(address), tls))
         return Address(address.host, server.add_insecure_port(str(address)))
     except RuntimeError:
-        raise UserError(f"cannot listen on {address}: in use, or not this machine's") from None
+        raise UserError(f"cannot listen on {address}") from None

@@ -3,14 +3,13 @@
 import asyncio
 import logging
 import signal
-from importlib.util import find_spec
 
 import uvloop
 from cyclopts import App
 from cyclopts.config import Env
 
-from kvhome.errors import UserError
-from kvhome.tasks import failure_of, race
+from kvhome.errors import needing_extra
+from kvhome.logs import json_logs
 from kvhome_workers.agent.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -24,20 +23,19 @@ def _worker(*, settings: WorkerSettings = WorkerSettings()) -> None:  # noqa: B0
 
     Example: `kvhome worker --advertise-url http://10.0.0.1:8000 --etcd 10.0.0.9:2379`
     """
-    if not (find_spec("zmq") and find_spec("pynvml")):
-        raise UserError("the worker needs its extra: pip install 'kvhome[worker]'")
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    uvloop.run(_until_stopped(settings))
+    with json_logs("info"):
+        uvloop.run(_until_stopped(settings))
 
 
 async def _until_stopped(settings: WorkerSettings) -> None:
-    from kvhome_workers.agent.agent import running  # `kvhome --help` works without the extra
+    with needing_extra("worker", "kvhome worker"):
+        from kvhome_workers.agent.agent import running
 
     stopped, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stopped.set)
     async with running(settings) as agent:
-        await race(stopped.wait(), failure_of(agent.loops))
+        await agent.loops.beside(stopped.wait())
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C again does not wait
         log.info("draining %s", agent.name)
         log.info("%s is safe to stop: %s", agent.name, await agent.drain(settings.drain_seconds))

@@ -76,9 +76,11 @@ class EnergyShares:
         last, self._last = self._last, None if joules is None else (joules, tokens)
         if joules is None:
             self._intervals.clear()
-        elif last and joules >= last[0] and tokens >= last[1]:  # or a counter began anew
-            if tokens > last[1] or reading.running_requests:
-                self._intervals.append(_Interval(joules - last[0], tokens - last[1]))
+        elif last:
+            interval = _Interval(joules - last[0], tokens - last[1])
+            worked = interval.weighted_tokens or reading.running_requests
+            if worked and min(interval) >= 0:  # or a counter has begun anew
+                self._intervals.append(interval)
 
     @property
     def joules_per_prefill_token(self) -> float:

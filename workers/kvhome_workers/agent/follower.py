@@ -36,6 +36,7 @@ class Follower:
         self._loss: str | None = None
         self._loss_felt_at = 0.0
         self._socket_fault: str | None = None
+        self.has_heard = False
 
     def fault(self, now: float) -> str | None:
         if self._untagged_allowed <= 0:
@@ -54,6 +55,7 @@ class Follower:
         await race(self._listen(stream, source), self._report_often())
 
     def apply(self, events: list[Event], now: float) -> None:
+        self.has_heard = True
         for event in events:
             match event:
                 case Stored():

@@ -6,7 +6,8 @@ import secrets
 import time
 from contextlib import suppress
 
-from kvhome.engines.client import EngineError, Engines, Unreachable
+from kvhome.engines.client import EngineError, Engines
+from kvhome.engines.relay import Unreachable
 from kvhome.placement.node import Node
 from kvhome.tasks import race
 from kvhome_workers.agent.energy import EnergyShares, Meter
@@ -22,6 +23,9 @@ READ_SECONDS = 2
 ANSWER_SECONDS = 10
 DISCOVER_SECONDS = 30
 NO_EVENTS = "the engine names no source of KV events: see its --kv-events-config, or use --events"
+SILENT = "the engine computes prompts, but no KV event arrives: is prefix caching on?"
+# Enough to fill a few of the largest blocks.
+SILENT_TOKENS = 8192
 
 
 class EngineWatch:
@@ -75,12 +79,12 @@ class EngineWatch:
                 raise
             return Reading()
 
-    async def _read_often(self, last: Reading) -> None:
+    async def _read_often(self, first: Reading) -> None:
+        last = first
         while True:
             await asyncio.sleep(READ_SECONDS)
             if self._followers:
-                faults = (follower.fault(time.time()) for follower in self._followers)
-                self._tell_fault(next(filter(None, faults), ""))
+                self._tell_fault(self._events_fault(last.prefill_tokens - first.prefill_tokens))
             try:
                 reading = await self._read()
             except Unreachable:
@@ -112,6 +116,12 @@ class EngineWatch:
         nodes = [f"{name}@{source.rank}" for source in sources] if sources[1:] else [name]
         self._followers = [Follower(node, self._registration.publish) for node in nodes]
         await race(*(f.run(s, url) for f, s in zip(self._followers, sources, strict=True)))
+
+    def _events_fault(self, computed_tokens: float) -> str:
+        faults = [follower.fault(time.time()) for follower in self._followers]
+        if computed_tokens > SILENT_TOKENS and not any(f.has_heard for f in self._followers):
+            faults.append(SILENT)
+        return next(filter(None, faults), "")
 
     def _tell_fault(self, fault: str) -> None:
         if fault and fault != self._fault:
