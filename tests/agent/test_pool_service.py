@@ -30,7 +30,7 @@ async def test_drain_loads_the_new_home_through_its_worker(fleet, etcd, start_ag
     conversation = Conversation("messages", turn_bytes=4000)
     old = (await fleet.say(router, conversation)).node
 
-    assert await agents[old].drain(30) == "1 sessions carried"
+    assert await agents[old].drain(30) == "sessions carried: 1"
 
     [new] = [engine for engine in engines if engine.name != old]
     assert new.seen[-1].target == {"lmcache": "/cache/prefetches", "warmup": "/v1/messages"}[pool]

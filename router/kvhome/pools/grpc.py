@@ -9,6 +9,7 @@ from kvhome.address import Address
 from kvhome.engines.client import EngineError
 from kvhome.placement.node import Node
 from kvhome.prompt.call import Call
+from kvhome.v1 import router_pb2
 from kvhome.v1.pool_pb2 import LoadPrefixRequest, LoadPrefixResponse
 from kvhome.v1.pool_pb2_grpc import PoolStub
 
@@ -44,7 +45,7 @@ class GrpcPool:
         request = LoadPrefixRequest(
             node=node.name,
             rank=node.rank,
-            api=f"API_{call.api.name}",
+            api=router_pb2.Api.Value(f"API_{call.api.name}"),
             json_body=call.body,
             dispatched=dispatched,
         )

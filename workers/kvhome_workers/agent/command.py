@@ -38,4 +38,4 @@ async def _until_stopped(settings: WorkerSettings) -> None:
         await agent.loops.beside(stopped.wait())
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C again does not wait
         log.info("draining %s", agent.name)
-        log.info("%s is safe to stop: %s", agent.name, await agent.drain(settings.drain_seconds))
+        log.info("%s is safe to stop (%s)", agent.name, await agent.drain(settings.drain_seconds))

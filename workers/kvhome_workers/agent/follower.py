@@ -97,7 +97,7 @@ class Follower:
                 self._socket_fault = None
                 await stream.run()
             except zmq.ZMQError as error:
-                self._socket_fault = f"cannot follow {source.endpoint}: {zmq.strerror(error.errno)}"
+                self._socket_fault = f"cannot follow {source.endpoint}: {error.strerror}"
                 await asyncio.sleep(RETRY_SECONDS)
 
     async def _report_often(self) -> None:

@@ -25,7 +25,8 @@ class Progress(NamedTuple):
 
 def progress_of(name: str, records: Iterable[Record]) -> Progress:
     """Over all the engine's ranks."""
-    drains, replicas = {}, []
+    drains: dict[str, int] = {}
+    replicas = []
     for record in records:
         if isinstance(record, Replica):
             replicas.append(record)
@@ -54,7 +55,7 @@ async def leave(registration: Registration, name: str, seconds: float) -> str:
             hopeful_at, obstacle = time.monotonic(), f"etcd: {error}"
         else:
             if progress.begun and not progress.waiting_for:
-                return f"{progress.carried} sessions carried"
+                return f"sessions carried: {progress.carried}"
             if progress.begun:
                 hopeful_at = time.monotonic()
             elif time.monotonic() - hopeful_at > BEGIN_SECONDS:

@@ -15,6 +15,7 @@ from kvhome.pools import Pool
 from kvhome.prompt.api import Api
 from kvhome.prompt.call import Call
 from kvhome.v1.pool_pb2 import LoadPrefixRequest, LoadPrefixResponse
+from kvhome.v1.pool_pb2_grpc import PoolServicer
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 APIS = dict(enumerate((Api.CHAT, Api.COMPLETIONS, Api.MESSAGES, Api.RESPONSES)))
 
 
-class PoolService:
+class PoolService(PoolServicer):
     def __init__(self, pool: Pool, node: Node) -> None:
         self._pool, self._node = pool, node
 

@@ -80,7 +80,8 @@ class Residency:
         if event.tag is None or block is None:
             return
         key = event.tag.session, event.tag.branch
-        branch = self._branches[key] = self._branches.pop(key, None) or _Branch(event.tag)
+        branch = self._branches.setdefault(key, _Branch(event.tag))
+        self._branches.move_to_end(key)
         branch.tag, branch.stored_tokens, branch.stored_at = event.tag, block.depth_tokens, now
         branch.move_to(block)
         self._changed[branch] = now

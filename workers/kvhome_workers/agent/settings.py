@@ -20,6 +20,8 @@ from kvhome_workers.agent.sources import Source
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(TlsSettings, EtcdSettings):
+    etcd: str | None = None
+    """The routers' etcd, as `HOST:PORT[,...]`, with `https://` for TLS."""
     engine: str = "http://127.0.0.1:8000"
     """The engine, as this agent reaches it."""
     advertise_url: str | None = None
