@@ -1,10 +1,11 @@
 {{/* Short enough for the suffixes that StatefulSets and Jobs add. */}}
 {{- define "kvhome.name" -}}
 {{- $name := contains "kvhome" .Release.Name | ternary .Release.Name (print .Release.Name "-kvhome") | replace "." "-" -}}
+{{- $name = regexMatch "^[0-9]" $name | ternary (print "k" $name) $name -}}
 {{- if gt (len $name) 40 -}}
 {{- $name = printf "%s-%s" (trunc 33 $name) (sha256sum $name | trunc 6) -}}
 {{- end -}}
-{{- regexMatch "^[0-9]" $name | ternary (print "k" $name) $name -}}
+{{- $name -}}
 {{- end -}}
 
 {{- define "kvhome.secret" -}}

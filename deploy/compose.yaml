@@ -1,0 +1,61 @@
+# Two routers that share etcd, in front of four simulated engines that share a pool.
+#
+#   export KVHOME_SECRET=$(openssl rand -hex 32) KVHOME_ADMIN_TOKEN=$(openssl rand -hex 32)
+#   docker compose --file deploy/compose.yaml up --build
+name: kvhome
+
+x-kvhome: &kvhome
+  build: {context: .., dockerfile: deploy/Dockerfile}
+  read_only: true
+  cap_drop: [ALL]
+
+x-router: &router
+  <<: *kvhome
+  command:
+    - serve
+    - --listen=0.0.0.0:8080
+    - --grpc-listen=0.0.0.0:50051
+    - --admin-listen=0.0.0.0:9090
+    - --etcd=etcd:2379
+    # For real engines, change from here on.
+    - --node=http://engines:8000,pool=http://engines:8000
+    - --node=http://engines:8001,pool=http://engines:8001
+    - --node=http://engines:8002,pool=http://engines:8002
+    - --node=http://engines:8003,pool=http://engines:8003
+    - --pool=lmcache
+  depends_on: [etcd, engines]
+  networks: [default, state]
+  # Past --shutdown-seconds, so that open streams can end.
+  stop_grace_period: 310s
+
+x-secrets: &secrets
+  KVHOME_SECRET: ${KVHOME_SECRET:?set it to the output of `openssl rand -hex 32`}
+  KVHOME_ADMIN_TOKEN: ${KVHOME_ADMIN_TOKEN:?set it to the output of `openssl rand -hex 32`}
+
+services:
+  router-1:
+    <<: *router
+    environment: {<<: *secrets, KVHOME_ADVERTISE_HOST: router-1}
+    ports: ["127.0.0.1:8080:8080", "127.0.0.1:50051:50051", "127.0.0.1:9090:9090"]
+  router-2:
+    <<: *router
+    environment: {<<: *secrets, KVHOME_ADVERTISE_HOST: router-2}
+    ports: ["127.0.0.1:8081:8080", "127.0.0.1:50052:50051", "127.0.0.1:9091:9090"]
+  engines:
+    <<: *kvhome
+    command: [sim-engine, --listen=0.0.0.0:8000, --count=4, --pool, --speed=10]
+  etcd:
+    image: ${ETCD_IMAGE:-rancher/mirrored-coreos-etcd:v3.5.18}
+    entrypoint: [etcd]
+    command:
+      - --data-dir=/var/lib/etcd
+      - --listen-client-urls=http://0.0.0.0:2379
+      - --advertise-client-urls=http://etcd:2379
+      - --auto-compaction-retention=5m
+    # Routers publish what they know again when etcd comes back empty.
+    tmpfs: [/var/lib/etcd]
+    networks: [state]
+
+networks:
+  # etcd asks for no password, so only the routers are on its network.
+  state: {internal: true}

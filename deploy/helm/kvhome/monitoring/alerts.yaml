@@ -1,0 +1,70 @@
+# A Prometheus rule file. The chart wraps it in a PrometheusRule.
+groups:
+  - name: kvhome
+    rules:
+      - alert: KvhomeNoRouter
+        expr: absent(kvhome_open_requests)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No router is being scraped. They are down, or the admin token is wrong.
+      - alert: KvhomeNoEngine
+        expr: |
+          count by (namespace, job) (kvhome_open_requests)
+          unless count by (namespace, job) (kvhome_node_up == 1 unless kvhome_node_draining == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No engine can take a new session. `kvhome nodes` says why.
+      - alert: KvhomeRequestsFail
+        expr: |
+          sum by (namespace, job) (rate(kvhome_refusals_total{status=~"5.."}[5m]))
+          > 0.02 * (
+            sum by (namespace, job) (rate(kvhome_turns_total{outcome="ok"}[5m]))
+            or 0 * count by (namespace, job) (kvhome_open_requests)
+          )
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The routers fail more than one request for every 50 that succeed.
+      - alert: KvhomeEngineDown
+        expr: min by (namespace, job, node) (kvhome_node_up unless kvhome_node_draining == 1) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} fails its health checks."
+      - alert: KvhomeHitRateFell
+        expr: |
+          sum by (namespace, job) (rate(kvhome_tokens_total{type="cache_read"}[15m]))
+          / sum by (namespace, job) (rate(kvhome_tokens_total{type=~"input|cache_read|cache_write"}[15m]))
+          < sum by (namespace, job) (rate(kvhome_tokens_total{type="cache_read"}[6h]))
+          / sum by (namespace, job) (rate(kvhome_tokens_total{type=~"input|cache_read|cache_write"}[6h]))
+          - 0.15
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The hit rate is 15 points below that of the last six hours. The dashboard has the causes.
+      - alert: KvhomeEtcdDown
+        expr: kvhome_etcd_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach etcd, and routes from what it knows."
+      - alert: KvhomeEtcdFull
+        expr: kvhome_etcd_paused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has stopped writing to etcd, which needs compacting."
+      - alert: KvhomeDiscoveryDown
+        expr: kvhome_kubernetes_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot watch Kubernetes, and will not see pods come or go."
+      - alert: KvhomeReloadRefused
+        expr: kvhome_reload_refused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused a changed file, and keeps the old one. Its log says why."

@@ -1,0 +1,46 @@
+"""The Dockerfile, the compose file and the example. No image is built or run."""
+
+import json
+import os
+import re
+import subprocess
+import tomllib
+
+import yaml
+
+from tests.kubernetes.commands import parse
+from tests.support.programs import ROOT, program
+
+COMPOSE = program("docker-compose")
+
+
+def test_the_image_installs_extras_that_exist_from_files_that_are_sent():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    extras = re.search(r"'\.\[(.*)\]'", (ROOT / "deploy/Dockerfile").read_text())[1].split(",")
+    assert set(extras) <= project["project"]["optional-dependencies"].keys()
+    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
+    needed = {project["project"]["readme"], *(package.split("/")[0] for package in packages)}
+    assert {f"!{name}" for name in needed} <= set((ROOT / ".dockerignore").read_text().split())
+
+
+def test_compose_reads_its_file_and_kvhome_accepts_the_commands():
+    command = [COMPOSE, "--file", ROOT / "deploy/compose.yaml", "config", "--format=json"]
+    env = {"PATH": os.environ["PATH"], "KVHOME_SECRET": "s" * 32, "KVHOME_ADMIN_TOKEN": "t" * 32}
+    services = json.loads(subprocess.check_output(command, env=env))["services"]
+    engines = parse(services["engines"]["command"])
+    for router in (services["router-1"], services["router-2"]):
+        settings = parse(router["command"], router["environment"])["settings"]
+        settings.check()
+        assert len(settings.members()) == engines["count"] and settings.etcd_access()
+        assert {port["host_ip"] for port in router["ports"]} == {"127.0.0.1"}
+    assert "ports" not in services["etcd"] and list(services["etcd"]["networks"]) == ["state"]
+
+
+def test_the_examples_agent_has_arguments_that_it_accepts_and_time_to_drain():
+    *_, deployment = yaml.safe_load_all((ROOT / "deploy/examples/vllm-lmcache.yaml").read_text())
+    pod = deployment["spec"]["template"]["spec"]
+    engine, agent = pod["containers"]
+    settings = parse(agent["command"][1:] + agent["args"])["settings"]
+    assert pod["terminationGracePeriodSeconds"] > settings.drain_seconds
+    port = settings.listen.rpartition(":")[2]
+    assert f"/127.0.0.1/{port})" in engine["lifecycle"]["preStop"]["exec"]["command"][-1]

@@ -1,0 +1,114 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+from kvhome.cluster.kubernetes import Discovery
+from kvhome.cluster.roster import Roster
+from kvhome.errors import UserError
+from kvhome.placement.state import SharedState
+from kvhome.tasks import in_background
+from tests.kubernetes.api_server import endpoint_slice, pod
+from tests.support.processes import until
+
+A, B = pod("a", "192.0.2.1"), pod("b", "192.0.2.2")
+EXPIRED = {"kind": "Status", "metadata": {}, "status": "Failure", "reason": "Expired", "code": 410}
+
+
+@asynccontextmanager
+async def following(service="vllm"):
+    state = SharedState("replica")
+    discovery = Discovery(service, Roster(state), None)
+    async with in_background(discovery.run()) as running:
+        await until(lambda: discovery.ready.is_set() or running.done())
+        yield discovery, state.nodes
+        assert not running.done(), running.exception()
+
+
+async def start_fails(service="vllm"):
+    with pytest.raises(UserError) as raised:
+        await Discovery(service, Roster(SharedState("replica")), None).run()
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(("service", "namespace"), [("vllm", "own"), ("llm/vllm", "llm")])
+async def test_it_asks_only_for_one_service_in_one_namespace(api, service, namespace):
+    async with following(service):
+        assert set(api.asked) == {(namespace, "kubernetes.io/service-name=vllm")}
+
+
+async def test_pods_come_drain_and_go_with_the_watch(api):
+    api.put(endpoint_slice(A))
+    async with following() as (_, nodes):
+        assert list(nodes) == ["a"]
+        api.put(endpoint_slice(B, name="vllm-2"))
+        api.put(endpoint_slice(pod("a", "192.0.2.1", terminating=True)))
+        await until(lambda: nodes["a"].draining)
+        assert not nodes["b"].draining
+        api.put(endpoint_slice())
+        await until(lambda: list(nodes) == ["b"])
+        api.delete("vllm-2")
+        await until(lambda: not nodes)
+    assert len(api.asked) == 2
+
+
+@pytest.mark.parametrize("end", [{"type": "ERROR", "object": EXPIRED}, None, b'{"type": "ADD\n'])
+async def test_what_a_watch_missed_is_found_once_it_expires_ends_or_breaks(api, end):
+    api.put(endpoint_slice(A))
+    async with following() as (_, nodes):
+        api.slices = {"vllm-2": endpoint_slice(B, name="vllm-2")}
+        api.send(end)
+        await until(lambda: list(nodes) == ["b"])
+
+
+async def test_a_watch_that_falls_silent_is_given_up(api, monkeypatch):
+    monkeypatch.setattr("kvhome.cluster.kubernetes.WATCH_SECONDS", 0)
+    monkeypatch.setattr("kvhome.cluster.kubernetes.ANSWER_SECONDS", 0.5)
+    async with following() as (_, nodes):
+        api.slices = {"vllm-1": endpoint_slice(A)}
+        await until(lambda: list(nodes) == ["a"])
+
+
+@pytest.mark.parametrize("status", [401, 403, 429, 503])
+async def test_an_outage_keeps_the_fleet_and_is_logged_once(api, status, caplog):
+    api.put(endpoint_slice(A))
+    async with following() as (discovery, nodes):
+        node, api.status = nodes["a"], status
+        api.send(None)
+        await until(lambda: len(api.asked) > 5)
+        assert discovery.fault and nodes == {"a": node}
+        api.status, api.slices["vllm-1"] = 200, endpoint_slice(A, B)
+        await until(lambda: not discovery.fault)
+        assert nodes["a"] is node and "b" in nodes
+    assert caplog.text.count("cannot watch Kubernetes") == 1
+
+
+async def test_an_outage_at_the_start_is_waited_out(api):
+    api.status = 503
+    discovery = Discovery("vllm", Roster(SharedState("replica")), None)
+    async with in_background(discovery.run()):
+        await until(lambda: len(api.asked) > 1)
+        assert not discovery.ready.is_set()
+        api.status = 200
+        await asyncio.wait_for(discovery.ready.wait(), 30)
+
+
+@pytest.mark.parametrize(("status", "words"), [(401, "credentials"), (403, "`list` and `watch`")])
+async def test_wrong_rights_stop_the_start(api, status, words):
+    api.status = status
+    assert words in await start_fails()
+
+
+async def test_a_wrong_port_name_stops_the_start(api):
+    api.put(endpoint_slice(A, ports={"http": 8000}))
+    assert "no port named api; it has: http" in await start_fails("vllm:api")
+
+
+@pytest.mark.parametrize("text", [None, "", "token: [hunter2", "hunter2", "clusters: [hunter2]"])
+async def test_a_bad_kubeconfig_is_named_and_not_quoted(tmp_path, monkeypatch, text):
+    path = tmp_path / "kubeconfig"
+    if text is not None:
+        path.write_text(text)
+    monkeypatch.setenv("KUBECONFIG", str(path))
+    said = await start_fails()
+    assert "kubeconfig" in said.lower() and "hunter2" not in said
