@@ -1,0 +1,98 @@
+"""The life of a release: install, upgrade, roll back, uninstall. The tests run in that order."""
+
+import json
+
+import pytest
+
+from tests.real_kubernetes.control_plane import PATIENCE_SECONDS
+from tests.real_kubernetes.load import moves, talking
+from tests.real_kubernetes.release import WAIT, agent, finish
+from tests.support.processes import until
+
+TRIAL = {"simulated": {"enabled": True, "replicas": 2, "drainSeconds": 1}}
+
+
+@pytest.fixture(scope="module")
+async def release(namespace):
+    async with namespace("life") as release:
+        yield release
+
+
+async def etcdctl(release, *arguments):
+    """From a router's pod."""
+    endpoint = "--endpoints=https://kvhome-etcd-0.kvhome-etcd.life.svc:2379"
+    router, trust = release.pods("router")[0], "--cacert=/run/kvhome/etcd/ca.crt"
+    return await router.execute("router", "etcdctl", endpoint, trust, *arguments)
+
+
+async def test_a_first_install_passes_its_own_load_test(release):
+    flags = [
+        "--sessions=4",
+        "--turns=4",
+        "--speed=100",
+        "--max-error-rate=0",
+        "--min-home-share=0.5",
+    ]
+    await release.deploy(TRIAL | {"loadtest": {"enabled": True, "args": flags}})
+    [job] = release.pods("loadtest")
+    await until(lambda: job.exits, PATIENCE_SECONDS)
+    assert job.exits == [("loadtest", 0)], job.log("loadtest")
+    await release.routers_read("kvhome_etcd_up", 1)
+
+
+async def test_the_command_in_the_notes_lists_the_fleet(release):
+    await release.routing_to(release.pods("simulated"))
+    status, output = await release.pods("router")[0].execute("router", "kvhome", "nodes", "--json")
+    assert status == 0 and all(pod.name in output for pod in release.pods("simulated")), output
+
+
+async def test_etcd_answers_only_to_the_routers_certificate(release):
+    read = "get", "--prefix", "--keys-only", "/kvhome/"
+    pair = "--cert=/run/kvhome/etcd/tls.crt", "--key=/run/kvhome/etcd/tls.key"
+    status, output = await etcdctl(release, *pair, *read)
+    assert status == 0 and "/kvhome/v1/" in output, output
+    status, output = await etcdctl(release, *read)
+    assert status != 0 and "/kvhome/v1/" not in output
+
+
+async def test_an_etcd_member_rejoins_from_a_new_address(release):
+    await release.kubectl("delete", "pod", "kvhome-etcd-0")
+    await release.kubectl("rollout", "status", "statefulset/kvhome-etcd", WAIT)
+    await test_etcd_answers_only_to_the_routers_certificate(release)
+    await release.routers_read("kvhome_etcd_up", 1)
+
+
+async def test_an_upgrade_and_a_rollback_replace_every_router_and_nobody_notices(release):
+    secrets, members = await release.secrets(), release.pods("etcd")
+    generations = [release.pods("router")]
+    async with talking(release) as sessions:
+        # About forty seconds of tokens: it outlasts its router's preStop hook.
+        async with release.stream(agent(), max_tokens=30_000, ignore_eos=True) as long_reply:
+            await release.deploy(TRIAL | {"settings": {"session-header": ["x-chat"]}})
+            await finish(long_reply)
+        generations.append(release.pods("router"))
+        assert await release.secrets() == secrets
+        await release.helm("rollback", "kvhome", "1", "--wait", WAIT, "--no-hooks")
+        await release.rolled_out("kvhome")
+    generations.append(release.pods("router"))
+
+    assert len({pod.uid for routers in generations for pod in routers}) == 6
+    assert [pod.exits for pod in generations[0] + generations[1]] == [[("router", 0)]] * 4
+    assert await release.secrets() == secrets and release.pods("etcd") == members
+    assert not moves(sessions)
+
+
+async def test_the_api_server_accepts_the_autoscaler(release):
+    await release.deploy(TRIAL | {"autoscaling": {"enabled": True}})
+    scaler = json.loads(await release.kubectl("get", "hpa/kvhome", "--output=json"))
+    assert scaler["spec"]["minReplicas"] == 2
+    deployment = json.loads(await release.kubectl("get", "deploy/kvhome", "--output=json"))
+    assert deployment["spec"]["replicas"] == 2
+
+
+async def test_uninstalling_leaves_nothing_that_would_refuse_the_next_install(release):
+    assert "data-kvhome-etcd-0" in await release.kubectl("get", "pvc", "--output=name")
+    await release.helm("uninstall", "kvhome")
+    await until(lambda: not release.pods(), PATIENCE_SECONDS)
+    await release.kubectl("wait", "pvc", "--all", "--for=delete", WAIT)
+    assert not await release.secrets()
