@@ -19,6 +19,13 @@ class Clock:
     def after(self, seconds: float, action: Callable[[], object]) -> None:
         self.at(self.now + seconds, action)
 
+    def every(self, seconds: float, action: Callable[[], object]) -> None:
+        def repeat() -> None:
+            action()
+            self.after(seconds, repeat)
+
+        self.after(seconds, repeat)
+
     def run(self, done: Callable[[], bool]) -> None:
         due = self._due
         while due and not done():

@@ -44,6 +44,12 @@ class Machine:
         self._sleep()
         return job
 
+    def prefetch(self, prompt: Prompt, done: Callable[[float], None]) -> None:
+        """`done` is given the share of the prompt that the pool had."""
+        load = self.model.prefetch(prompt, self._clock.now)
+        self._sleep()
+        self._clock.at(load.done_at, lambda: done(load.blocks / max(1, len(prompt.blocks))))
+
     def crash(self) -> None:
         self.up = False
         self._wake()

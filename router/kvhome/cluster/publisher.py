@@ -10,7 +10,7 @@ from kvhome.cluster import records
 from kvhome.cluster.etcd import Etcd, Put
 from kvhome.placement.prefix_map import KEEP_SECONDS
 from kvhome.placement.state import RESPONSE_SECONDS, Record
-from kvhome.v1.state_pb2 import NodeState, Replica, StoredResponse, Worker
+from kvhome.v1.state_pb2 import NodeState, Policy, Replica, StoredResponse, Worker
 
 # etcd allows 128 operations in a transaction, nested ones included.
 BATCH_RECORDS = 100
@@ -49,7 +49,8 @@ class Publisher:
 
     def add(self, record: Record) -> None:
         key = records.key_of(record)
-        queue = self._urgent if isinstance(record, NodeState | Replica | Worker) else self._waiting
+        urgent = isinstance(record, NodeState | Policy | Replica | Worker)
+        queue = self._urgent if urgent else self._waiting
         if key in queue:
             queue[key] = max(queue[key], record, key=lambda each: each.version)
         elif queue is self._urgent or len(queue) < MAX_WAITING_RECORDS:
@@ -84,7 +85,7 @@ class Publisher:
                         del queue[key]
 
     async def _lease_for(self, record: Record, etcd: Etcd, replica_lease: int) -> int:
-        if isinstance(record, NodeState):
+        if isinstance(record, NodeState | Policy):
             return 0
         if isinstance(record, Replica | Worker):
             return replica_lease

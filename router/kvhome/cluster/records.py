@@ -1,10 +1,22 @@
 """Records as etcd's keys and values. protos/kvhome/v1/state.proto describes the format."""
 
+from urllib.parse import quote, unquote
+
 from google.protobuf.message import DecodeError
 
 from kvhome.placement.branches import is_whole
 from kvhome.placement.state import Record
-from kvhome.v1.state_pb2 import Branch, Eviction, NodeState, Prefix, Replica, StoredResponse, Worker
+from kvhome.v1.state_pb2 import (
+    Branch,
+    Eviction,
+    Learned,
+    NodeState,
+    Policy,
+    Prefix,
+    Replica,
+    StoredResponse,
+    Worker,
+)
 
 VERSION_BYTES = 8
 # Holds a hash made with the cluster's secret, so that a replica with another one can tell.
@@ -22,6 +34,10 @@ def key_of(record: Record) -> str:
             return f"responses/{record.hash:016x}"
         case Eviction():
             return f"evictions/{record.session:016x}/{record.branch:016x}/{record.node}"
+        case Learned():
+            return f"rates/{quote(record.model, safe='')}/{record.node}"
+        case Policy():
+            return "policy"
         case Worker():
             return f"workers/{record.name}"
         case NodeState():
@@ -44,6 +60,10 @@ def named_by(key: str) -> Record:
         case "evictions":
             branch, _, node = second.partition("/")
             return Eviction(session=int(first, 16), branch=int(branch, 16), node=node)
+        case "rates":
+            return Learned(model=unquote(first), node=second)
+        case "policy":
+            return Policy()
         case "workers":
             return Worker(name=name)
         case "nodes":

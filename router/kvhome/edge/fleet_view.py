@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from kvhome.placement.node import Node
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import PolicyName, SharedState
 
 
 class DrainView(msgspec.Struct):
@@ -40,6 +40,7 @@ class FleetView(msgspec.Struct):
     # Why this replica cannot reach etcd, if it cannot. It then knows nothing of the others.
     etcd_fault: str | None
     nodes: list[NodeView]
+    policy: PolicyName = "priced"
 
 
 def view_node(node: Node, state: SharedState, in_touch: bool, now: float) -> NodeView:

@@ -1,7 +1,6 @@
 """The choice of a node for a turn. Deciding changes nothing; reserving does."""
 
 import random
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -9,15 +8,22 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from kvhome.errors import Refusal
-from kvhome.placement.holdings import held_sizes, inherited_size
+from kvhome.placement.candidates import eligible, shortlist, unknown_model
+from kvhome.placement.crowding import spread
+from kvhome.placement.holdings import Holdings
 from kvhome.placement.lineage import Lineage, identify
 from kvhome.placement.node import Node
-from kvhome.placement.pricing import Demand, Price, price, spread
+from kvhome.placement.pricing import Demand, Price, Pricer, patience_seconds
 from kvhome.placement.rates import Rates
 from kvhome.placement.state import SharedState
 from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.v1.state_pb2 import Branch, StoredResponse
+
+# A session that lost its node waits for room no longer than this many times its own prefill.
+MAX_HOLD = 20
+HOLD_BACKLOG = 0.1
+MAX_POLL = 0.5
 
 
 class Reason(StrEnum):
@@ -28,7 +34,7 @@ class Reason(StrEnum):
     MOVED_DRAIN = "moved-drain"
     MOVED_DOWN = "moved-down"  # home is unhealthy, gone, or without this model
     PINNED = "pinned"  # it names a response that this node keeps
-    HASHED = "hashed"  # unknown, and other replicas cannot be told
+    HASHED = "hashed"  # by policy; or unknown, and other replicas cannot be told
     LOAD = "load"  # a route without affinity
 
     @property
@@ -52,6 +58,12 @@ class Decision(NamedTuple):
         return self.chosen.node
 
     @property
+    def turn(self) -> int:
+        """Its number in its session, from 1."""
+        session, _, previous, _ = self.lineage
+        return previous.turn + 1 if previous and previous.session == session else 1
+
+    @property
     def session(self) -> str:
         return f"{self.lineage.session:016x}"
 
@@ -60,79 +72,102 @@ class Placer:
     def __init__(self, state: SharedState, has_pool: bool) -> None:
         self.state = state
         self.has_pool = has_pool
-        self.rates: defaultdict[str, Rates] = defaultdict(Rates)
 
     def decide(
         self, prompt: Fingerprint, client: ClientId, now: float, tried: Collection[Node] = ()
     ) -> Decision:
         if prompt.previous_response:
             return self._pinned(prompt, client, now, tried)
-        state = self.state
+        state, model = self.state, prompt.model
         lineage = identify(prompt, client, state.prefixes, now)
         previous = lineage.previous
         home = previous.copies[0].node if previous else None
-        nodes = self.eligible(prompt.model, tried, home)
-        rates = self.rates.get(prompt.model) or Rates()
+        holdings = Holdings(prompt, previous, state, now)
+        lot = client.hash or prompt.opening
 
-        inherited = inherited_size(prompt, previous)
-        held = held_sizes(prompt, previous, inherited, state, now)
-        density = _tokens_per_byte(prompt, previous, rates)
-        pooled = max([inherited, *held.values()]) if self.has_pool else None
-        demand = Demand(prompt.size * density, density, held, pooled, home)
+        if hashed := state.policy == "hash" or (home is None and state.cut_off):
+            nodes: Sequence[Node] = [self._hashed(prompt, client, home, tried)]
+        else:
+            holders, sample = holdings.best_holders(), lineage.branch ^ prompt.hashes[-1]
+            nodes = shortlist(state, model, tried, self._kept(home), holders, sample)
 
-        prices = [price(demand, node, rates, now) for node in nodes]
-        if not any(node.name == home for node in nodes):
-            prices = spread(prices, demand, rates, state.prefixes)
+        fleet = state.rates.of(model)
+        density = _tokens_per_byte(prompt, previous, fleet)
+        pooled_size = holdings.computed_size if self.has_pool else None
+        demand = Demand(prompt.size * density, density, pooled_size, home)
+        pricer = Pricer(demand, fleet, now)
+        prices = [
+            pricer.price(node, state.rates.of(model, node.name), holdings.size_on(node))
+            for node in nodes
+        ]
+        if state.nodes.get(home or "") not in nodes:
+            prices = spread(prices, demand, fleet, state.prefixes, now)
         # Equal costs go home, then to the node that holds more. After that, replicas that see the
         # same empty fleet must not all pick the same node.
-        lot = client.hash or prompt.opening
-        if home is None and state.cut_off:
-            prices.sort(key=lambda each: _rendezvous(lot, each.node))
-        else:
-            prices.sort(
-                key=lambda each: (
-                    each.cost_seconds,
-                    each.node.name != home,
-                    -each.local_tokens,
-                    home or _rendezvous(lot, each.node),
-                )
+        prices.sort(
+            key=lambda each: (
+                each.cost_seconds,
+                each.node.name != home,
+                -each.local_tokens,
+                home or _rendezvous(lot, each.node),
             )
-        reason = self._reason(prices[0], home, nodes)
-        runner_up = prices[1] if len(prices) > 1 else None
-        return Decision(
-            prompt, client, lineage, reason, prices[0], runner_up, demand.tokens, inherited
         )
+        chosen, runner_up = prices[0], prices[1] if len(prices) > 1 else None
+        reason = Reason.HASHED if hashed else self._reason(chosen, home, nodes)
+        inherited = holdings.inherited_size
+        return Decision(
+            prompt, client, lineage, reason, chosen, runner_up, demand.tokens, inherited
+        )
+
+    def hold_seconds(self, decision: Decision, held_seconds: float) -> float:
+        """How long to wait before deciding again, or 0 to go now.
+
+        The sessions of a dead node come back cold, all at once. Queued on the engines, they would
+        stand ahead of every warm turn; held here, they go in one at a time and start no later.
+        """
+        chosen = decision.chosen
+        if decision.reason is not Reason.MOVED_DOWN or (
+            chosen.pool_tokens > decision.prompt_tokens / 2
+            and chosen.cached_tokens > decision.prompt_tokens / 2
+        ):
+            return 0.0
+        rates = self.state.rates.of(decision.prompt.model, chosen.node.name)
+        if (
+            chosen.prefill_seconds < patience_seconds(rates)
+            or chosen.backlog_seconds < HOLD_BACKLOG * chosen.prefill_seconds
+        ):
+            return 0.0
+        left_seconds = MAX_HOLD * chosen.prefill_seconds - held_seconds
+        return max(
+            0.0, min(left_seconds, chosen.backlog_seconds, MAX_POLL * chosen.prefill_seconds)
+        )
+
+    def wait_seconds(self, model: str | None, now: float) -> float:
+        """The least queueing that a small turn can expect on any eligible node."""
+
+        def wait_on(node: Node) -> float:
+            rates = self.state.rates.of(model or "", node.name)
+            backlog = node.ledger.backlog_seconds(now, patience_seconds(rates))
+            return backlog and rates.delay_seconds(backlog, node.ledger.prefills, 0.0)
+
+        return min(map(wait_on, self.eligible(model)))
 
     def eligible(
         self, model: str | None, tried: Collection[Node] = (), home: str | None = None
     ) -> Sequence[Node]:
-        """Never empty. A draining node serves its own sessions until they have been carried."""
-        nodes = self.state.nodes.values()
-        serving = [node for node in nodes if node.serves(model)]
-        if not serving and nodes:
-            raise self.unknown_model()
-        open_nodes = [
-            node
-            for node in serving
-            if node not in tried
-            and (not node.draining or (node.name == home and self.has_pool and not node.closed))
-        ]
-        if not open_nodes:
-            raise Refusal(503, "No node can take the request: each is down or draining.")
-        # If all look unhealthy, the health checks are as likely at fault as the engines.
-        return [node for node in open_nodes if node.fault is None] or open_nodes
+        """Never empty."""
+        return eligible(self.state, model, tried, self._kept(home))
 
     def idlest(self, model: str | None, tried: Collection[Node] = ()) -> Node:
         nodes = self.eligible(model, tried)
-        return min(nodes, key=lambda node: (node.ledger.in_flight, random.random()))
+        return min(nodes, key=lambda node: (node.ledger.requests, random.random()))
 
     def models(self) -> dict[str, Mapping[str, Any]]:
         listings = (node.models or {} for node in self.state.nodes.values())
         return {name: entry for listing in listings for name, entry in listing.items()}
 
     def unknown_model(self) -> Refusal:
-        known = ", ".join(sorted(self.models()))
-        return Refusal(404, f"The model does not exist. Known models: {known}.")
+        return unknown_model(self.state)
 
     def keeper(self, response: int, tried: Collection[Node] = ()) -> tuple[Node, StoredResponse]:
         """The one node that keeps a stored response, draining or not."""
@@ -148,24 +183,36 @@ class Placer:
     ) -> Decision:
         node, stored = self.keeper(prompt.previous_response, tried)
         previous = self.state.prefixes.branches.get((stored.session, stored.branch))
-        rates = self.rates.get(prompt.model) or Rates()
+        rates = self.state.rates.of(prompt.model, node.name)
         density = rates.tokens_per_byte.value
-        demand = Demand(prompt.size * density, density, {}, None, node.name)
+        demand = Demand(prompt.size * density, density, None, node.name)
         lineage = Lineage(stored.session, stored.branch, previous)
-        chosen = price(demand, node, rates, now)
+        chosen = Pricer(demand, rates, now).price(node, rates, 0)
         return Decision(prompt, client, lineage, Reason.PINNED, chosen, None, demand.tokens, 0)
 
-    def _reason(self, chosen: Price, home: str | None, eligible: Sequence[Node]) -> Reason:
+    def _hashed(
+        self, prompt: Fingerprint, client: ClientId, home: str | None, tried: Collection[Node]
+    ) -> Node:
+        nodes = self.eligible(prompt.model, tried)
+        if client.hash and not client.may_be_shared:
+            return min(nodes, key=lambda node: _rendezvous(client.hash, node))
+        # A plain prompt has no opening that stays the same as it grows.
+        kept = None if prompt.replies else home
+        return min(nodes, key=lambda node: (node.name != kept, _rendezvous(prompt.opening, node)))
+
+    def _kept(self, home: str | None) -> str | None:
+        """A draining node serves its own sessions until they have been carried."""
+        return home if self.has_pool else None
+
+    def _reason(self, chosen: Price, home: str | None, priced: Sequence[Node]) -> Reason:
         if home is None:
-            if self.state.cut_off:
-                return Reason.HASHED
             return Reason.PREFIX if chosen.local_tokens else Reason.NEW
         node = self.state.nodes.get(home)
         if node is chosen.node:
             return Reason.HOME
         if node is not None and node.draining:
             return Reason.MOVED_DRAIN
-        return Reason.MOVED_BUSY if node in eligible else Reason.MOVED_DOWN
+        return Reason.MOVED_BUSY if node in priced else Reason.MOVED_DOWN
 
 
 def _tokens_per_byte(prompt: Fingerprint, previous: Branch | None, rates: Rates) -> float:

@@ -1,5 +1,6 @@
-"""What a node is working on for this replica."""
+"""What a node is working on: for this replica, for the others, and for whoever bypasses them."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,6 +8,12 @@ from dataclasses import dataclass
 # A prefill that is well past its estimate was colder than we thought. Such overruns have a long
 # tail, so expect it to go on for this share of its lateness again.
 OVERRUN_SHARE = 0.5
+# An engine's own counts are believed for a few of the intervals at which they are read.
+OBSERVED_SECONDS = 20
+# A request that nobody announced is taken for one of the usual size, which follows this fast.
+USUAL_FORGETTING = 0.02
+# Agents that have been active within about this long will probably be back as soon.
+RECENT_SECONDS = 40
 
 
 @dataclass(slots=True, eq=False)
@@ -14,6 +21,7 @@ class Work:
     prefill_seconds: float
     # Only a stream shows when its prefill ends. Otherwise it is taken to end as estimated.
     streamed: bool
+    load_seconds: float = 0.0
 
 
 class Ledger:
@@ -21,46 +29,104 @@ class Ledger:
 
     def __init__(self) -> None:
         self._open: set[Work] = set()
-        # In order of arrival. The engine has been working on these since `_since`.
-        self._prefilling: dict[Work, None] = {}
+        # The other replicas' requests, by their own counts.
+        self.elsewhere = 0
+        # In order of arrival, each with the time at which its load from the pool should end.
+        # The engine has been working on these since `_since`.
+        self._prefilling: dict[Work, float] = {}
         self._queued_seconds = 0.0
         self._since = 0.0
+        self._link_free_at = 0.0
+        self._usual_seconds = 0.0
+        self._arrivals_per_second = self._arrived_at = 0.0
+        # Requests in the engine that no replica knows of, and of those the ones that wait.
+        self._unseen = self._unseen_waiting = 0
+        self._last_unseen = 0, 0
+        self._observed_at = -math.inf
 
     @property
     def in_flight(self) -> int:
+        """This replica's."""
         return len(self._open)
 
-    def backlog_seconds(self, now: float, patience_seconds: float) -> float:
+    @property
+    def requests(self) -> int:
+        """Everybody's."""
+        return len(self._open) + self.elsewhere + self._unseen
+
+    @property
+    def prefills(self) -> int:
+        return len(self._prefilling) + self._unseen_waiting
+
+    def backlog_seconds(self, now: float, patience_seconds: float = math.inf) -> float:
         """Prefill still to do. Lateness within `patience_seconds` is put down to noise."""
+        if self._unseen and now - self._observed_at > OBSERVED_SECONDS:
+            self._unseen = self._unseen_waiting = 0
+        unseen = self._unseen_waiting * self._usual_seconds
         while self._prefilling:
-            first = next(iter(self._prefilling))
-            ends = self._since + first.prefill_seconds
+            first, loaded_at = next(iter(self._prefilling.items()))
+            ends = max(self._since, loaded_at) + first.prefill_seconds
             if ends > now:
-                return self._queued_seconds - (now - self._since)
+                return unseen + max(0.0, self._queued_seconds - max(0.0, now - self._since))
             if first.streamed:
                 late = max(0.0, now - ends - patience_seconds)
-                return self._queued_seconds - first.prefill_seconds + OVERRUN_SHARE * late
+                behind = max(0.0, self._queued_seconds - first.prefill_seconds)
+                return unseen + behind + OVERRUN_SHARE * late
             self.prefilled(first, ends)
-        return 0.0
+        return unseen
+
+    def link_seconds(self, now: float) -> float:
+        """Until the loads from the pool that are under way have ended."""
+        return self._link_free_at - now if self._link_free_at > now else 0.0
+
+    def arrivals_per_second(self, now: float) -> float:
+        """Of this replica's turns, lately."""
+        return self._arrivals_per_second * math.exp(-abs(now - self._arrived_at) / RECENT_SECONDS)
+
+    def is_queued(self, work: Work) -> bool:
+        return work in self._prefilling
 
     def open(self, work: Work, now: float) -> None:
-        if not self.backlog_seconds(now, 0.0) and not self._prefilling:
-            self._since, self._queued_seconds = now, 0.0
         self._open.add(work)
-        self._prefilling[work] = None
+        self._arrivals_per_second = self.arrivals_per_second(now) + 1 / RECENT_SECONDS
+        self._arrived_at = now
+        self._usual_seconds += (work.prefill_seconds - self._usual_seconds) * USUAL_FORGETTING
+        self.queue(work, now)
+
+    def queue(self, work: Work, now: float) -> None:
+        """Another replica's work is only queued, and `prefilled` is its end."""
+        self.backlog_seconds(now)  # takes out what has ended unseen
+        if not self._prefilling:
+            self._since, self._queued_seconds = now, 0.0
+        if work.load_seconds:
+            self._link_free_at = max(now, self._link_free_at) + work.load_seconds
+        self._prefilling[work] = self._link_free_at if work.load_seconds else 0.0
         self._queued_seconds += work.prefill_seconds
 
     def prefilled(self, work: Work, now: float) -> None:
         if work not in self._prefilling:
             return
-        was_first = work is next(iter(self._prefilling))
+        was_running = work is next(iter(self._prefilling)) and not work.load_seconds
         del self._prefilling[work]
         self._queued_seconds -= work.prefill_seconds
-        self._since = now if was_first else min(now, self._since + work.prefill_seconds)
+        self._since = now if was_running else min(now, self._since + work.prefill_seconds)
+        if work.load_seconds:
+            self._link_free_at = max(self._prefilling.values(), default=0.0)
 
     def close(self, work: Work, now: float) -> None:
         self.prefilled(work, now)
         self._open.discard(work)
+
+    def observe(self, running: float, waiting: float, now: float) -> None:
+        """Takes the engine's own counts, which show traffic that bypasses the routers.
+
+        Requests come and go while the counts travel, so a surplus must be seen twice in a row.
+        """
+        unseen = max(0, int(running + waiting) - len(self._open) - self.elsewhere)
+        unseen_waiting = min(unseen, max(0, int(waiting) - len(self._prefilling)))
+        self._unseen = min(unseen, self._last_unseen[0])
+        self._unseen_waiting = min(unseen_waiting, self._last_unseen[1])
+        self._last_unseen, self._observed_at = (unseen, unseen_waiting), now
 
     @contextmanager
     def errand(self) -> Iterator[None]:

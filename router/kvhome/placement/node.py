@@ -40,5 +40,9 @@ class Node:
     def closed(self) -> bool:
         return self.draining and self.closed_for == self.state.drain
 
+    @property
+    def reports_evictions(self) -> bool:
+        return self.worker is not None and not self.worker.events_fault
+
     def serves(self, model: str | None) -> bool:
         return model is None or self.models is None or model in self.models

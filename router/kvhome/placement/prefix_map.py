@@ -1,10 +1,11 @@
 """The prefix-hash -> node map: branches by their tips, and anchors that sessions may share."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from kvhome.placement.branches import extends
+from kvhome.placement.survival import Survival
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.v1.state_pb2 import Branch, Prefix
 
@@ -13,7 +14,9 @@ KEEP_SECONDS = 2 * 3600
 # A branch this recently used will probably be back, and counts towards its home's working set.
 LIVE_SECONDS = 600
 MAX_BRANCHES = 200_000
-MAX_ANCHORS = 1_000_000
+MAX_ANCHORS = 500_000
+# For a branch whose engine has not counted its tokens yet.
+BYTES_PER_TOKEN = 4
 
 BranchKey = tuple[int, int]
 
@@ -32,6 +35,7 @@ class PrefixMap:
         # By home: the bytes and the count of the branches in `_live`.
         self.working_set: Counter[str] = Counter()
         self.residents: Counter[str] = Counter()
+        self.survival: defaultdict[str, Survival] = defaultdict(Survival)
         self._live: OrderedDict[BranchKey, Branch] = OrderedDict()
 
         self._sessions: dict[int, dict[int, Branch]] = {}
@@ -75,6 +79,7 @@ class PrefixMap:
         self.branches[key] = branch
         if not branch.copies:
             return
+        self._count_copies(branch, 1)
         self._sessions.setdefault(branch.session, {})[branch.branch] = branch
         for indexed in _indexed(branch):
             self._by_hash[indexed] = branch
@@ -92,6 +97,7 @@ class PrefixMap:
         if branch is None or not branch.copies:
             return
         self._retire(key)
+        self._count_copies(branch, -1)
         del self._sessions[branch.session][branch.branch]
         if not self._sessions[branch.session]:
             del self._sessions[branch.session]
@@ -143,8 +149,18 @@ class PrefixMap:
 
     def _retire(self, key: BranchKey) -> None:
         if (branch := self._live.pop(key, None)) is not None:
-            self.working_set[branch.copies[0].node] -= branch.sizes[-1]
-            self.residents[branch.copies[0].node] -= 1
+            home = branch.copies[0].node
+            self.working_set[home] -= branch.sizes[-1]
+            self.residents[home] -= 1
+            if not self.residents[home]:
+                del self.residents[home], self.working_set[home]
+
+    def _count_copies(self, branch: Branch, sign: int) -> None:
+        size, used_at = branch.sizes[-1] or 1, branch.used_at
+        tokens = branch.prompt_tokens or size // BYTES_PER_TOKEN
+        for copy in branch.copies:
+            held_tokens = copy.size * tokens // size
+            self.survival[copy.node].count(sign * held_tokens, used_at - copy.idle_seconds)
 
 
 def _indexed(branch: Branch) -> tuple[int, ...]:

@@ -1,26 +1,23 @@
 """What a turn would cost on each node, in seconds."""
 
-from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvhome.placement.node import Node
-from kvhome.placement.prefix_map import PrefixMap
 from kvhome.placement.rates import Rates, prefill_work
 
-# Computing burns the fleet's time as well as this turn's. With a pool there is less excuse.
-COMPUTE_MULTIPLE = 3
+# Computing burns the fleet's time as well as this turn's. With a pool, what must be computed
+# again is a risk and not a certainty, and a harsher price would keep the pool from being used.
+COMPUTE_MULTIPLE = 12
 COMPUTE_MULTIPLE_WITH_POOL = 6
+# With no pool, sessions that come back during a prefill can only wait. Their waits count for this.
+STUCK_SHARE = 0.4
 # Small charges are stated as the time to compute so many tokens, which suits any hardware.
 # A move leaves a second copy behind, so noise in the estimates must not cause one.
 MOVE_TOKENS = 1000
 # Each running request slows the steps of the others a little.
 STREAM_TOKENS = 20
-# A first token is late once it has taken this many times the usual.
-PATIENCE = 3
-# A working set 25% above the mean outweighs holding the whole of a new session's prompt.
-CROWDING = 4
-# Padding for that mean on an empty fleet, in sessions: two share a node before the next spills.
-EMPTY_FLEET_SESSIONS = 4
+# A first token is late once it has taken this many times that of an empty turn on a busy node.
+PATIENCE = 10
 
 
 class Price(NamedTuple):
@@ -33,6 +30,8 @@ class Price(NamedTuple):
     pool_tokens: float
     cached_tokens: float
     prefill_seconds: float
+    load_seconds: float = 0.0
+    first_token_seconds: float = 0.0
 
 
 class Demand(NamedTuple):
@@ -40,60 +39,54 @@ class Demand(NamedTuple):
 
     tokens: float
     tokens_per_byte: float
-    # Bytes by node, and in the pool, or None if there is no pool.
-    held: Mapping[str, int]
-    pooled: int | None
+    # In the pool, or None if there is no pool.
+    pooled_size: int | None
     home: str | None
 
-
-def price(demand: Demand, node: Node, rates: Rates, now: float) -> Price:
-    token_seconds = rates.prefill_seconds_per_token.value
-    local = demand.held.get(node.name, 0) * demand.tokens_per_byte
-    pool = max(0.0, (demand.pooled or 0) * demand.tokens_per_byte - local)
-    cached = local + pool * min(1.0, rates.pool_hit_share.value)
-
-    backlog = node.ledger.backlog_seconds(now, PATIENCE * rates.first_token_seconds.value)
-    load = (cached - local) * token_seconds * rates.pool_cost_share.value
-    prefill = prefill_work(cached, demand.tokens) * token_seconds
-    multiple = COMPUTE_MULTIPLE if demand.pooled is None else COMPUTE_MULTIPLE_WITH_POOL
-    charges = node.ledger.in_flight * STREAM_TOKENS
-    if demand.home not in (None, node.name):
-        charges += MOVE_TOKENS
-
-    wait = max(backlog * rates.blocking.value, load)
-    cost = wait + multiple * prefill + charges * token_seconds
-    return Price(node, cost, backlog, local, pool, cached, prefill)
+    @property
+    def multiple(self) -> float:
+        return COMPUTE_MULTIPLE if self.pooled_size is None else COMPUTE_MULTIPLE_WITH_POOL
 
 
-def spread(prices: Sequence[Price], demand: Demand, rates: Rates, known: PrefixMap) -> list[Price]:
-    """Charges a session with no home for each node's working set.
+class Pricer:
+    """Prices one turn. What is the same on every node is worked out once."""
 
-    A prefix that many share is paid for once a node, so it is no reason to pile them on one.
-    """
-    sets = [known.working_set[each.node.name] * demand.tokens_per_byte for each in prices]
-    # It will probably grow to be like the others.
-    tokens = max(1.0, demand.tokens, sum(sets) / max(1, known.live_branches))
-    seconds = COMPUTE_MULTIPLE * prefill_work(0, tokens) * rates.prefill_seconds_per_token.value
-    charge = CROWDING * seconds / (sum(sets) / len(sets) + EMPTY_FLEET_SESSIONS * tokens)
-    least = min(sets)
-    return [
-        each._replace(cost_seconds=each.cost_seconds + charge * (working_set - least))
-        for each, working_set in zip(prices, sets, strict=True)
-    ]
+    def __init__(self, demand: Demand, fleet: Rates, now: float) -> None:
+        self._demand, self._fleet, self._now = demand, fleet, now
+        self._pooled_tokens = (demand.pooled_size or 0) * demand.tokens_per_byte
+        self._multiple = demand.multiple
+        self._token_seconds = fleet.prefill_seconds_per_token.value
+        self._slowdown = fleet.slowdown_per_token.value
+        self._pool_hit_share = fleet.pool_hit_share.value
+        self._overhead_seconds = fleet.overhead_seconds.value
+        self._patience_seconds = patience_seconds(fleet)
+
+    def price(self, node: Node, rates: Rates, held_size: int) -> Price:
+        tokens, tokens_per_byte, _, home = self._demand
+        ledger, now = node.ledger, self._now
+        cached = local = held_size * tokens_per_byte
+        pool = load = wait = 0.0
+        if self._pooled_tokens > local:
+            pool = self._pooled_tokens - local
+            cached += pool * min(self._pool_hit_share, rates.pool_hit_share.value)
+            load = rates.load_seconds(cached - local)
+            wait = load + ledger.link_seconds(now)
+        prefill = rates.prefill_seconds(cached, tokens)
+        if backlog := ledger.backlog_seconds(now, self._patience_seconds):
+            wait = max(wait, rates.delay_seconds(backlog, ledger.prefills, prefill))
+
+        # At the fleet's rate, or noise between the nodes' rates would be multiplied too.
+        charged_tokens = (self._multiple - 1) * prefill_work(cached, tokens, self._slowdown)
+        charged_tokens += ledger.requests * STREAM_TOKENS
+        if home is not None and home != node.name:
+            charged_tokens += MOVE_TOKENS
+        cost = wait + prefill + charged_tokens * self._token_seconds
+        if self._demand.pooled_size is None:
+            stuck = ledger.arrivals_per_second(now) * prefill * rates.blocking.value
+            cost += STUCK_SHARE * stuck * prefill / 2
+        first_token = self._overhead_seconds + wait + prefill
+        return Price(node, cost, backlog, local, pool, cached, prefill, load, first_token)
 
 
-def learn(rates: Rates, price: Price, tokens: float, cached: float, seconds: float) -> None:
-    """Gives a first-token time to the one rate that it says most about."""
-    rates.first_token_seconds.add(seconds, 1)
-    token_seconds = rates.prefill_seconds_per_token.value
-    work = prefill_work(cached, tokens)
-    loaded = min(price.pool_tokens, cached - price.local_tokens)
-    beyond_prefill = max(0.0, seconds - work * token_seconds)
-    if price.backlog_seconds > work * token_seconds:
-        rates.blocking.add(min(beyond_prefill, price.backlog_seconds), price.backlog_seconds)
-    elif price.backlog_seconds:
-        return
-    elif loaded > work:
-        rates.pool_cost_share.add(beyond_prefill, loaded * token_seconds)
-    else:
-        rates.prefill_seconds_per_token.add(seconds, work)
+def patience_seconds(rates: Rates) -> float:
+    return PATIENCE * (rates.overhead_seconds.value + rates.busy_seconds.value)

@@ -1,45 +1,174 @@
-"""Rates learned from first-token times and reported tokens."""
+"""What a node's work costs, learned from the times and the token counts of its replies."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-# Attention makes a token at this depth cost twice what the first one does.
+# Attention makes a token at this depth cost twice what the first one does, until learned better.
 DOUBLING_DEPTH_TOKENS = 200_000
-# The weight that is left to all earlier samples each time one is added.
-MEMORY = 0.98
+# Each sample takes this share of the weight from all before it.
+FORGETTING = 0.02
+# A pool that has failed must be noticed within a few turns, since each pays for a whole prefill.
+POOL_FORGETTING = 0.1
+# A node's own rate is used once it rests on this many samples. Until then the fleet's is.
+TRUSTED_SAMPLES = 8
+# A reply that takes longer than this many times the estimate has met something unknown.
+MAX_SURPRISE = 3
+# A pool that is never tried is never learned: it starts with everything, at a tenth of the cost
+# of computing it, and each turn takes a poor opinion this share of the way back there.
+HOPEFUL_LOAD_SHARE = 0.1
+HOPE = 1 / 2000
 
 
-@dataclass(slots=True)
-class Ratio:
-    """A sum over a sum, so that big samples count for more. It starts from a guess, and forgets."""
+class Rate:
+    """A weighted mean that forgets. `value` is that, or the fleet's while this one is young."""
 
-    above: float
-    below: float
+    __slots__ = ("_fleet", "_own", "_samples", "_weight")
+
+    def __init__(self, guess: float, weight: float = 0.0) -> None:
+        self._own, self._weight, self._samples = guess, weight, 0.0
+        self._fleet = self
 
     @property
     def value(self) -> float:
-        return self.above / self.below
+        return self._own if self._samples >= TRUSTED_SAMPLES else self._fleet._own
 
-    def add(self, above: float, below: float) -> None:
-        if below > 0:
-            self.above = self.above * MEMORY + above
-            self.below = self.below * MEMORY + below
+    @property
+    def trusted(self) -> bool:
+        return self._samples >= TRUSTED_SAMPLES
+
+    def add(
+        self, value: float, weight: float, share: float = 1, forget: float = FORGETTING
+    ) -> None:
+        """`share` is how much of a sample this is, when it has other causes too."""
+        if weight * share > 0:
+            self._weight = self._weight * (1 - forget * share) + weight * share
+            self._own += (value - self._own) * weight * share / self._weight
+            self._samples += share
+
+    def drift(self, towards: float, share: float) -> None:
+        self._own += (towards - self._own) * share
+
+    def lean_on(self, fleet: "Rate") -> None:
+        self._fleet, self._own = fleet, fleet._own
+
+    def adopt(self, value: float, weight: float) -> None:
+        """Takes what another replica learned, unless this one has learned it too."""
+        if not self.trusted:
+            self._own, self._weight, self._samples = value, weight, TRUSTED_SAMPLES
 
 
-def prefill_work(cached_tokens: float, prompt_tokens: float) -> float:
+class Task(NamedTuple):
+    """What a node was asked to do, as far as it is known afterwards."""
+
+    prompt_tokens: float
+    cached_tokens: float
+    loaded_tokens: float
+    # The prefill that was queued ahead of it, in how many requests, and the loads ahead of it.
+    backlog_seconds: float
+    backlog_requests: int
+    link_seconds: float
+    # Those that came before the time was taken: all of them, unless the reply was streamed.
+    output_tokens: int
+
+
+def prefill_work(
+    cached_tokens: float, prompt_tokens: float, slowdown: float = 1 / DOUBLING_DEPTH_TOKENS
+) -> float:
     """The tokens to compute, each weighted by its depth."""
-    mean_depth = (cached_tokens + prompt_tokens) / 2
-    return max(0.0, prompt_tokens - cached_tokens) * (1 + mean_depth / DOUBLING_DEPTH_TOKENS)
+    if cached_tokens >= prompt_tokens:
+        return 0.0
+    return (prompt_tokens - cached_tokens) * (1 + (cached_tokens + prompt_tokens) / 2 * slowdown)
 
 
-@dataclass(slots=True)
 class Rates:
-    """Of one model. Each guess weighs as much as one small sample."""
+    """Of one model: on one node, or over the whole fleet. Weights are in tokens or in samples."""
 
-    tokens_per_byte: Ratio = field(default_factory=lambda: Ratio(250, 1000))
-    prefill_seconds_per_token: Ratio = field(default_factory=lambda: Ratio(0.05, 500))
-    first_token_seconds: Ratio = field(default_factory=lambda: Ratio(1, 1))
-    # Seconds of delay for each second of prefill queued ahead: near 0 if the engine interleaves.
-    blocking: Ratio = field(default_factory=lambda: Ratio(1, 1))
-    # Hopeful, or the pool would never be tried: it has everything, at a tenth of computing it.
-    pool_hit_share: Ratio = field(default_factory=lambda: Ratio(10_000, 10_000))
-    pool_cost_share: Ratio = field(default_factory=lambda: Ratio(0.01, 0.1))
+    def __init__(self, fleet: "Rates | None" = None) -> None:
+        self.tokens_per_byte = Rate(0.25, weight=1000)
+        # The first-token time of a prompt that is all cached, and what a busy engine adds to it.
+        self.overhead_seconds = Rate(0.02)
+        self.busy_seconds = Rate(0.05)
+        self.prefill_seconds_per_token = Rate(1e-4)
+        self.slowdown_per_token = Rate(1 / DOUBLING_DEPTH_TOKENS, weight=50_000)
+        self.output_seconds_per_token = Rate(0.02)
+        # Seconds of delay for each second of prefill queued ahead: near 0 if the engine interleaves.
+        self.blocking = Rate(1.0, weight=20_000)
+        # How often the pool has what it was given, and a load's time over that of computing it.
+        self.pool_hit_share = Rate(1.0, weight=4)
+        self.pool_cost_share = Rate(HOPEFUL_LOAD_SHARE, weight=1000)
+        for name, rate in self._named() if fleet else ():
+            rate.lean_on(getattr(fleet, name))
+
+    def prefill_seconds(self, cached_tokens: float, prompt_tokens: float) -> float:
+        work = prefill_work(cached_tokens, prompt_tokens, self.slowdown_per_token.value)
+        return work * self.prefill_seconds_per_token.value
+
+    def load_seconds(self, tokens: float) -> float:
+        return tokens * self.prefill_seconds_per_token.value * self.pool_cost_share.value
+
+    def delay_seconds(self, backlog_seconds: float, requests: int, own_seconds: float) -> float:
+        """Even an engine that interleaves gives each of the others as much time as this one."""
+        shared = min(backlog_seconds, requests * own_seconds)
+        blocked = (backlog_seconds - shared) * self.blocking.value
+        return self.busy_seconds.value + shared + blocked
+
+    def learn(self, task: Task, seconds: float) -> None:
+        """Divides a time among its causes, each by the share that it was expected to take.
+
+        So a cold prompt on an idle node teaches the prefill rate, a small turn behind it teaches
+        how much it blocks, and no turn has to be of one pure kind.
+        """
+        new_tokens = max(0.0, task.prompt_tokens - task.cached_tokens)
+        token_seconds = self.prefill_seconds_per_token.value
+        prefill = self.prefill_seconds(task.cached_tokens, task.prompt_tokens)
+        output = task.output_tokens * self.output_seconds_per_token.value
+        causes = [
+            (self.overhead_seconds, 1.0, self.overhead_seconds.value),
+            (self.prefill_seconds_per_token, new_tokens, prefill),
+            (self.slowdown_per_token, new_tokens, prefill - new_tokens * token_seconds),
+            (self.output_seconds_per_token, task.output_tokens, output),
+        ]
+        backlog, requests = task.backlog_seconds, task.backlog_requests
+        delay = self.delay_seconds(backlog, requests, prefill) if backlog else 0.0
+        load = self.load_seconds(task.loaded_tokens)
+        wait = max(delay, load and load + task.link_seconds)
+        if wait > delay:
+            causes.append((self.pool_cost_share, task.loaded_tokens, load))
+        elif backlog:
+            busy = self.busy_seconds.value
+            blocked = delay - busy - min(backlog, requests * prefill)
+            causes += (
+                (self.busy_seconds, 1.0, busy),
+                (self.blocking, backlog / token_seconds, blocked),
+            )
+
+        expected = self.overhead_seconds.value + wait + prefill + output
+        surprise = min(MAX_SURPRISE, seconds / expected)
+        for rate, weight, part in causes if surprise > 0 else ():  # a clock can step back
+            rate.add(rate.value * surprise, weight, (part / expected) ** 2)
+        if self.blocking.value > 1:
+            self.blocking.drift(1.0, 1.0)
+
+    def learn_pool(self, found_share: float) -> None:
+        self.pool_hit_share.add(found_share, 1, forget=POOL_FORGETTING)
+
+    def hope(self) -> None:
+        self.pool_hit_share.drift(1.0, HOPE)
+        if self.pool_cost_share.value > HOPEFUL_LOAD_SHARE:
+            self.pool_cost_share.drift(HOPEFUL_LOAD_SHARE, HOPE)
+
+    def learned(self) -> dict[str, float]:
+        return {name: rate.value for name, rate in self._named() if rate.trusted}
+
+    def adopt(self, learned: Mapping[str, float]) -> None:
+        for name, rate in self._named():
+            if 0 < learned.get(name, 0) < 1e6:
+                rate.adopt(learned[name], ADOPTED_WEIGHTS.get(name, ADOPTED_TOKENS))
+
+    def _named(self) -> Iterator[tuple[str, Rate]]:
+        return iter(vars(self).items())
+
+
+# What another replica learned weighs as much as a few samples here.
+ADOPTED_TOKENS = 20_000
+ADOPTED_WEIGHTS = dict.fromkeys(("overhead_seconds", "busy_seconds", "pool_hit_share"), 8)

@@ -2,9 +2,9 @@
 
 from kvhome.placement.branches import describe
 from kvhome.placement.decision import Decision, Placer
-from kvhome.placement.holdings import anchors
+from kvhome.placement.holdings import ANCHOR_REFRESH_SECONDS, anchors_to_write
 from kvhome.placement.ledger import Work
-from kvhome.placement.pricing import learn
+from kvhome.placement.lessons import Timing, learn_from
 from kvhome.placement.usage import Usage
 from kvhome.v1.state_pb2 import Branch, Copy, Prefix, StoredResponse
 
@@ -12,8 +12,8 @@ from kvhome.v1.state_pb2 import Branch, Copy, Prefix, StoredResponse
 TURN_STEP = 2**16
 # Home and the homes before it, which a session may cheaply go back to.
 MAX_COPIES = 4
-# An anchor in use is written again this often, to keep it from expiring.
-ANCHOR_REFRESH_SECONDS = 600
+# Work that takes this many times as long as an empty turn is worth telling other replicas of.
+BIG_WORK = 4
 
 
 class Reservation:
@@ -23,18 +23,24 @@ class Reservation:
         self.decision = decision
         self.started_at = now
         self.first_token_at: float | None = None
-        self._placer, self._state, self._ended = placer, placer.state, False
-        self._work = Work(decision.chosen.prefill_seconds, streamed)
+        self._state, self._has_pool, self._ended = placer.state, placer.has_pool, False
+        chosen, ledger = decision.chosen, decision.node.ledger
+        self._work = Work(chosen.prefill_seconds, streamed, chosen.load_seconds)
+        self._ahead = ledger.prefills, ledger.link_seconds(now)
         self._key = decision.lineage.session, decision.lineage.branch
         self._replaced = self._state.prefixes.branches.get(self._key)
         self._record = self._dispatched(now)
         self._state.write(self._record, now)
-        decision.node.ledger.open(self._work, now)
+        ledger.open(self._work, now)
+        empty_seconds = self._state.rates.of(decision.prompt.model).overhead_seconds.value
+        if chosen.prefill_seconds + chosen.load_seconds > BIG_WORK * empty_seconds:
+            self._state.load.announce(self._work, decision.node)
 
     def first_token(self, now: float) -> None:
         if self.first_token_at is None and not self._ended:
             self.first_token_at = now
             self.decision.node.ledger.prefilled(self._work, now)
+            self._state.load.withdraw(self._work)
             self._write_anchors(now)
 
     def stored_as(self, response: int, now: float) -> None:
@@ -51,10 +57,15 @@ class Reservation:
             return  # a stored response's counts cover a history that was not in the request
         if self.first_token_at is None and usage.prompt_tokens:
             self._write_anchors(now)
-        self._learn(usage, now)
+        if usage.prompt_tokens or self.first_token_at is not None:
+            timing = Timing(self.started_at, self.first_token_at, now, *self._ahead)
+            learn_from(self._state, self.decision, usage, timing, self._has_pool)
         if usage.prompt_tokens and (latest := self._still_latest()):
             record = amended(latest)
             record.prompt_tokens = usage.prompt_tokens
+            for copy in record.copies:
+                if copy.node == self.decision.node.name:  # it was in use until now
+                    copy.idle_seconds = self.started_at - now
             self._state.write(record, now)
 
     def retract(self, now: float) -> None:
@@ -69,6 +80,7 @@ class Reservation:
     def _end(self, now: float) -> bool:
         was_open, self._ended = not self._ended, True
         self.decision.node.ledger.close(self._work, now)
+        self._state.load.withdraw(self._work)
         return was_open
 
     def _still_latest(self) -> Branch | None:
@@ -83,7 +95,7 @@ class Reservation:
         record = describe(decision.prompt)
         record.session, record.branch, record.side_call = session, branch, side_call
         record.version = (self._state.version_of(record) // TURN_STEP + 1) * TURN_STEP
-        record.turn = previous.turn + 1 if previous and previous.session == session else 1
+        record.turn = decision.turn
         record.client_id = decision.client.hash
         record.replica, record.used_at = self._state.replica, now
         record.copies.add(node=node.name, epoch=node.state.epoch, size=decision.prompt.size)
@@ -103,28 +115,13 @@ class Reservation:
     def _write_anchors(self, now: float) -> None:
         prompt, name, state = self.decision.prompt, self.decision.node.name, self._state
         epoch = self.decision.node.state.epoch
-        for piece in anchors(prompt, self.decision.inherited_size):
+        for piece in anchors_to_write(prompt, self.decision.inherited_size, state.prefixes):
             anchor = prompt.hashes[piece]
             held = state.prefixes.holders(anchor).get(name)
             if held is None or held.epoch != epoch or now - held.used_at > ANCHOR_REFRESH_SECONDS:
                 version = held.version + 1 if held else 1
                 record = Prefix(version=version, hash=anchor, node=name, epoch=epoch, used_at=now)
                 state.write(record, now)
-
-    def _learn(self, usage: Usage, now: float) -> None:
-        if not usage.prompt_tokens and self.first_token_at is None:
-            return
-        decision, chosen = self.decision, self.decision.chosen
-        rates = self._placer.rates[decision.prompt.model]
-        tokens = usage.prompt_tokens or decision.prompt_tokens
-        if usage.prompt_tokens and decision.prompt.tokens is None:
-            rates.tokens_per_byte.add(usage.prompt_tokens, decision.prompt.size)
-        if usage.cached_tokens is not None:
-            found = min(chosen.pool_tokens, max(0.0, usage.cached_tokens - chosen.local_tokens))
-            rates.pool_hit_share.add(found, chosen.pool_tokens)
-        if self.first_token_at is not None:
-            cached = chosen.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
-            learn(rates, chosen, tokens, cached, self.first_token_at - self.started_at)
 
 
 def amended(branch: Branch) -> Branch:

@@ -1,0 +1,19 @@
+"""Tells the other replicas what this one has under way, and what it has learned."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from kvhome.placement.decision import Placer
+from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
+
+
+async def share(placer: Placer) -> None:
+    reporter, news = Reporter(placer.state), asyncio.Event()
+    placer.state.load.on_news = news.set
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(COUNTS_SECONDS):
+                await news.wait()
+        news.clear()
+        await asyncio.sleep(reporter.report(time.time()))

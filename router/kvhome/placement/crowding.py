@@ -1,0 +1,63 @@
+"""What a session with no home is charged for the sessions that each node has already."""
+
+from collections.abc import Sequence
+
+from kvhome.placement.node import Node
+from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
+from kvhome.placement.pricing import Demand, Price
+from kvhome.placement.rates import Rates
+
+# For each mean working set that a node has beyond the emptiest, so many times a whole prefill.
+# A crowd is easy to leave with a pool, and worst where it pushes live sessions out of the cache.
+CROWDING_WITH_POOL = 1.5
+CROWDING = 3
+CROWDING_WHEN_EVICTING = 10
+# A prefix that many share is paid for once a node, so it is no reason to pile them on one. What a
+# node gains by holding it fades away between these two excesses.
+TOLERATED, INTOLERABLE = 0.15, 0.3
+# Padding for the mean on an empty fleet, in sessions: two share a node before the next spills.
+EMPTY_FLEET_SESSIONS = 4
+# A node that has just joined takes this long to be given a full share of the sessions.
+FILL_SECONDS = 300
+
+
+def spread(
+    prices: Sequence[Price], demand: Demand, fleet: Rates, known: PrefixMap, now: float
+) -> list[Price]:
+    nodes = [each.node for each in prices]
+    sets = [size * demand.tokens_per_byte for size in working_sets(nodes, known, now)]
+    own_tokens = sum(known.working_set[node.name] for node in nodes) * demand.tokens_per_byte
+    # It will probably grow to be like the others.
+    usual_tokens = own_tokens / max(1, sum(known.residents[node.name] for node in nodes))
+    tokens = max(1.0, demand.tokens, usual_tokens)
+    mean = own_tokens / len(nodes) + EMPTY_FLEET_SESSIONS * tokens
+    seconds = _crowding(nodes, demand, known) * fleet.prefill_seconds(0, tokens)
+
+    least_set, least_held = min(sets), min(each.local_tokens for each in prices)
+    charged = []
+    for each, working_set in zip(prices, sets, strict=True):
+        excess = (working_set - least_set) / mean
+        charge = excess * seconds
+        if excess > TOLERATED:
+            gain = demand.multiple * fleet.prefill_seconds(least_held, each.local_tokens)
+            charge += gain * (excess - TOLERATED) / (INTOLERABLE - TOLERATED)
+        charged.append(Price(each.node, each.cost_seconds + charge, *each[2:]))
+    return charged
+
+
+def working_sets(nodes: Sequence[Node], known: PrefixMap, now: float) -> list[float]:
+    """In bytes. A newcomer is taken to have a share of the mean besides, which runs down to none."""
+    sets = [known.working_set[node.name] for node in nodes]
+    mean = sum(sets) / max(1, len(sets))
+    return [own + mean * _unfilled(node, now) for node, own in zip(nodes, sets, strict=True)]
+
+
+def _unfilled(node: Node, now: float) -> float:
+    return min(1.0, max(0.0, 1 - (now - node.joined_at) / FILL_SECONDS)) if node.joined_at else 0.0
+
+
+def _crowding(nodes: Sequence[Node], demand: Demand, known: PrefixMap) -> float:
+    if demand.pooled_size is not None:
+        return CROWDING_WITH_POOL
+    evicting = any(known.survival[node.name].seconds < 2 * LIVE_SECONDS for node in nodes)
+    return CROWDING_WHEN_EVICTING if evicting else CROWDING

@@ -1,0 +1,38 @@
+"""When a replica writes its load and its rates for the others."""
+
+from kvhome.placement.state import SharedState
+
+# Big prefills go out at once, in records no closer together than this,
+MIN_GAP_SECONDS = 0.005
+# nor so close that they would fill etcd's history faster than this.
+MAX_BYTES_PER_SECOND = 100_000
+# Counts of requests weigh little in a price, so by themselves they can wait.
+COUNTS_SECONDS = 1.0
+RATES_SECONDS = 10.0
+
+
+class Reporter:
+    """Call `report` on news and every COUNTS_SECONDS, and rest for as long as it returns."""
+
+    def __init__(self, state: SharedState) -> None:
+        self._state = state
+        self._rates_at = 0.0
+
+    def report(self, now: float) -> float:
+        state = self._state
+        if abs(now - self._rates_at) >= RATES_SECONDS:
+            self._rates_at = now
+            for learned in state.rates.news(now):
+                state.write(learned, now)
+
+        alone = len(state.replicas) < 2
+        prefills, in_flight = ([], {}) if alone else (state.load.prefills(), state.load.in_flight())
+        record = state.own_replica()
+        if list(record.prefills) == prefills and dict(record.in_flight) == in_flight:
+            return MIN_GAP_SECONDS
+        record.ClearField("prefills")
+        record.ClearField("in_flight")
+        record.prefills.extend(prefills)
+        record.in_flight.update(in_flight)
+        state.write(record, now)
+        return max(MIN_GAP_SECONDS, record.ByteSize() / MAX_BYTES_PER_SECOND)

@@ -1,0 +1,73 @@
+"""One view of load: what this replica tells the others, and what it hears from them."""
+
+from collections.abc import Callable, Mapping
+from itertools import count
+
+from kvhome.placement.ledger import Work
+from kvhome.placement.node import Node
+from kvhome.v1.state_pb2 import Prefill, Replica
+
+# About 20 KB. A replica with more under way than this announces the latest.
+MAX_ANNOUNCED = 500
+
+
+class SharedLoad:
+    def __init__(self, nodes: Mapping[str, Node]) -> None:
+        self._nodes = nodes
+        self._ids = count(1)
+        self._announced: dict[Work, tuple[int, Node]] = {}
+        # By replica: what has been entered in the ledgers on its word.
+        self._heard_prefills: dict[str, dict[int, tuple[Node, Work]]] = {}
+        self._heard_counts: dict[str, list[tuple[Node, int]]] = {}
+        self._heard_at = 0.0
+        # Called when there is news that should not wait.
+        self.on_news: Callable[[], None] = lambda: None
+
+    def announce(self, work: Work, node: Node) -> None:
+        self._announced[work] = next(self._ids), node
+        self.on_news()
+
+    def withdraw(self, work: Work) -> None:
+        if self._announced.pop(work, None):
+            self.on_news()
+
+    def prefills(self) -> list[Prefill]:
+        return [
+            Prefill(
+                id=number,
+                node=node.name,
+                prefill_seconds=work.prefill_seconds,
+                load_seconds=work.load_seconds,
+                streamed=work.streamed,
+            )
+            for work, (number, node) in list(self._announced.items())[-MAX_ANNOUNCED:]
+            if node.ledger.is_queued(work)
+        ]
+
+    def in_flight(self) -> dict[str, int]:
+        return {name: n for name, node in self._nodes.items() if (n := node.ledger.in_flight)}
+
+    def hear(self, replica: Replica, now: float) -> None:
+        """Replaces all that was heard from this replica before."""
+        nodes, self._heard_at = self._nodes, now
+        old, new = self._heard_prefills.pop(replica.id, {}), {}
+        for each in replica.prefills:
+            if each.id in old:
+                new[each.id] = old.pop(each.id)
+            elif each.node in nodes and each.id not in new:
+                work = Work(each.prefill_seconds, each.streamed, each.load_seconds)
+                new[each.id] = nodes[each.node], work
+                nodes[each.node].ledger.queue(work, now)
+        for node, work in old.values():
+            node.ledger.prefilled(work, now)
+
+        for node, requests in self._heard_counts.pop(replica.id, ()):
+            node.ledger.elsewhere -= requests
+        counts = [(nodes[name], n) for name, n in replica.in_flight.items() if name in nodes]
+        for node, requests in counts:
+            node.ledger.elsewhere += requests
+        if new or counts:
+            self._heard_prefills[replica.id], self._heard_counts[replica.id] = new, counts
+
+    def forget(self, replica: str) -> None:
+        self.hear(Replica(id=replica), self._heard_at)
