@@ -44,7 +44,6 @@ async def _run(
     scenario: Scenario, entrants: Sequence[Entrant], seed: int
 ) -> dict[Entrant, Outcome]:
     """All play at once, so that the machine's noise falls on all alike."""
-    print(f"{scenario.title}...", flush=True)
     async with Member() as etcd, AsyncExitStack() as stack:
         trials = [await stack.enter_async_context(Trial(each, scenario)) for each in entrants]
         async with asyncio.TaskGroup() as tasks:
@@ -52,7 +51,9 @@ async def _run(
                 tasks.create_task(trial.start(etcd.endpoint))
         async with asyncio.TaskGroup() as tasks:
             plays = {trial.entrant: tasks.create_task(trial.play(seed)) for trial in trials}
-    return {entrant: play.result() for entrant, play in plays.items()}
+    outcomes = {entrant: play.result() for entrant, play in plays.items()}
+    print(f"{scenario.title}:", ", ".join(map(_hits, outcomes.values())), flush=True)
+    return outcomes
 
 
 def _report(outcomes: Outcomes, entrants: Sequence[Entrant]) -> str:

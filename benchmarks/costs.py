@@ -31,6 +31,7 @@ class Row(NamedTuple):
     by_router: dict[str, float]
     # The most that kvhome aims to cost, over the cheaper peer.
     target: float | None = None
+    is_cost: bool = True
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Bench:
 @asynccontextmanager
 async def _bench(names: Sequence[str], pace: Pace, pool: str = "warmup") -> AsyncIterator[Bench]:
     async with Member() as etcd, mock_engines(ENGINES, pace) as urls, AsyncExitStack() as stack:
-        routers = {
+        routers: dict[str, Router] = {
             name: Peer(name, urls, *PEER_FLAGS[name].split())
             if name in PEER_FLAGS
             else Kvhome(urls, f"--etcd={etcd.endpoint}", f"--pool={pool}")
@@ -75,7 +76,7 @@ async def cpu(names: Sequence[str], rounds: int) -> list[Row]:
     return [
         Row("CPU for a turn, ms", alone, 1.0),
         Row("... with etcd's", _with_etcd(alone, turn_ms.get("etcd kvhome", 0.0))),
-        Row("... turns that stayed home, %", {name: fmean(warm[name]) * 100 for name in names}),
+        _stayed_home(warm),
     ]
 
 
@@ -107,19 +108,19 @@ async def first_token(names: Sequence[str], size_bytes: int, samples: int) -> li
 
 async def memory(names: Sequence[str]) -> list[Row]:
     """Two turns of each session. The second shows whether the router still knows its home."""
-    resident, home = {}, {}
+    resident, warm = {}, {}
     async with _bench(names, BRIEF, pool="none") as bench:
         for name, router in bench.routers.items():
             conversations = [Conversation(PROMPT_BYTES) for _ in range(MEMORY_SESSIONS)]
             await play_one_turn(router.url, conversations)
-            home[name] = fmean(await play_one_turn(router.url, conversations)) * 100
+            warm[name] = await play_one_turn(router.url, conversations)
             await asyncio.sleep(2)  # for allocators to give back what they will
             resident[name] = resident_mb(router.process)
         etcd_mb = resident_mb(bench.etcd.process)
     return [
         Row(f"Memory for {MEMORY_SESSIONS:,} sessions, MB", resident, 0.4),
         Row("... with etcd's", _with_etcd(resident, etcd_mb)),
-        Row("... turns that stayed home, %", home),
+        _stayed_home(warm),
     ]
 
 
@@ -142,6 +143,11 @@ async def _turn(url: str, body: bytes, pace: Pace) -> bool:
     await asyncio.sleep(random.uniform(0, 0.5))
     async with connect(url) as connection:
         return (await connection.turn(body, pace.events)).warm
+
+
+def _stayed_home(warm: dict[str, list[bool]]) -> Row:
+    shares = {name: fmean(turns) * 100 for name, turns in warm.items()}
+    return Row("... turns that stayed home, %", shares, is_cost=False)
 
 
 def _with_etcd(figures: dict[str, float], etcd: float) -> dict[str, float]:

@@ -13,7 +13,7 @@ from benchmarks.mock.client import connect
 from benchmarks.mock.conversation import Conversation, short_body
 from benchmarks.mock.engine import Pace, mock_engines
 from benchmarks.routers import Kvhome, cpu_seconds, resident_mb
-from kvhome.cluster.etcd import Access, Etcd
+from kvhome.cluster.etcd import Access, Etcd, EtcdError
 from kvhome_workers.simulated.server import SimulatedEngine
 from tests.support.etcd import Member
 
@@ -130,8 +130,8 @@ async def sessions(count: int) -> list[Figure]:
 
         async def expire() -> None:
             for lease in leases:
-                with suppress(AssertionError):  # the first replica's own has run out by now
-                    await member.ctl("lease", "revoke", lease.decode())
+                with suppress(EtcdError):  # the first replica's own has run out by now
+                    await etcd.revoke(int(lease, 16))
             await router.reaches("kvhome_branches", lambda left: left < PLAYED_SESSIONS)
 
         member.freeze()  # a replica serves streams while it loads only if etcd was away at first

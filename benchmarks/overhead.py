@@ -54,7 +54,7 @@ def _cells(row: costs.Row) -> list[str]:
     ours = row.by_router.get("kvhome")
     cheaper = min((cost for name, cost in row.by_router.items() if name != "kvhome"), default=0)
     ratio, verdict = "", ""
-    if ours is not None and cheaper > 0 and not row.title.endswith("%"):
+    if ours is not None and cheaper > 0 and row.is_cost:
         ratio = f"{ours / cheaper:.2f}"
         if row.target:
             verdict = f"{row.target}: {'met' if ours / cheaper <= row.target else 'missed'}"

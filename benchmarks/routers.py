@@ -15,7 +15,7 @@ from benchmarks.install import installed
 from tests.support.processes import KVHOME, Process, free_port, until
 
 HOST = "127.0.0.1"
-START_SECONDS = 120
+START_SECONDS = 300
 SECRET = secrets.token_hex()
 PEER_COMMANDS = {
     "smg": ("smg", "launch", "--disable-tokenizer-autoload", "--log-level", "warn"),

@@ -21,7 +21,7 @@ from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings
 from tests.support.processes import until
 
-ENGINES, SESSIONS, TURNS = 4, 20, 8
+ENGINES, SESSIONS = 4, 20
 CONTEXT_TOKENS = 32_000
 # Long pauses are cut, but none is sped up, since smg's mesh needs a few seconds to gossip.
 MAX_PAUSE_SECONDS = 6
@@ -34,6 +34,7 @@ SETTLE_SECONDS = 5
 class Scenario:
     title: str
     replicas: int
+    turns: int = 8
     shared_system: bool = False
     restart: bool = False
     drain: bool = False
@@ -43,7 +44,7 @@ SCENARIOS = {
     "one": Scenario("One replica", 1),
     "three": Scenario("Three replicas", 3),
     "shared": Scenario("Shared system prompt", 1, shared_system=True),
-    "restart": Scenario("Rolling restart", 3, restart=True),
+    "restart": Scenario("Rolling restart", 3, turns=13, restart=True),
     "drain": Scenario("Drain, with a pool", 3, drain=True),
 }
 
@@ -89,7 +90,7 @@ class Trial(AsyncExitStack):
         return self._outcome()
 
     def _sessions(self, seed: int) -> list[Session]:
-        agents = Agents(seed, TURNS, CONTEXT_TOKENS, self.scenario.shared_system)
+        agents = Agents(seed, self.scenario.turns, CONTEXT_TOKENS, self.scenario.shared_system)
         shape = Shape(max_pause_seconds=MAX_PAUSE_SECONDS, ids=bool(self.entrant.id_header))
         return [
             replace(session, start_seconds=number * ARRIVAL_SECONDS)
@@ -104,7 +105,7 @@ class Trial(AsyncExitStack):
             await asyncio.sleep(1)
             await router.restart()
             self.player.endpoints = endpoints
-            assert len(self.player.results) < SESSIONS * TURNS, "the load ended before the restart"
+            assert not self._ended(), "the load ended before the restart"
             await asyncio.sleep(SETTLE_SECONDS)
 
     async def _drain(self) -> None:
@@ -115,8 +116,11 @@ class Trial(AsyncExitStack):
             await router.remove(self.engines[busiest].url)
         await asyncio.sleep(MAX_PAUSE_SECONDS * 2)
         before = counters[busiest].prompt_tokens
-        await until(lambda: len(self.player.results) == SESSIONS * TURNS, seconds=300)
+        await until(self._ended, seconds=300)
         assert counters[busiest].prompt_tokens == before, f"{self.entrant} did not drain"
+
+    def _ended(self) -> bool:
+        return len(self.player.results) == SESSIONS * self.scenario.turns
 
     def _outcome(self) -> Outcome:
         counters = [engine.ranks[0].model.counters for engine in self.engines]
