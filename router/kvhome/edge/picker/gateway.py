@@ -1,0 +1,111 @@
+"""One `ext_proc` stream, which carries one HTTP request and then its response.
+
+Each comes as headers, body and perhaps trailers, and goes on only as we send it back, in that order.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import NamedTuple
+
+import grpc
+
+from kvhome.edge.grpc import Context
+from kvhome.edge.picker import messages
+from kvhome.edge.picker.messages import Message, Side
+from kvhome.engines.client import HOP_HEADERS
+
+# Envoy asks for at most 64 KiB a message.
+CHUNK_BYTES = 60 * 1024
+
+
+class Gone(Exception):
+    """The gateway has ended the stream, or has given up on the request."""
+
+
+class Head(NamedTuple):
+    """Of a response."""
+
+    status: int
+    streamed: bool
+    # The endpoint that it came from, if the gateway says.
+    served: str | None
+
+
+class Gateway:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # The client's, with lower-case names.
+        self.headers: dict[str, str] = {}
+        self.method = self.path = self.query = ""
+        self.full_duplex = True
+        # The endpoints to pick from, or None for all.
+        self.subset: list[str] | None = None
+        # Whether the client has been sent the start of an event stream.
+        self.streaming = False
+        # How the request or the response that is being read has ended, if it has.
+        self._ended_with: str | None = None
+
+    async def read_request_head(self) -> None:
+        message = await self._read("request_headers")
+        given = messages.read_headers(message.request_headers)
+        self.method = given.get(":method", "")
+        self.path, _, self.query = given.get(":path", "").partition("?")
+        self.headers = {name: value for name, value in given.items() if not name.startswith(":")}
+        self.full_duplex = messages.is_full_duplex(message)
+
+    async def read_response_head(self) -> Head:
+        message = await self._read("response_headers")
+        given = messages.read_headers(message.response_headers)
+        served = messages.read_endpoints(message, *messages.SERVED) or [""]
+        streamed = given.get("content-type", "").startswith("text/event-stream")
+        return Head(int(given.get(":status", 200)), streamed, served[0] or None)
+
+    async def chunks(self, side: Side) -> AsyncIterator[bytes]:
+        body, trailers = f"{side}_body", f"{side}_trailers"
+        while not self._ended_with:
+            message = await self._read(body, trailers)
+            if self._ended_with != "trailers":
+                yield getattr(message, body).body
+
+    @property
+    def body_ended(self) -> bool:
+        return self._ended_with == "body"
+
+    async def send_request(
+        self, endpoints: str, passed: Mapping[str, str], ours: Mapping[str, str], body: bytes
+    ) -> None:
+        """Of the client's headers, the engine sees only those `passed` and the gateway's own."""
+        changed = {name: value for name, value in passed.items() if self.headers.get(name) != value}
+        changed |= ours
+        removed = self.headers.keys() - passed.keys() - HOP_HEADERS
+        await self._context.write(messages.destination(endpoints, changed, removed))
+        starts = range(0, len(body) or self.body_ended, CHUNK_BYTES)
+        for start in starts:
+            last = self.body_ended and start == starts[-1]
+            await self.send_chunk("request", body[start : start + CHUNK_BYTES], last)
+        await self.send_trailers("request")
+
+    async def send_response_head(self, head: Head, labels: Mapping[str, str]) -> None:
+        await self._context.write(messages.response_headers(labels))
+        self.streaming = head.streamed
+
+    async def send_chunk(self, side: Side, chunk: bytes, last: bool = False) -> None:
+        await self._context.write(messages.body(side, chunk, last))
+
+    async def send_trailers(self, side: Side) -> None:
+        if self._ended_with == "trailers":
+            await self._context.write(messages.trailers(side))
+
+    async def answer(self, status: int, headers: Mapping[str, str], content: object) -> None:
+        await self._context.write(messages.immediate(status, headers, content))
+
+    async def _read(self, *kinds: str) -> Message:
+        message = await self._context.read()
+        if message is grpc.aio.EOF or (kind := message.WhichOneof("request")) not in kinds:
+            raise Gone
+        side, _, part = kind.partition("_")
+        ended = part == "trailers" or getattr(message, kind).end_of_stream
+        self._ended_with = part if ended else None
+        if side == "request":
+            subset = messages.read_endpoints(message, *messages.SUBSET)
+            self.subset = self.subset if subset is None else subset
+        return message
