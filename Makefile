@@ -10,7 +10,8 @@ demo: .venv/installed
 	@$(BIN)/kvhome demo
 
 test: .venv/installed-dev
-	$(BIN)/python -m tests.support.programs etcd grpcurl
+	$(BIN)/python -m tests.support.programs etcd grpcurl helm:kubernetes-helm promtool:prometheus
+	$(BIN)/python -m tests.picker.envoy
 	$(BIN)/pytest --numprocesses 3
 
 test-engines: .venv/installed-dev

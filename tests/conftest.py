@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import settings
 
+from kvhome.engines import health, watchdog
 from tests.support.etcd import Member
 from tests.support.fleet import Fleet
 
@@ -12,6 +13,13 @@ settings.load_profile("seeded")
 async def etcd():
     async with Member() as member:
         yield member
+
+
+@pytest.fixture
+def quick_checks(monkeypatch):
+    """Health checks and time limits are looked at more often, so that tests need not wait."""
+    monkeypatch.setattr(health, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(watchdog, "SWEEP_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -34,7 +34,7 @@ class Address(NamedTuple):
     def check_free(self) -> None:
         """gRPC does not say why it cannot listen."""
         family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        with _naming_the_cause(self):
+        with naming_the_cause(self):
             socket.create_server(self, family=family).close()
 
     def __str__(self) -> str:
@@ -46,13 +46,13 @@ async def listen(
 ) -> Address:
     """Starts serving, and returns where: port 0 picks a free one."""
     await runner.setup()
-    with _naming_the_cause(address):
+    with naming_the_cause(address):
         await web.TCPSite(runner, *address, ssl_context=tls, backlog=4096).start()
     return Address(address.host, runner.addresses[0][1])
 
 
 @contextmanager
-def _naming_the_cause(address: Address) -> Iterator[None]:
+def naming_the_cause(address: Address) -> Iterator[None]:
     try:
         yield
     except OSError as error:

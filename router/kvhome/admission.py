@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvhome.engines.watchdog import Watchdog
-from kvhome.errors import Refusal
+from kvhome.errors import Full, Refusal
 from kvhome.placement.decision import Decision, Placer
 from kvhome.tenants import Tenant, Tenants
 
@@ -45,7 +45,7 @@ class Ticket:
     def hold(self, body_bytes: int) -> None:
         admission = self.admission
         if admission.body_bytes + body_bytes > admission.limits.body_bytes:
-            raise Refusal(503, "This router holds too many request bodies. Try again shortly.")
+            raise Full(503, "This router holds too many request bodies. Try again shortly.")
         admission.body_bytes += body_bytes
         self.body_bytes += body_bytes
 
@@ -67,7 +67,7 @@ class Admission:
         self.refusals_by_status: Counter[int] = Counter()
 
     @contextmanager
-    def admit(self, headers: dict[str, str]) -> Iterator[Ticket]:
+    def admit(self, headers: dict[str, str], full_status: int = 503) -> Iterator[Ticket]:
         """Comes before the body is read, and lasts as long as the request."""
         try:
             ticket = self._enter(headers)
@@ -76,6 +76,8 @@ class Admission:
             finally:
                 self._leave(ticket)
         except Refusal as refusal:
+            if isinstance(refusal, Full):
+                refusal.status = full_status
             self.refusals_by_status[refusal.status] += 1
             facts = {"request_id": headers.get("x-request-id"), "status": refusal.status}
             log.info("refused", extra=facts)
@@ -85,21 +87,21 @@ class Admission:
         """Once it is known whose turn this is: running sessions go before new ones."""
         new = decision.lineage.previous is None
         if new and len(self.open) > math.ceil(NEW_SESSIONS_SHARE * self.limits.requests):
-            raise Refusal(503, "This router is full, and takes no new sessions. Try again shortly.")
+            raise Full(503, "This router is full, and takes no new sessions. Try again shortly.")
         patience = self.limits.wait_seconds * (1 if new else RUNNING_PATIENCE)
         if self._watchdog.longest_wait_seconds < SEEN_SHARE * patience:
             return
         wait = self._placer.wait_seconds(decision.prompt.model, time.time())
         if wait > patience:
             retry_seconds = min(MAX_RETRY_SECONDS, math.ceil(wait - patience))
-            raise Refusal(503, f"The fleet is full: the wait would be {wait:.0f} s.", retry_seconds)
+            raise Full(503, f"The fleet is full: the wait would be {wait:.0f} s.", retry_seconds)
 
     def _enter(self, headers: dict[str, str]) -> Ticket:
         tenant = self.tenants.identify(headers)
         if tenant.max_requests and self.open_by_tenant[tenant.name] >= tenant.max_requests:
             raise Refusal(429, f"This tenant may have {tenant.max_requests} requests open at once.")
         if len(self.open) >= self.limits.requests:
-            raise Refusal(503, "This router is full. Try again shortly.")
+            raise Full(503, "This router is full. Try again shortly.")
         ticket = Ticket(self, tenant, self.tenants.for_engines(headers))
         self.open.add(ticket)
         self.open_by_tenant[tenant.name] += 1

@@ -15,7 +15,7 @@ Shortcut = Callable[[bytes], bool]
 
 @dataclass(slots=True)
 class Answer:
-    watch: Watch
+    watch: Watch[Reply]
     attempts: Attempts[Any]
     # None for a request with no prompt to remember.
     flight: Flight | None = None

@@ -21,6 +21,10 @@ class Refusal(Exception):
         return self.message
 
 
+class Full(Refusal):
+    """There is no room now."""
+
+
 @contextmanager
 def needing_extra(extra: str, feature: str) -> Iterator[None]:
     try:

@@ -6,10 +6,11 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from kvhome.address import Address, listen
+from kvhome.address import Address
 from kvhome.edge.grpc import router_server
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.http import HttpEdge
+from kvhome.edge.http_server import HttpServer
 from kvhome.errors import needing_extra
 from kvhome.settings import Settings
 from kvhome.turn import Router
@@ -25,24 +26,26 @@ class Listeners(NamedTuple):
 
 @asynccontextmanager
 async def listening(router: Router, settings: Settings) -> AsyncIterator[Listeners]:
-    http, servers = HttpEdge(router), [router_server(router)]
+    edge = HttpEdge(router)
+    http, servers = HttpServer(edge.app), [router_server(router)]
     tls, grpc_tls = settings.server_context(), settings.grpc_server_credentials()
     try:
-        http_address = await listen(http.runner, Address.parse(settings.listen), tls)
+        http_address = await http.listen(Address.parse(settings.listen), tls)
         grpc_address = await servers[0].listen(Address.parse(settings.grpc_listen), grpc_tls)
         picker_address = None
         if settings.picker_listen:
             with needing_extra("picker", "--picker-listen"):
                 from kvhome.edge.picker import picker_server
-            servers.append(picker := picker_server(router))
+            servers.append(picker := picker_server(router, settings.picker_fallback))
             picker_address = await picker.listen(Address.parse(settings.picker_listen), grpc_tls)
         yield Listeners(http_address, grpc_address, picker_address)
     finally:
+        edge.ready = False
         await _close(http, servers, router, time.monotonic() + settings.shutdown_seconds)
 
 
 async def _close(
-    http: HttpEdge, servers: list[GrpcServer], router: Router, deadline: float
+    http: HttpServer, servers: list[GrpcServer], router: Router, deadline: float
 ) -> None:
     """Load balancers take a while to notice, so we go on serving while older requests finish."""
 
@@ -51,13 +54,11 @@ async def _close(
             await asyncio.sleep(POLL_SECONDS)
 
     async def close_http() -> None:
-        for site in http.runner.sites:
-            await site.stop()
+        http.stop_listening()
         await asyncio.sleep(POLL_SECONDS)  # for requests on connections already accepted
         await until(lambda: not tickets)
-        await http.runner.cleanup()
+        await http.stop()
 
-    http.ready = False
     for server in servers:
         await server.fail_readiness()
     tickets = router.admission.open

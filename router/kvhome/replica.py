@@ -14,6 +14,7 @@ from kvhome.admission import Admission, Limits
 from kvhome.carry import Carrier
 from kvhome.cluster.link import Link
 from kvhome.cluster.roster import Roster
+from kvhome.cluster.sharing import share
 from kvhome.cluster.workers import Workers
 from kvhome.edge.admin import AdminEdge
 from kvhome.edge.insights import Insights, load_prices
@@ -32,10 +33,7 @@ from kvhome.listeners import listening
 from kvhome.logs import log_turn
 from kvhome.placement.decision import Placer
 from kvhome.placement.state import SharedState
-from kvhome.pools import Pool
-from kvhome.pools.grpc import GrpcPool
-from kvhome.pools.lmcache import LMCache
-from kvhome.pools.warmup import Warmup
+from kvhome.pools.choice import pool_for
 from kvhome.prompt.client_id import session_hash
 from kvhome.prompt.fingerprint import Key
 from kvhome.reload import Reloader
@@ -117,6 +115,7 @@ class Replica:
             workers = Workers(self.state, self.roster, settings.workers)
             workers.refresh(time.monotonic())
             self.loops.start(workers.run())
+            self.loops.start(share(router.placer))
 
         health = router.failover.health
         for part in (health, router.watchdog, router.carrier, self.insights, self.reloader):
@@ -126,9 +125,7 @@ class Replica:
 
     async def open_admin_port(self) -> None:
         settings, routes = self._settings, self.insights.routes()
-        edge = AdminEdge(
-            self.router.placer, self.link, self._registry, routes, settings.admin_token
-        )
+        edge = AdminEdge(self.router.placer, self.link, self._registry, routes, settings)
         self._stack.push_async_callback(edge.runner.cleanup)
         tls = settings.server_context()
         self.admin = await listen(edge.runner, Address.parse(settings.admin_listen), tls)
@@ -143,7 +140,7 @@ class Replica:
         engines, intake = Engines(settings.engine_key, settings.client_context()), Intake()
         self._stack.push_async_callback(engines.close)
         self._stack.callback(intake.close)
-        pool = self._pool(engines)
+        pool = pool_for(settings, engines)
         placer, health = Placer(state, pool is not None), HealthChecks(engines, state, self.roster)
         watchdog = Watchdog(health, settings.first_token_seconds, settings.idle_seconds)
         body_bytes = settings.body_memory_mb * 2**20
@@ -159,14 +156,6 @@ class Replica:
             session_headers=[name.lower() for name in settings.session_header],
             on_settled=self._settled,
         )
-
-    def _pool(self, engines: Engines) -> Pool | None:
-        settings = self._settings
-        if settings.pool == "grpc":
-            credentials = settings.grpc_channel_credentials()
-            return GrpcPool(settings.secret or "", settings.cluster, credentials)
-        pools: dict[str, Pool] = {"lmcache": LMCache(engines), "warmup": Warmup(engines)}
-        return pools.get(settings.pool)
 
     def _tenants(self, fresh: Settings) -> Tenants:
         first = self._settings

@@ -75,6 +75,8 @@ class Settings(TlsSettings, EtcdSettings, FleetSettings):
     """For gRPC traffic."""
     picker_listen: str | None = None
     """For a gateway that asks which endpoint to use, over Envoy's `ext_proc`."""
+    picker_fallback: bool = False
+    """Name a second endpoint, for the gateway to retry on. Not every gateway can read a list."""
     admin_listen: str = "127.0.0.1:9090"
     """For the dashboard, metrics and the admin API."""
     admin_token: Secret = field(default=None, repr=False)

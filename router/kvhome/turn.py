@@ -13,7 +13,7 @@ from kvhome.carry import Carrier
 from kvhome.engines.attempts import Attempts, Failover
 from kvhome.engines.client import Engines, passed_headers
 from kvhome.engines.relay import EngineError, Reply
-from kvhome.engines.watchdog import Watch, Watchdog
+from kvhome.engines.watchdog import R, Watch, Watchdog
 from kvhome.flight import Flight, Turn, engine_headers
 from kvhome.insight.settled import Settled
 from kvhome.intake import Intake
@@ -57,9 +57,11 @@ class Router:
         return decision
 
     @contextmanager
-    def reserve(self, turn: Turn, decision: Decision, streamed: bool) -> Iterator[Flight]:
+    def reserve(
+        self, turn: Turn, decision: Decision, streamed: bool, started_at: float | None = None
+    ) -> Iterator[Flight]:
         """Owns the node's load. However the block ends, the turn is settled or retracted."""
-        reservation = Reservation(self.placer, decision, streamed, time.time())
+        reservation = Reservation(self.placer, decision, streamed, started_at or time.time())
         flight = Flight(turn, reservation, self.carrier)
         try:
             if decision.reason.moved and self.engines.may_act_for(turn.call.headers):
@@ -77,17 +79,25 @@ class Router:
         tip = turn.studied.prompt.hashes[-1]
         attempts = Attempts(self.failover, partial(self.locate, turn), turn.request_id, tip)
         while not attempts.answered:
-            decision = attempts.choose()
+            decision = await self.place(attempts.choose)
             with (
                 attempts.on(decision.node),
                 self.reserve(turn, decision, turn.studied.streamed) as flight,
                 await self._send(flight, attempts.may_reuse_connection) as reply,
-                self.watchdog.watching(_watch(flight, reply)) as watch,
+                self.watchdog.watching(watch_for(flight, reply)) as watch,
             ):
                 await reply.begun()
                 attempts.judge(decision.node, reply.status)
                 flight.replied(reply.status, reply.streamed)
                 yield Answer(watch, attempts, flight)
+
+    async def place(self, choose: Callable[[], Decision]) -> Decision:
+        """After a node's death, the cold prefills that it causes take turns."""
+        decision, held_seconds = choose(), 0.0
+        while seconds := self.placer.hold_seconds(decision, held_seconds):
+            await asyncio.sleep(seconds)
+            decision, held_seconds = choose(), held_seconds + seconds
+        return decision
 
     async def _send(self, flight: Flight, reuse: bool) -> Reply:
         call, node = flight.turn.call, flight.decision.node
@@ -103,8 +113,8 @@ class Router:
             await asyncio.sleep(0.01)
 
 
-def _watch(flight: Flight, reply: Reply) -> Watch:
+def watch_for(flight: Flight, reply: R) -> Watch[R]:
     decision, studied = flight.decision, flight.turn.studied
-    expected_seconds = decision.chosen.backlog_seconds + decision.chosen.prefill_seconds
+    expected_seconds = decision.chosen.first_token_seconds
     unsent_tokens = 0 if studied.streamed else studied.max_tokens
     return Watch(decision.node, reply, decision.prompt_tokens, expected_seconds, unsent_tokens)

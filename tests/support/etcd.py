@@ -28,7 +28,7 @@ class Member:
             *(ETCD, "--name", f"m{self.port}", "--data-dir", self._data.name),
             *("--listen-client-urls", self.url, "--advertise-client-urls", self.url),
             *("--listen-peer-urls", self.peer_url, "--initial-advertise-peer-urls", self.peer_url),
-            *("--initial-cluster", cluster, *self.flags),
+            *("--initial-cluster", cluster, "--unsafe-no-fsync", *self.flags),
         )
         await until(lambda: "ready to serve client requests" in self.process.output)
 

@@ -6,17 +6,20 @@ from contextlib import AsyncExitStack
 from typing import NamedTuple
 
 import aiohttp
+import grpc
 from aiohttp import web
 
 from kvhome.address import Address
 from kvhome.replica import running
 from kvhome.settings import Settings
+from kvhome.v1.router_pb2_grpc import RouterStub
 from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings
 from tests.support.processes import free_port
 
 SECRET = "a secret for the tests"
 ANY_PORT = dict.fromkeys(("listen", "grpc_listen", "admin_listen"), "127.0.0.1:0")
+GRPC_OPTIONS = [("grpc.enable_http_proxy", 0)]
 
 
 class Seen(NamedTuple):
@@ -89,6 +92,23 @@ class Fleet(AsyncExitStack):
     async def post(self, replica, path, body, headers=None):
         return await self.request("POST", replica.http, path, body, headers)
 
+    async def admin(self, replica, path, method="GET"):
+        reply = await self.request(method, replica.admin, f"/api/v1/{path}")
+        assert reply.status == 200, reply.body
+        return reply.json
+
+    async def stream(self, replica, conversation, headers=None, **fields):
+        """A streamed turn that has begun, and has not been read."""
+        body = conversation.next_body() | {"stream": True} | fields
+        url = f"http://{replica.http}{conversation.path}"
+        response = await self.http.post(url, json=body, headers=headers)
+        self.callback(response.close)
+        return response
+
+    async def stub(self, replica):
+        channel = grpc.aio.insecure_channel(str(replica.grpc), GRPC_OPTIONS)
+        return RouterStub(await self.enter_async_context(channel))
+
     async def say(self, replica, conversation, headers=None, **fields):
         """Plays a conversation's next turn, which must succeed."""
         body = conversation.next_body() | fields
@@ -102,7 +122,9 @@ def state_of(replica):
 
 
 def idle(replica):
-    return not any(node.ledger.in_flight for node in state_of(replica).nodes.values())
+    admission = replica.router.admission
+    loads = [node.ledger.in_flight for node in state_of(replica).nodes.values()]
+    return not (any(loads) or admission.open or admission.body_bytes or admission.open_by_tenant)
 
 
 PATHS = {

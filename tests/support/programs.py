@@ -30,4 +30,4 @@ async def _install(package):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        print(program(name))
+        print(program(*name.split(":")))

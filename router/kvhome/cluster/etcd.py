@@ -153,6 +153,10 @@ class Etcd:
             operations.append(type(operation)(request_txn=nested))
         await _call(self._kv.txn([], operations))
 
+    async def delete_if(self, key: bytes, value: bytes) -> None:
+        unchanged = self._kv.txn_compare_value(key, value)
+        await _call(self._kv.txn([unchanged], [self._kv.txn_op_delete(key)]))
+
     async def grant(self, seconds: int) -> int:
         return int((await _call(self._lease.grant(seconds))).ID)
 

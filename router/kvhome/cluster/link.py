@@ -9,8 +9,9 @@ from contextlib import suppress
 from kvhome.cluster.etcd import Access, Compacted, Denied, Etcd, EtcdError
 from kvhome.cluster.mirror import Mirror
 from kvhome.cluster.publisher import Publisher
-from kvhome.cluster.records import SECRET_KEY
+from kvhome.cluster.records import SECRET_KEY, encode, key_of
 from kvhome.errors import UserError
+from kvhome.placement.prefix_map import KEEP_SECONDS
 from kvhome.placement.state import SharedState
 from kvhome.prompt.fingerprint import Key
 from kvhome.tasks import race
@@ -28,6 +29,15 @@ MAX_QUOTA_SHARE = 0.5
 FLUSH_SECONDS = 2
 
 
+def root_of(cluster: str) -> bytes:
+    return NAMESPACE + f"v1/{cluster}/".encode()
+
+
+def secret_check(key: Key) -> bytes:
+    """What etcd holds under `SECRET_KEY`."""
+    return b"%016x" % key.hash(SECRET_KEY)
+
+
 class WrongSecret(EtcdError):
     pass
 
@@ -35,8 +45,7 @@ class WrongSecret(EtcdError):
 class Link:
     def __init__(self, state: SharedState, access: Access, cluster: str, key: Key) -> None:
         self._state, self._access = state, access
-        self._root = NAMESPACE + f"v1/{cluster}/".encode()
-        self._secret_check = b"%016x" % key.hash(SECRET_KEY)
+        self._root, self._secret_check = root_of(cluster), secret_check(key)
         self.mirror = Mirror(state, self._root)
         self.publisher = Publisher(self._root)
         # Why there is no connection, or None while there is one.
@@ -95,6 +104,7 @@ class Link:
                 self.publisher.run(etcd, lease),
                 self._heartbeat(etcd, lease),
                 self._upkeep(etcd),
+                self._forget_nodes(etcd),
             )
         except asyncio.CancelledError:
             with suppress(EtcdError):  # leave at once, so that no drain waits for us
@@ -106,6 +116,14 @@ class Link:
         while self.publisher.backlog or not self.publisher.dropped:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             await etcd.renew(lease)
+
+    async def _forget_nodes(self, etcd: Etcd) -> None:
+        """Each pod has a new name, so the records of those long gone would pile up."""
+        while True:
+            await asyncio.sleep(UPKEEP_SECONDS)
+            for name, node in list(self._state.node_states.items()):
+                if 0 < node.left_at < time.time() - KEEP_SECONDS and name not in self._state.nodes:
+                    await etcd.delete_if(self._root + key_of(node).encode(), encode(node))
 
     async def _upkeep(self, etcd: Etcd) -> None:
         """Compaction affects all of an etcd's users, so we compact only if we are the only one."""

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from kvhome.cluster import records
 from kvhome.cluster.etcd import Change, Etcd
+from kvhome.placement.prefix_map import KEEP_SECONDS
 from kvhome.placement.state import SharedState
 from kvhome.v1.state_pb2 import Replica, Worker
 
 # A few milliseconds of work, after which streams get their turn.
 SLICE_RECORDS = 200
+# etcd's lease ends a record. A time from a slow clock must not end it sooner.
+OLDEST_SECONDS = KEEP_SECONDS / 2
 
 
 class Mirror:
@@ -63,6 +66,9 @@ class Mirror:
                 if value is None:
                     self._state.drop(records.named_by(name))
                 else:
-                    self._state.merge(records.decode(name, value), time.time(), just_written)
+                    record, now = records.decode(name, value), time.time()
+                    if hasattr(record, "used_at"):
+                        record.used_at = max(record.used_at, now - OLDEST_SECONDS)
+                    self._state.merge(record, now, just_written)
             except ValueError:
                 self.unreadable += 1

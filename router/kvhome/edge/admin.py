@@ -1,8 +1,10 @@
 """The admin port: metrics, and JSON under /api/v1/."""
 
+import re
 import secrets
 import time
 from collections.abc import Iterable
+from typing import cast
 
 import msgspec
 from aiohttp import web
@@ -17,6 +19,8 @@ from kvhome.errors import Refusal
 from kvhome.placement.decision import Placer
 from kvhome.placement.node import Node
 from kvhome.placement.rehoming import DRAIN_SECONDS
+from kvhome.placement.state import PolicyName
+from kvhome.settings import Settings
 
 
 class AdminEdge:
@@ -26,10 +30,11 @@ class AdminEdge:
         link: Link | None,
         metrics: CollectorRegistry,
         insights: Iterable[web.AbstractRouteDef],
-        token: str | None,
+        settings: Settings,
     ) -> None:
         self._placer, self._state, self._link = placer, placer.state, link
-        app = web.Application(middlewares=[shaped_errors, admin_guard(token)])
+        self._pool = settings.pool
+        app = web.Application(middlewares=[shaped_errors, admin_guard(settings.admin_token)])
         app.on_response_prepare.append(add_page_policy)
         self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         app.add_routes(
@@ -38,6 +43,7 @@ class AdminEdge:
                 web.get("/api/v1/nodes", self._nodes),
                 web.put("/api/v1/nodes/{name}/drain", self._drain),
                 web.delete("/api/v1/nodes/{name}/drain", self._undrain),
+                web.put("/api/v1/policy/{name:priced|hash}", self._set_policy),
                 *insights,
             ]
         )
@@ -46,32 +52,42 @@ class AdminEdge:
         state = self._state
         fault = self._link.fault if self._link else None
         nodes = [self._view(node) for node in state.nodes.values()]
-        return _json(FleetView(state.replica, sorted(state.replicas), fault, nodes))
+        return _json(FleetView(state.replica, sorted(state.replicas), fault, nodes, state.policy))
 
     async def _drain(self, request: web.Request) -> web.Response:
-        node = self._changeable(request)
-        try:
-            seconds = float(request.query.get("deadline", DRAIN_SECONDS))
-        except ValueError:
-            raise Refusal(400, "`deadline` must be a number of seconds.") from None
-        if not node.draining:
-            drain = secrets.randbits(63) + 1
-            self._state.change_node(node, time.time(), drain=drain, drain_seconds=seconds)
-        return _json(self._view(node))
+        nodes, deadline = self._changeable(request), request.query.get("deadline")
+        if deadline is not None and not re.fullmatch(r"\d+(\.\d*)?", deadline, re.ASCII):
+            raise Refusal(400, "`deadline` must be a number of seconds.")
+        seconds = float(deadline or DRAIN_SECONDS)
+        for node in nodes:
+            if not node.draining:
+                drain = secrets.randbits(63) + 1
+                self._state.change_node(node, time.time(), drain=drain, drain_seconds=seconds)
+        return _json(self._view(nodes[0]))
 
     async def _undrain(self, request: web.Request) -> web.Response:
-        node = self._changeable(request)
-        self._state.change_node(node, time.time(), drain=0)
-        return _json(self._view(node))
+        for node in (nodes := self._changeable(request)):
+            self._state.change_node(node, time.time(), drain=0)
+        return _json(self._view(nodes[0]))
 
-    def _changeable(self, request: web.Request) -> Node:
-        nodes, name = self._state.nodes, request.match_info["name"]
-        by_url = {node.url: node for node in nodes.values()}
-        if (node := nodes.get(name) or by_url.get(name.rstrip("/"))) is None:
+    async def _set_policy(self, request: web.Request) -> web.Response:
+        """It holds here at once even with etcd down, since it is meant for a bad night."""
+        self._state.set_policy(cast(PolicyName, request.match_info["name"]), time.time())
+        return await self._nodes(request)
+
+    def _changeable(self, request: web.Request) -> list[Node]:
+        """An engine's name or URL stands for all of its ranks."""
+        nodes, name = self._state.nodes, request.match_info["name"].rstrip("/")
+        named = [
+            node
+            for node in nodes.values()
+            if name in (node.name, node.name.partition("@")[0], node.url)
+        ]
+        if not named:
             raise Refusal(404, f"there is no node {name!r}; the nodes are {', '.join(nodes)}")
         if self._link and self._link.fault:
             raise Refusal(503, f"other replicas cannot be told: etcd: {self._link.fault}")
-        return node
+        return named
 
     def _view(self, node: Node) -> NodeView:
         link = self._link

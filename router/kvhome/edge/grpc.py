@@ -114,7 +114,7 @@ class RouterService:
             if request.commit:
                 held, price = ExitStack(), decision.chosen
                 self._keep(held.enter_context(self._router.reserve(turn, decision, streamed=False)))
-                seconds = price.backlog_seconds + price.prefill_seconds + COMMIT_SECONDS
+                seconds = price.first_token_seconds + COMMIT_SECONDS
                 asyncio.get_running_loop().call_later(seconds, held.close)
             await _send_labels(context, turn, decision)
             return _for_gateway(turn, decision)

@@ -22,13 +22,6 @@ ROUTED_BY_LOAD = (
     *("/v1/embeddings", "/v1/messages/count_tokens", "/tokenize", "/detokenize"),
     *("/v1/score", "/v1/rerank", "/v2/rerank"),
 )
-# Room for a large JWT.
-MAX_HEADER_BYTES = 32 * 1024
-MAX_HEADERS = 128
-# To send a request's headers, or to send none. Load balancers keep a connection for 60 s.
-HEADER_SECONDS = 75
-# A usual body arrives whole, without pausing its socket.
-READ_BUFFER_BYTES = 2**20
 
 _ID = web.RequestKey(REQUEST_ID, str)
 
@@ -37,7 +30,7 @@ class HttpEdge:
     def __init__(self, router: Router) -> None:
         self._router = router
         self.ready = True
-        app = web.Application(middlewares=[shaped_errors])
+        self.app = app = web.Application(middlewares=[shaped_errors])
         app.on_response_prepare.append(self._finish_headers)
         app.add_routes(
             [
@@ -50,16 +43,6 @@ class HttpEdge:
                 web.get("/healthz", self._healthz),
                 web.get("/readyz", self._readyz),
             ]
-        )
-        self.runner = web.AppRunner(
-            app,
-            access_log=None,
-            handler_cancellation=True,
-            keepalive_timeout=HEADER_SECONDS,
-            max_field_size=MAX_HEADER_BYTES,
-            max_headers=MAX_HEADERS,
-            read_bufsize=READ_BUFFER_BYTES,
-            shutdown_timeout=0.05,  # requests have had their time by then
         )
 
     async def _turn(self, api: Api, request: web.Request) -> web.StreamResponse:

@@ -148,9 +148,7 @@ class _EngineWatch:
             node.cache_tokens = scrape.cache_tokens
             if scrape.ranks:
                 load = scrape.ranks[min(scrape.ranks) if node.rank is None else node.rank]
-                getattr(node.ledger, "observe", lambda *_: None)(
-                    load.running, load.waiting, now
-                )  # TEMP
+                node.ledger.observe(load.running, load.waiting, now)
             self._notice_restart(node, scrape, now)
             self._epochs[node.name] = node.state.epoch
         self._last = scrape

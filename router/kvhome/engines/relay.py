@@ -114,6 +114,7 @@ class Reply:
             parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.fail(EngineError("the reply is not HTTP"))
+            self._connection.close()
         if self._parsed:
             chunk = b"".join(self._parsed)
             self._parsed.clear()
@@ -132,6 +133,10 @@ class Reply:
             self.fail(Stale("the connection ended with no reply"))
         else:
             self.fail(Lost("the connection ended before the reply did"))
+
+    def on_message_begin(self) -> None:
+        if self._ended:
+            raise EngineError("a second reply to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")

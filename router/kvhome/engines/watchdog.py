@@ -5,9 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
 
 from kvhome.engines.health import SILENT, STUCK, HealthChecks
-from kvhome.engines.relay import EngineError, Reply
+from kvhome.engines.relay import EngineError
 from kvhome.placement.node import Node
 
 SWEEP_SECONDS = 0.5
@@ -24,10 +25,23 @@ class TimedOut(EngineError):
     pass
 
 
+class Progress(Protocol):
+    """A reply, whether we relay it or a gateway shows it to us."""
+
+    chunks_received: int
+    # Its reader is not keeping up.
+    paused: bool
+
+    def fail(self, error: EngineError) -> None: ...
+
+
+R = TypeVar("R", bound=Progress)
+
+
 @dataclass(slots=True, eq=False)
-class Watch:
+class Watch(Generic[R]):
     node: Node
-    reply: Reply
+    reply: R
     prompt_tokens: float
     expected_seconds: float
     # What has to be generated before anything is sent. None if there is no limit to it.
@@ -47,13 +61,13 @@ class Watchdog:
         self._health = health
         self._first_token_seconds, self._idle_seconds = first_token_seconds, idle_seconds
         # In order of arrival, each with whether its node was healthy then.
-        self._open: dict[Watch, bool] = {}
+        self._open: dict[Watch[Any], bool] = {}
         # When each node with open requests last sent output, for any of them.
         self._heard_at: dict[Node, float] = {}
         self.longest_wait_seconds = 0.0
 
     @contextmanager
-    def watching(self, watch: Watch) -> Iterator[Watch]:
+    def watching(self, watch: Watch[R]) -> Iterator[Watch[R]]:
         self._open[watch] = watch.node.fault is None
         try:
             yield watch
@@ -92,22 +106,22 @@ class Watchdog:
         nodes = {watch.node for watch in self._open}
         self._heard_at = {node: at for node, at in self._heard_at.items() if node in nodes}
 
-    def _prefill_deadline(self, watch: Watch) -> float:
+    def _prefill_deadline(self, watch: Watch[Any]) -> float:
         slowest = watch.prompt_tokens / SLOWEST_PREFILL_TOKENS_PER_SECOND
         allowed = self._first_token_seconds + max(slowest, SLACK * watch.expected_seconds)
         return watch.started_at + allowed
 
-    def _is_stranded(self, watch: Watch, now: float) -> bool:
+    def _is_stranded(self, watch: Watch[Any], now: float) -> bool:
         """Its node has been found hung, and it can still go to another."""
         found_hung = self._open[watch] and watch.node.fault in (SILENT, STUCK)
         overdue = now - watch.started_at > SLACK * watch.expected_seconds
         return found_hung and overdue and not watch.heard_at and self._is_mute(watch)
 
-    def _is_mute(self, watch: Watch) -> bool:
+    def _is_mute(self, watch: Watch[Any]) -> bool:
         """Nothing has come from its node since it was sent or last heard from."""
         return self._heard_at.get(watch.node, 0.0) <= max(watch.started_at, watch.heard_at)
 
-    def _give_up(self, watch: Watch, now: float) -> None:
+    def _give_up(self, watch: Watch[Any], now: float) -> None:
         if watch.reply.paused and watch.task:  # it is the client that has stopped reading
             watch.task.cancel()
             return
@@ -118,7 +132,7 @@ class Watchdog:
             self._health.take_out(watch.node, STUCK)
 
 
-def _output_seconds(watch: Watch) -> float:
+def _output_seconds(watch: Watch[Any]) -> float:
     if watch.unsent_tokens is None:
         return MAX_OUTPUT_SECONDS
     return min(MAX_OUTPUT_SECONDS, watch.unsent_tokens / SLOWEST_OUTPUT_TOKENS_PER_SECOND)

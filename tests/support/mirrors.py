@@ -1,0 +1,37 @@
+"""Comparing replicas' mirrors with what etcd really holds."""
+
+import base64
+import json
+
+from kvhome.cluster import records
+from tests.support.processes import until
+
+ROOT = "/kvhome/v1/default/"
+
+
+async def stored(member):
+    """By key: the value, and the lease."""
+    listing = json.loads(await member.ctl("get", "--prefix", ROOT, "-w", "json"))
+    return {
+        base64.b64decode(each["key"]).decode().removeprefix(ROOT): (
+            base64.b64decode(each["value"]),
+            each.get("lease"),
+        )
+        for each in listing.get("kvs", [])
+    }
+
+
+async def mirrors_equal_etcd(member, *replicas):
+    def lasting(versions):
+        return {k: v for k, v in versions if k.startswith(("branches/", "prefixes/", "nodes/"))}
+
+    async def equal():
+        if any(replica.link.fault for replica in replicas):
+            return False
+        theirs = lasting((k, records.version(v)) for k, (v, _) in (await stored(member)).items())
+        return theirs and all(
+            theirs == lasting((records.key_of(r), r.version) for r in replica.state.records())
+            for replica in replicas
+        )
+
+    await until(equal)
