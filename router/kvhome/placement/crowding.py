@@ -46,7 +46,7 @@ def spread(
 
 
 def working_sets(nodes: Sequence[Node], known: PrefixMap, now: float) -> list[float]:
-    """In bytes. A newcomer is taken to have a share of the mean besides, which runs down to none."""
+    """In bytes. A newcomer is also taken to have a share of the mean, which runs down."""
     sets = [known.working_set[node.name] for node in nodes]
     mean = sum(sets) / max(1, len(sets))
     return [own + mean * _unfilled(node, now) for node, own in zip(nodes, sets, strict=True)]

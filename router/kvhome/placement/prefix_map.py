@@ -32,7 +32,7 @@ class PrefixMap:
         # Oldest first. A record is never changed once it is here; another replaces it.
         self.branches: OrderedDict[BranchKey, Branch] = OrderedDict()
         self._anchors: OrderedDict[int, dict[str, Anchored]] = OrderedDict()
-        # By home: the bytes and the count of the branches in `_live`.
+        # By home: the bytes of the branches in `_live`, and the count of their sessions.
         self.working_set: Counter[str] = Counter()
         self.residents: Counter[str] = Counter()
         self.survival: defaultdict[str, Survival] = defaultdict(Survival)
@@ -86,9 +86,8 @@ class PrefixMap:
         if branch.open_ended:
             self._open_sizes.setdefault(branch.hashes[-2], Counter())[branch.sizes[-1]] += 1
         if now - branch.used_at < LIVE_SECONDS and not branch.side_call:
+            self._count_resident(branch, 1)
             self._live[key] = branch
-            self.working_set[branch.copies[0].node] += branch.sizes[-1]
-            self.residents[branch.copies[0].node] += 1
         if len(self.branches) > MAX_BRANCHES:
             self.drop_branch(next(iter(self.branches)))
 
@@ -149,11 +148,20 @@ class PrefixMap:
 
     def _retire(self, key: BranchKey) -> None:
         if (branch := self._live.pop(key, None)) is not None:
-            home = branch.copies[0].node
-            self.working_set[home] -= branch.sizes[-1]
-            self.residents[home] -= 1
-            if not self.residents[home]:
-                del self.residents[home], self.working_set[home]
+            self._count_resident(branch, -1)
+
+    def _count_resident(self, branch: Branch, sign: int) -> None:
+        """The branch itself is not in `_live` at this point."""
+        home = branch.copies[0].node
+        self.working_set[home] += sign * branch.sizes[-1]
+        others = self._sessions[branch.session]
+        if len(others) == 1 or not any(
+            (branch.session, name) in self._live and other.copies[0].node == home
+            for name, other in others.items()
+        ):
+            self.residents[home] += sign
+        if not self.residents[home]:
+            del self.residents[home], self.working_set[home]
 
     def _count_copies(self, branch: Branch, sign: int) -> None:
         size, used_at = branch.sizes[-1] or 1, branch.used_at

@@ -4,7 +4,7 @@ import math
 
 # Uses this close together are counted as one time.
 BUCKET_SECONDS = 5
-# A miss can have other causes than eviction, so a surprise moves the estimate only part of the way.
+# A miss can have other causes than eviction, so it moves the estimate only part of the way.
 STEP = 0.25
 
 
