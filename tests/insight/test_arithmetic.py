@@ -69,10 +69,10 @@ def test_percentiles_of_merged_histograms_are_close():
 
 def test_a_nodes_block_size_is_learned_and_its_silence_is_zero_once_it_has_spoken():
     counts = Counts()
-    assert counts.read(None) is None
+    assert counts.read(20_000, None) is None
     for blocks in (4, 6, 10, 11, 20):
-        counts.read(528 * blocks)
-    assert (counts.block_tokens, counts.read(None)) == (528, 0)
+        counts.read(20_000, 528 * blocks)
+    assert counts.read(20_000, None).short_of(1500) == 2 * 528
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_an_unpriced_model_or_an_uncounted_turn_has_no_cost(tmp_path):
         ("miss: 10", "miss: nan", "model '3.10'.*miss"),
         ("miss: 10", "miss: 1,5", "model '3.10'"),
         ("write:", "writ:", "unknown field `writ`"),
-        ("write:", "hit:", "'hit' is given twice"),
-        ("models:", "models: [", "prices in"),
+        ("write:", "hit:", "7: not valid YAML: a key is given twice"),
+        ("models:", "models: [", "not valid YAML"),
     ],
 )
 def test_bad_prices_are_refused_with_the_cause(tmp_path, old, new, complaint):

@@ -163,9 +163,19 @@ def test_a_fork_after_every_turn_breaks_nothing_and_stays_in_the_session():
     assert labels(agent, 1) == ["append", "branch"] * 30
 
 
-def test_sub_agents_that_share_their_parents_id_break_nothing(agent):
+def test_a_call_with_a_tool_of_its_own_about_the_first_message_breaks_nothing():
+    agent, titler = Agent().turns(1), Agent()
+    titler.system, titler.fields["tools"] = "Name it.", [tool("set_title")]
+    titler.messages, titler.sent = agent.messages[:1], agent.sent
+    titler.body()
+    agent.sent.reverse()
+    assert labels(agent.turns(1)) == ["first", "first", "append"]
+
+
+@pytest.mark.parametrize("tools", ["ab", "abc"])
+def test_sub_agents_that_share_their_parents_id_break_nothing(agent, tools):
     helper = Agent()
-    helper.fields["tools"].pop()
+    helper.fields["tools"] = [tool(name) for name in tools]
     helper.sent = agent.sent
     for _ in range(3):
         helper.turns(1)

@@ -1,7 +1,12 @@
 import json
 from dataclasses import replace
 
+from kvhome.cli.admin_client import Admin
+from kvhome.insight.views import Report
+from kvhome.tasks import in_background
 from kvhome_loadtest.cli import demo
+from kvhome_loadtest.demo.showroom import keep_running
+from tests.support.processes import until
 
 
 def test_the_demo_drains_a_node_without_a_failure_and_beats_round_robin(monkeypatch, capsys):
@@ -17,3 +22,17 @@ def test_the_demo_drains_a_node_without_a_failure_and_beats_round_robin(monkeypa
     assert ours["carried_sessions"] > 0
     assert ours["hit_rate"] > ours["ideal_hit_rate"] - 0.02 > plain["hit_rate"]
     assert ours["local_hit_rate"] > pooled["local_hit_rate"]
+
+
+async def test_the_kept_fleet_shows_three_clients_and_their_breaks_until_it_is_stopped():
+    engine, urls = replace(demo.KEPT_ENGINE, speed=200, max_model_len=16_000), []
+
+    async def has_breaks():
+        report = await Admin(admin=urls[0]).call("GET", "report", Report)
+        return len(report.causes) > 1 and len(report.clients) == 3 and report
+
+    async with in_background(keep_running(engine, 2, "127.0.0.1:0", urls.append)) as kept:
+        await until(lambda: urls)
+        report = await until(has_breaks)
+        assert not kept.done()
+    assert report.figures.failed == 0

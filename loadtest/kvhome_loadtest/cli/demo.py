@@ -8,8 +8,10 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 from rich.console import Console
 
+from kvhome.address import Address
 from kvhome_loadtest.cli.running import INTERRUPTED_STATUS, run_interruptibly, with_progress
-from kvhome_loadtest.demo.fleets import Fleet, fresh_fleet
+from kvhome_loadtest.demo.fleets import ANY_PORT, Fleet, fresh_fleet
+from kvhome_loadtest.demo.showroom import keep_running
 from kvhome_loadtest.report.figures import Figures, Percentiles, ratio
 from kvhome_loadtest.report.rows import Section, percent, spread
 from kvhome_loadtest.report.summary import summarize
@@ -24,6 +26,9 @@ MAX_PAUSE_SECONDS = 5
 ARRIVAL_SECONDS = 1.0  # between sessions, so that not all the cold prompts come at once
 ENGINE = EngineSettings(
     speed=SPEED, max_model_len=100_000, cache_tokens=250_000, max_output_tokens=64
+)
+KEPT_ENGINE = EngineSettings(
+    speed=8, max_model_len=128_000, cache_tokens=400_000, max_output_tokens=64
 )
 
 
@@ -49,16 +54,21 @@ class Outcome(Figures, frozen=True):
     computed_tokens: int
 
 
-def demo(*, json: bool = False) -> None:
+def demo(*, keep: bool = False, admin_listen: str = ANY_PORT, json: bool = False) -> None:
     """Compare kvhome with round robin on simulated engines. Needs no GPU and no etcd.
 
-    Example: `kvhome demo`
+    Example: `kvhome demo --keep`
 
     Parameters
     ----------
+    keep
+        Then leave a fleet and its dashboard up, with live traffic, until Ctrl-C.
+    admin_listen
+        Where that dashboard listens. Port 0 takes any free one.
     json
         Print the figures as JSON.
     """
+    Address.parse(admin_listen)  # so that a mistake is told now, not after the comparison
     Console(stderr=True, highlight=False).print(
         f"{SESSIONS} coding agents take {TURNS} turns each on {NODES} simulated engines, and one "
         "engine is drained midway. Each contender gets the same load and a fresh fleet.\n"
@@ -71,11 +81,23 @@ def demo(*, json: bool = False) -> None:
         note = (
             f"Measured just now through the real router. The engines are simulated: a large model "
             f"at {SPEED} times its speed, with {ENGINE.cache_tokens:,} tokens of cache each.\n"
-            "To measure real ones: kvhome loadtest --url http://HOST:PORT"
+            + "To see the dashboard: kvhome demo --keep\n" * (not keep)
+            + "To measure real engines: kvhome loadtest --url http://HOST:PORT"
         )
         print_sections([_table(outcomes)], [note])
     if not whole:
         sys.exit(INTERRUPTED_STATUS)
+    if keep:
+        sys.stdout.flush()
+        run_interruptibly(keep_running(KEPT_ENGINE, NODES, admin_listen, _invite))
+
+
+def _invite(url: str) -> None:
+    Console(stderr=True, highlight=False, markup=False, soft_wrap=True).print(
+        f"\nThe dashboard is at {url}/\n"
+        "Made-up agents are at work on a fleet with no pool, and some break their cache.\n"
+        f"In another terminal: kvhome report --admin {url}\nCtrl-C stops it."
+    )
 
 
 async def _compare(outcomes: dict[str, Outcome]) -> None:

@@ -24,6 +24,7 @@ POLL_SECONDS = 0.02
 @dataclass
 class Fleet:
     engines: list[SimulatedEngine]
+    urls: tuple[str, ...]  # the router's, or else the engines'
     player: Player
     admin: Admin | None  # without a router, the player's own rotation is the round robin
     carried_sessions: int = 0
@@ -50,7 +51,7 @@ class Fleet:
 
 @asynccontextmanager
 async def fresh_fleet(
-    settings: EngineSettings, nodes: int, *, router: bool, pool: bool
+    settings: EngineSettings, nodes: int, *, router: bool, pool: bool, admin_listen: str = ANY_PORT
 ) -> AsyncIterator[Fleet]:
     shared, access, admin = SharedPool() if pool else None, Access(CHAT), None
     async with AsyncExitStack() as stack:
@@ -63,10 +64,10 @@ async def fresh_fleet(
                 pool="warmup" if pool else "none",
                 listen=ANY_PORT,
                 grpc_listen=ANY_PORT,
-                admin_listen=ANY_PORT,
+                admin_listen=admin_listen,
                 shutdown_seconds=1,
             )
             replica = await enter(running(routing))
             urls, admin = (f"http://{replica.http}",), Admin(admin=f"http://{replica.admin}")
         endpoints = [await enter(connect(url, access)) for url in urls]
-        yield Fleet(engines, Player(endpoints, Client(access, settings.model[0])), admin)
+        yield Fleet(engines, urls, Player(endpoints, Client(access, settings.model[0])), admin)

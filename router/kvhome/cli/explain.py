@@ -54,14 +54,14 @@ def explain(
 
 def _print(requests: Sequence[Explained], breaks: Sequence[Explained]) -> None:
     page = Page()
-    sessions = {id: n for n, id in enumerate(dict.fromkeys(each.session for each in requests), 1)}
+    sessions = {each.session for each in requests}
     page.table(
         [">line", ">session", "kind", ">follows", ">tokens", ">re-read", "causes"],
         (
             (
                 *(
                     str(each.line),
-                    str(sessions[each.session]),
+                    each.session,
                     each.kind,
                     str(each.follows_line or ""),
                 ),

@@ -58,24 +58,27 @@ async def report(
 
 def _read(path: Path) -> Iterator[TurnRecord]:
     """A crash leaves a line cut short: the last, or one in the middle after a restart."""
-    cut, read = [], 0
+    cut = []
     for count, line in enumerate(text_lines(path), 1):
         if not (text := line.strip().strip("\ufeff\0").encode(errors="replace")):
             continue
         try:
-            if (version := msgspec.json.decode(text, type=_Versioned).version) != FORMAT_VERSION:
+            version = msgspec.json.decode(text, type=_Versioned, strict=False).version
+            if version != FORMAT_VERSION:
                 raise UserError(f"{path}, line {count}: this kvhome cannot read version {version}")
-            yield msgspec.json.decode(text, type=TurnRecord)
-            read += 1
-        except msgspec.ValidationError as error:
-            raise UserError(f"{path}, line {count}: not a turn record: {error}") from None
-        except (msgspec.DecodeError, RecursionError):
-            if not text.startswith(b"{") or (text == b"{" and not read):
-                raise UserError(f"{path}, line {count}: not a turn record on one line") from None
+            yield msgspec.json.decode(text, type=TurnRecord, strict=False)
+        except (msgspec.DecodeError, RecursionError) as error:
+            if not _is_cut_short(text, error):
+                raise UserError(f"{path}, line {count}: not a turn record: {error}") from None
             cut.append(count)
     if cut:
         note = f"left out {counted(len(cut), 'line')} cut short, from line {cut[0]}"
         print(f"kvhome: {path}: {note}", file=sys.stderr)
+
+
+def _is_cut_short(line: bytes, error: Exception) -> bool:
+    ends_early = not line.endswith(b"}") or "truncated" in str(error)
+    return line.startswith(b"{") and ends_early and not isinstance(error, msgspec.ValidationError)
 
 
 def _sum(turns: Iterable[TurnRecord]) -> views.Report:

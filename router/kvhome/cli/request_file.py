@@ -13,7 +13,7 @@ from kvhome.errors import Refusal, UserError
 from kvhome.insight.names import printable
 from kvhome.insight.request_log import Logged
 from kvhome.prompt.api import Api
-from kvhome.prompt.body import BODIES, Json, decode
+from kvhome.prompt.body import BODIES, Json
 from kvhome.prompt.parts import split
 
 # Gateways put their own prefixes before these.
@@ -56,7 +56,7 @@ def _request(number: int, value: Any) -> Logged | None:
         data = msgspec.json.encode({"model": ""} | fields)
     except UnicodeEncodeError:
         raise ValueError("its text is not valid Unicode; save the file as UTF-8") from None
-    body = decode(data, BODIES[api or _api_of(fields)])
+    body = msgspec.json.decode(data, type=BODIES[api or _api_of(fields)])
     split(body)  # which refuses what it cannot read, and here the line is known
     headers = {name.lower(): _text(value) for name, value in dict(envelope.headers or {}).items()}
     return Logged(number, headers, body)

@@ -43,7 +43,7 @@ def print_sessions(page: Page, rows: Sequence[SessionRow]) -> None:
     if not rows:
         return page.line("No sessions yet.")
     return page.table(
-        ["session", "client", ">turns", ">hit rate", ">breaks", ">re-read", "causes"],
+        ["session", "client", ">turns", ">hit rate", ">breaks", ">re-read", "main cause"],
         (
             (
                 *(
@@ -55,7 +55,7 @@ def print_sessions(page: Page, rows: Sequence[SessionRow]) -> None:
                 *(
                     number(row.figures.breaks),
                     number(row.figures.reread_tokens),
-                    ", ".join(row.causes),
+                    row.causes[0] if row.causes else "",
                 ),
             )
             for row in rows

@@ -71,8 +71,8 @@ ADVICE = {
     Cause.UNKNOWN: Advice(
         "Unknown",
         "unknown",
-        "the router has no whole record of the turn before, so it cannot name the cause",
-        "Check that every replica reaches etcd, and that no request bypasses the router.",
+        "the router missed part of the turn before, or the chat template rewrote the history",
+        "Check that every replica reaches etcd, and whether the template drops old reasoning.",
     ),
 }
 WHY_MOVED = {

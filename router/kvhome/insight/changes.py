@@ -70,6 +70,8 @@ def _changed(prompt: Fingerprint, before: Branch) -> Change:
     grew = len(prompt.replies) > before.replies
     old_size = prompt.answered_size if grew else prompt.size
 
+    if not prompt.replies and Cause.TOOLS in causes and Cause.SYSTEM in causes:
+        return Change(Kind.FIRST)  # another agent, though it may have been given the same task
     if keeps_messages(prompt, before):
         pass
     elif _rewinds(prompt, before):

@@ -1,32 +1,48 @@
-"""What one node's counts of cached tokens show of how it counts."""
+"""An engine's count of cached tokens, read in the light of the node's earlier counts."""
 
 from math import gcd
+from typing import NamedTuple
 
+# A chat template ends each prompt with a few tokens that the next prompt need not repeat.
+TEMPLATE_TOKENS = 16
 # Counts that have to differ before their common divisor is believed to be the block size.
 CONVINCING_COUNTS = 5
-# Until then, the largest block that engines use by default for a plain attention model.
+# Until then a block is taken to divide the first of these, and may be as large as the second.
 USUAL_BLOCK_TOKENS = 128
+LARGE_BLOCK_TOKENS = 1024
+
+
+class Count(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    block_tokens: int
+    # The largest block that the node's counts leave possible.
+    slack_tokens: int
+
+    def short_of(self, tokens: float) -> int:
+        """How many of the first `tokens` were not cached, the last partial block aside."""
+        if tokens - self.cached_tokens < self.slack_tokens + TEMPLATE_TOKENS:
+            return 0
+        return int(tokens // self.block_tokens * self.block_tokens) - self.cached_tokens
 
 
 class Counts:
+    """Of one node. An engine caches whole blocks, so each count is a multiple of its block size."""
+
     def __init__(self) -> None:
         self._reports = False
         self._divisor = 0
         self._seen: set[int] = set()
 
-    def read(self, cached_tokens: int | None) -> int | None:
+    def read(self, prompt_tokens: int, cached_tokens: int | None) -> Count | None:
         """Some engines leave a zero out. Once a node has given a count, its silence is zero."""
-        if cached_tokens is None:
-            return 0 if self._reports else None
-        self._reports = True
-        self._divisor = gcd(self._divisor, cached_tokens)
-        if cached_tokens and len(self._seen) < CONVINCING_COUNTS:
-            self._seen.add(cached_tokens)
-        return cached_tokens
-
-    @property
-    def block_tokens(self) -> int:
-        """An engine caches whole blocks, so every count is a multiple of this."""
+        if cached_tokens is None and not self._reports:
+            return None
+        cached = max(0, min(cached_tokens or 0, prompt_tokens))
+        self._reports, self._divisor = True, gcd(self._divisor, cached)
+        if cached and len(self._seen) < CONVINCING_COUNTS:
+            self._seen.add(cached)
         if len(self._seen) == CONVINCING_COUNTS:
-            return self._divisor
-        return min(self._divisor or USUAL_BLOCK_TOKENS, USUAL_BLOCK_TOKENS)
+            return Count(prompt_tokens, cached, self._divisor, self._divisor)
+        block = gcd(self._divisor, USUAL_BLOCK_TOKENS)
+        return Count(prompt_tokens, cached, block, min(self._divisor or block, LARGE_BLOCK_TOKENS))

@@ -5,18 +5,23 @@ from collections.abc import Iterable
 from heapq import nlargest
 from typing import NamedTuple
 
-import msgspec
+from msgspec import msgpack
+from msgspec.structs import astuple
 
 from kvhome.insight.names import Variety
 from kvhome.insight.record import TurnRecord
 from kvhome.insight.tally import Tally
 from kvhome.insight.totals import SessionTotals, Totals, client_name
 
-# A kept turn is about 600 bytes of JSON and a session about 1 KB, so these come to about 40 MB.
+# These come to about 35 MB.
 MAX_TURNS = 50_000
 MAX_SESSIONS = 10_000
 MAX_TURNS_OF_SESSION = 500
 MAX_CLIENTS = 100
+
+
+class _Packed(TurnRecord, frozen=True, array_like=True):
+    """Stored without its fields' names."""
 
 
 class _Kept(NamedTuple):
@@ -42,7 +47,7 @@ class History:
         kept = kept or _Kept(SessionTotals(session=turn.session), [])
         self._sessions[turn.session] = kept
         kept.totals.add(SessionTotals.of(turn, tally))
-        kept.turns.append(msgspec.json.encode(turn))
+        kept.turns.append(msgpack.encode(astuple(turn)))
         if len(kept.turns) > MAX_TURNS_OF_SESSION:
             del kept.turns[0]
         else:
@@ -59,4 +64,4 @@ class History:
 
     def turns(self, session: str) -> list[TurnRecord]:
         kept = self._sessions.get(session)
-        return [msgspec.json.decode(turn, type=TurnRecord) for turn in kept.turns] if kept else []
+        return [msgpack.decode(turn, type=_Packed) for turn in kept.turns] if kept else []

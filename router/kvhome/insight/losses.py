@@ -4,27 +4,14 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kvhome.insight.changes import Change
+from kvhome.insight.counts import Count
 from kvhome.insight.record import Cause, Kind, Part
 from kvhome.placement.node import Node
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.v1.state_pb2 import Branch
 
-# A chat template ends each prompt with a few tokens that the next prompt need not repeat.
-TEMPLATE_TOKENS = 16
 # Tokens told from bytes are trusted this far, since prose, code and images differ in density.
 ESTIMATE_SHARE = 0.75
-
-
-class Count(NamedTuple):
-    prompt_tokens: int
-    cached_tokens: int
-    block_tokens: int
-
-    def short_of(self, tokens: float) -> int:
-        """How many of the first `tokens` were not cached, the last partial block aside."""
-        if tokens - self.cached_tokens < self.block_tokens + TEMPLATE_TOKENS:
-            return 0
-        return int(tokens // self.block_tokens * self.block_tokens) - self.cached_tokens
 
 
 class Loss(NamedTuple):
@@ -48,7 +35,9 @@ def judge(
     reread = count.short_of(_old_tokens(prompt, change, before, count) if change.causes else intact)
     if not reread:
         return Loss()
-    if gap:
+    # More text in fewer tokens: the template has dropped something, as some do old reasoning.
+    appended = change.shared_size == before.sizes[-1]
+    if gap or (appended and count.prompt_tokens < before.prompt_tokens):
         return Loss((Cause.UNKNOWN,), reread)
     fleets = (_fleet_cause(before, node, nodes),) if count.short_of(intact) else ()
     return Loss(change.causes + fleets, reread)

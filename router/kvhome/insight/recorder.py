@@ -1,10 +1,10 @@
 """Makes the record of a turn that has ended."""
 
 from kvhome.insight.changes import Change, compare
-from kvhome.insight.counts import Counts
-from kvhome.insight.losses import Count, Loss, judge
+from kvhome.insight.counts import Count, Counts
+from kvhome.insight.losses import Loss, judge
 from kvhome.insight.names import MAX_NAME_LENGTH, client_of, printable
-from kvhome.insight.record import FORMAT_VERSION, Cause, Kind, Part, TurnRecord
+from kvhome.insight.record import FORMAT_VERSION, Kind, Part, TurnRecord
 from kvhome.insight.settled import Settled
 from kvhome.placement.node import Node
 from kvhome.placement.state import SharedState
@@ -77,10 +77,7 @@ class Recorder:
         if not usage.prompt_tokens or usage.prompt_tokens < 0:
             return None
         counts = self._counts.setdefault(settled.decision.node.name, Counts())
-        if (cached := counts.read(usage.cached_tokens)) is None:
-            return None
-        cached = max(0, min(cached, usage.prompt_tokens))
-        return Count(usage.prompt_tokens, cached, counts.block_tokens)
+        return counts.read(usage.prompt_tokens, usage.cached_tokens)
 
 
 def _kind(change: Change, loss: Loss) -> Kind:
@@ -91,8 +88,10 @@ def _kind(change: Change, loss: Loss) -> Kind:
 
 
 def _differs_at(settled: Settled, change: Change, loss: Loss, count: Count | None) -> int:
-    """A record's checkpoints are sparse. Where only an edit cost anything, the engine knows best."""
-    if count and change.part is Part.MESSAGES and loss.causes == (Cause.HISTORY_EDIT,):
+    """The engine's count is finer than a record's checkpoints, unless the fleet lowered it."""
+    if change.part in (Part.MODEL, Part.EFFORT):
+        return 0
+    if count and count.cached_tokens and loss.causes == change.causes:
         return count.cached_tokens
     tokens = settled.usage.prompt_tokens or settled.decision.prompt_tokens
     return round(tokens * change.shared_size / max(1, settled.decision.prompt.size))

@@ -36,6 +36,7 @@ class Explained(Struct, kw_only=True):
     """Token counts are estimates."""
 
     line: int
+    # Sessions are numbered from 1, as they appear.
     session: str
     kind: Kind
     causes: tuple[Cause, ...] = ()
@@ -52,6 +53,7 @@ class Explained(Struct, kw_only=True):
 def explain_log(requests: Iterable[Logged], own_headers: Iterable[str] = ()) -> list[Explained]:
     known, own_headers = PrefixMap(), tuple(own_headers)
     tips: dict[tuple[int, int], Logged] = {}
+    sessions: dict[int, str] = {}
     explained: list[Explained] = []
     # By line, the client and whether it sent tools.
     senders: dict[int, tuple[str, bool]] = {}
@@ -61,7 +63,8 @@ def explain_log(requests: Iterable[Logged], own_headers: Iterable[str] = ()) -> 
         lineage = identify(prompt, client, known, now)
         change = compare(prompt, lineage, known.branches_of(lineage.session))
         before = change.before and tips[change.before.session, change.before.branch]
-        explained.append(_explained(request, prompt, lineage, change, before))
+        session = sessions.setdefault(lineage.session, str(len(sessions) + 1))
+        explained.append(_explained(request, prompt, session, change, before))
 
         known.put_branch(_branch(prompt, lineage, client.hash, now), now)
         tips[lineage.session, lineage.branch] = request
@@ -79,11 +82,11 @@ def _branch(prompt: Fingerprint, lineage: Lineage, client: int, now: float) -> B
 
 
 def _explained(
-    request: Logged, prompt: Fingerprint, lineage: Lineage, change: Change, before: Logged | None
+    request: Logged, prompt: Fingerprint, session: str, change: Change, before: Logged | None
 ) -> Explained:
     plain = Explained(
         line=request.line,
-        session=f"{lineage.session:016x}",
+        session=session,
         kind=change.kind,
         follows_line=before.line if before else None,
         prompt_tokens=prompt.size // BYTES_PER_TOKEN,
@@ -105,11 +108,18 @@ def _explained(
 def _with_hindsight(
     explained: list[Explained], senders: Mapping[int, tuple[str, bool]]
 ) -> Iterator[Explained]:
-    """An agent's lone request without tools is a side call, even ahead of its session."""
+    """What a router cannot know at the time, the rest of a log can tell."""
     agents = {name for name, has_tools in senders.values() if has_tools}
     followed = {each.follows_line for each in explained}
+    extended = {each.follows_line for each in explained if each.kind is Kind.APPEND}
     for each in explained:
         name, has_tools = senders[each.line]
         lone = each.kind is Kind.FIRST and each.line not in followed
-        aside = lone and name in agents and not has_tools
-        yield replace(each, kind=Kind.SIDE_CALL) if aside else each
+        if lone and name in agents and not has_tools:
+            yield replace(each, kind=Kind.SIDE_CALL)  # such as a title, asked for ahead of the turn
+        elif Cause.COMPACTION in each.causes and each.follows_line in extended:
+            # The whole history went on after it, so this was a sub-agent under the same id.
+            line, session, tokens = each.line, each.session, each.prompt_tokens
+            yield Explained(line=line, session=session, kind=Kind.FIRST, prompt_tokens=tokens)
+        else:
+            yield each

@@ -1,19 +1,17 @@
 """Reports and sessions over the whole cluster, merged from what each replica remembers."""
 
-import re
 from collections.abc import Callable
+from itertools import chain
 
 import msgspec
 from aiohttp import web
 
-from kvhome.edge.peers import Gathered, Peers
+from kvhome.edge.peers import Peers
 from kvhome.errors import Refusal
 from kvhome.insight.history import History
 from kvhome.insight.record import TurnRecord
 from kvhome.insight.totals import SessionTotals, Totals, by_session
 from kvhome.insight.views import RANKED_SESSIONS, report, session_view
-
-OWN_ID = re.compile("[0-9a-f]{16}")
 
 
 class _Summary(msgspec.Struct):
@@ -21,7 +19,8 @@ class _Summary(msgspec.Struct):
     worst: list[SessionTotals]
 
 
-class _Sessions(msgspec.Struct):
+class _Session(msgspec.Struct):
+    # More than one if several tenants use the client's id.
     totals: list[SessionTotals]
     turns: list[TurnRecord]
 
@@ -39,6 +38,7 @@ class InsightApi:
             # What replicas ask each other.
             web.get("/api/v1/local/summary", self._local_summary),
             web.get("/api/v1/local/sessions", self._local_sessions),
+            web.get("/api/v1/local/session", self._local_session),
         ]
 
     async def _report(self, request: web.Request) -> web.Response:
@@ -50,16 +50,17 @@ class InsightApi:
         ranked = ranked[: 2 * RANKED_SESSIONS]
         if any(len(summary.worst) == RANKED_SESSIONS for summary in summaries):
             # One replica's worst session may have turns on another that did not list it.
-            parts, late = await self._gather([each.session for each in ranked], turns=False)
-            ranked = by_session(each for part in parts for each in part.totals)
+            ids = [each.session for each in ranked]
+            path = f"/api/v1/local/sessions?ids={','.join(ids)}"
+            parts, late = await self._peers.gather(path, list[SessionTotals])
+            ranked = by_session(chain(self._history.sessions(ids), *parts))
             silent = sorted({*silent, *late})
         return _json(report(totals, ranked[:RANKED_SESSIONS], silent))
 
     async def _session(self, request: web.Request) -> web.Response:
-        id = request.query.get("id", "").strip()
-        ids = [id.lower()] if OWN_ID.fullmatch(id.lower()) else []
-        ids += [f"{hash:016x}" for hash in self._session_hashes(id)]
-        parts, silent = await self._gather(ids, turns=True)
+        path = f"/api/v1/local/session?{request.rel_url.raw_query_string}"
+        others, silent = await self._peers.gather(path, _Session)
+        parts = [self._find(request), *others]
         found = by_session(each for part in parts for each in part.totals)
         if not found:
             missing = f", though {', '.join(silent)} did not answer" if silent else ""
@@ -70,25 +71,25 @@ class InsightApi:
         turns = [turn for part in parts for turn in part.turns]
         return _json(session_view(found[0], turns, silent))
 
-    async def _gather(self, ids: list[str], turns: bool) -> Gathered[_Sessions]:
-        path = f"/api/v1/local/sessions?ids={','.join(ids)}{'&turns' if turns else ''}"
-        others, silent = await self._peers.gather(path, _Sessions)
-        return Gathered([self._sessions(ids, turns), *others], silent)
-
     async def _local_summary(self, request: web.Request) -> web.Response:
         return _json(self._summary())
 
     async def _local_sessions(self, request: web.Request) -> web.Response:
-        ids = request.query.get("ids", "").split(",")
-        return _json(self._sessions(ids, "turns" in request.query))
+        return _json(self._history.sessions(request.query.get("ids", "").split(",")))
+
+    async def _local_session(self, request: web.Request) -> web.Response:
+        return _json(self._find(request))
 
     def _summary(self) -> _Summary:
         return _Summary(self._history.totals, self._history.worst(RANKED_SESSIONS))
 
-    def _sessions(self, ids: list[str], turns: bool) -> _Sessions:
-        records = [turn for id in set(ids) for turn in self._history.turns(id)] if turns else []
-        return _Sessions(self._history.sessions(set(ids)), records)
+    def _find(self, request: web.Request) -> _Session:
+        """By our id or by the client's own."""
+        id = request.query.get("id", "").strip()
+        ids = {id.lower(), *(f"{hash:016x}" for hash in self._session_hashes(id))}
+        turns = [turn for each in ids for turn in self._history.turns(each)]
+        return _Session(self._history.sessions(ids), turns)
 
 
-def _json(view: msgspec.Struct) -> web.Response:
+def _json(view: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(view), content_type="application/json")

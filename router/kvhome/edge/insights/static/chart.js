@@ -3,10 +3,10 @@
 import { h } from "./elements.js";
 import { short, whole } from "./format.js";
 
-// The share of the chart's width that the name of a cause needs.
-const LABEL_WIDTH = 0.13;
+// How many letters of a label fit across the chart.
+const CHART_LETTERS = 150;
 const FEWEST_SLOTS = 24;
-const PARTS = { reread: "Re-read", new: "New", cached: "From the cache", uncounted: "Not reported" };
+const PARTS = { reread: "Re-read", new: "New", cached: "Cached", uncounted: "Not reported" };
 
 export function partsOf(turn) {
   if (turn.cache_read_tokens === null) return { uncounted: turn.prompt_tokens ?? 0 };
@@ -22,11 +22,11 @@ export function chart(turns, chosen, choose) {
   const height = (tokens) => `${(100 * tokens) / marks.at(-1)}%`;
   const slots = Math.max(turns.length, FEWEST_SLOTS);
   const named = withRoomForName(turns, slots);
-  const every = Math.ceil(slots / 30) > 1 ? 5 * Math.ceil(slots / 100) : 1;
+  const every = slots > 30 ? 5 * Math.ceil(slots / 100) : 1;
 
   const bar = (turn, index) => {
     const label = `Turn ${turn.number}: ${whole(turn.prompt_tokens)} tokens. ${turn.title}`.trim();
-    const side = index / slots < 0.06 ? ".first" : index / slots > 0.92 ? ".last" : "";
+    const side = index / slots > 0.95 ? ".last" : "";
     return h(
       "button.turn",
       {
@@ -40,7 +40,7 @@ export function chart(turns, chosen, choose) {
       Object.entries(partsOf(turn)).map(
         ([part, tokens]) => tokens > 0 && h(`span.part.${part}`, { style: { height: height(tokens) } }),
       ),
-      turn.title && h("span.flag", named.has(turn) && h(`span.cause${side}`, turn.title)),
+      turn.title && h("span.flag", named.has(turn) && h(`span.cause${side}`, nameOf(turn))),
       turn.number % every === 0 && h("span.number", String(turn.number)),
     );
   };
@@ -62,12 +62,15 @@ function axis(most) {
   return Array.from({ length: Math.ceil(most / step) + 1 }, (_, index) => index * step);
 }
 
+const nameOf = (turn) => turn.causes.join(", ").replaceAll("_", " ");
+
 /** The costliest breaks, as far as their names do not overlap. */
 function withRoomForName(turns, slots) {
   const named = [];
   const breaks = turns.filter((turn) => turn.title).sort((a, b) => b.reread_tokens - a.reread_tokens);
   for (const turn of breaks) {
-    const apart = (other) => Math.abs(other.number - turn.number) / slots > LABEL_WIDTH;
+    const room = (other) => (CHART_LETTERS * Math.abs(other.number - turn.number)) / slots;
+    const apart = (other) => room(other) > (nameOf(turn).length + nameOf(other).length) / 2 + 2;
     if (named.every(apart)) named.push(turn);
   }
   return new Set(named);

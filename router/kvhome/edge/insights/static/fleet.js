@@ -9,8 +9,9 @@ const FEW_SESSIONS = 8;
 export function fleetPage(report, fleet, view) {
   const { figures, first_token_seconds: times } = report;
   const since = new Date(report.since * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const out = fleet.nodes.filter((node) => node.state !== "up").length;
   const facts = [
-    counted(fleet.nodes.length, "node"),
+    counted(fleet.nodes.length, "node") + (out ? `, ${out} down or draining` : ""),
     counted(fleet.replicas.length, "router replica"),
     figures.turns > 0 && `${counted(figures.turns, "turn")} since ${since}`,
     figures.failed > 0 && `${whole(figures.failed)} failed`,
@@ -25,10 +26,11 @@ export function fleetPage(report, fleet, view) {
   const tail = times.p50 === null ? "only streamed turns are timed" : `median; 95% came within ${duration(times.p95)}`;
   return [
     heading,
-    tiles(figures, tile("First token", duration(times.p50), tail)),
+    tiles("Fleet", figures, tile("First token", duration(times.p50), tail)),
     causes(report),
     sessions(report, view),
-    h("div.pair", nodes(report, fleet), clients(report)),
+    nodes(report, fleet),
+    clients(report),
   ];
 }
 
@@ -44,14 +46,14 @@ function causes(report) {
   if (!report.causes.length) return card(title, "No breaks: nothing has had to be computed twice.");
   const depths = Object.keys(report.causes[0].reread_tokens_by_depth);
   const most = Math.max(1, report.causes[0].reread_tokens);
-  const cause = (row) => [h("strong", row.title), h(`span.tag.${row.side}`, row.side), h("p.note", row.fix)];
+  const cause = (row) => [h("strong", row.title), " ", h(`span.tag.${row.side}`, row.side), h("p.note", row.fix)];
   const byDepth = depths.map((depth, index) => [
-    `>${index ? "" : "Turns "}${depth.replace("-", "–")}`,
+    `>${index ? "" : "In turns "}${depth.replace("-", "–")}`,
     ({ reread_tokens_by_depth: tokens }) => h("span.faint", tokens[depth] ? short(tokens[depth]) : ABSENT),
   ]);
   return card(
     title,
-    "A break makes an engine compute again what it had already read. Start from the top.",
+    "A break makes an engine compute again what it had already read. The costliest cause is first.",
     table(
       [
         ["Cause, and its fix", cause],
@@ -86,7 +88,7 @@ function sessions(report, view) {
       ],
       rows,
     ),
-    rows.length < report.sessions.length && h("button.more", more, `Show the top ${report.sessions.length}`),
+    rows.length < report.sessions.length && h("button.more", more, "Show more"),
   );
 }
 
@@ -95,7 +97,8 @@ function nodes(report, fleet) {
   const state = ({ state, fault, drain }) => [
     h(`span.state.${state}`, state),
     fault && h("p.note", fault),
-    drain && h("p.note", `${drain.carried} carried, ${drain.pending} to go`),
+    drain?.carried + drain?.pending > 0 &&
+      h("p.note", `${drain.carried} carried, ${drain.pending} to go`),
   ];
   return card(
     "Nodes",
@@ -107,6 +110,7 @@ function nodes(report, fleet) {
         [">Sessions", (node) => whole(node.sessions)],
         [">In flight", (node) => whole(node.in_flight)],
         [">Queued", (node) => duration(node.backlog_seconds)],
+        [">Turns", (node) => whole(served.get(node.name)?.figures.turns ?? 0)],
         [">Hit rate", (node) => percent(served.get(node.name)?.figures.hit_rate)],
         [">First token, p95", (node) => duration(served.get(node.name)?.first_token_seconds.p95)],
       ],

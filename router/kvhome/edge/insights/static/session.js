@@ -8,10 +8,9 @@ import { tiles } from "./tiles.js";
 const KINDS = {
   first: "The start of a conversation, so all but a shared beginning is new.",
   append: "It went on from the turn before, and lost nothing.",
-  branch: "It went on from an earlier turn than the last: a fork, a rewind or a setting switched back.",
+  branch: "It went on from an earlier turn: a fork, a rewind or a setting switched back.",
   side_call: "A side call, such as for a title or a summary. It leaves the conversation as it was.",
 };
-const PLACES = { model: "model", effort: "effort", tools: "tools", system: "system prompt", messages: "messages" };
 
 export const backLink = () => h("a.back", { href: "#" }, "← The whole fleet");
 
@@ -30,12 +29,13 @@ export function sessionPage(session, view) {
     session.tenant && `tenant ${session.tenant}`,
     `last on ${session.node}`,
   ];
+  const parent = session.parent && [" · started by ", sessionLink(session.parent)];
   return [
     backLink(),
     h("h1", "Session ", h("span.id", session.session)),
-    h("p.facts", facts.filter(Boolean).join(" · "), session.parent && [" · started by ", sessionLink(session.parent)]),
+    h("p.facts", facts.filter(Boolean).join(" · "), parent),
     silence(session.silent_replicas),
-    tiles(session.figures),
+    tiles("Session", session.figures),
     card(
       "Prompt tokens, turn by turn",
       "A healthy turn computes only a sliver of new tokens. Choose a bar to see what happened.",
@@ -47,10 +47,12 @@ export function sessionPage(session, view) {
 }
 
 function details(turn) {
+  const place = turn.causes.length > 1 ? ` (${turn.differs_in})` : "";
   const differs =
     turn.differs_in &&
-    ` The prompt first differs in its ${PLACES[turn.differs_in]}, near token ${whole(turn.differs_at_token)}.`;
-  const story = turn.story || (turn.failed ? "The engine refused it, or broke off." : KINDS[turn.kind]);
+    ` The first difference is near token ${whole(turn.differs_at_token)}${place}.`;
+  const kind = turn.failed ? "failed" : turn.kind.replace("_", " ");
+  const story = turn.story || (turn.failed ? "It failed: the engine refused it, or broke off." : KINDS[turn.kind]);
   const facts = [
     ...Object.entries(partsOf(turn)).map(([part, tokens]) => [swatch(part), whole(tokens)]),
     ["Hit rate", percent(turn.hit_rate)],
@@ -63,7 +65,7 @@ function details(turn) {
     `div.details${turn.causes.length ? ".broken" : ""}`,
     h(
       "div",
-      h("h3", `Turn ${turn.number}: ${turn.title || (turn.failed ? "failed" : turn.kind.replace("_", " "))}`),
+      h("h3", `Turn ${turn.number}: ${turn.title || kind}`),
       h("p", story, differs),
       turn.fix && h("p", h("strong", "Fix: "), turn.fix),
     ),

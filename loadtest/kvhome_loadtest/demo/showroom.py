@@ -1,0 +1,75 @@
+"""A fleet that stays up under made-up agents, some of which break their cache."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count, islice
+from typing import NamedTuple, NoReturn
+
+from kvhome.cli.admin_client import Admin
+from kvhome.edge.fleet_view import NodeView
+from kvhome_loadtest.demo.fleets import Fleet, fresh_fleet
+from kvhome_loadtest.live.apis import CHAT, MESSAGES, Api
+from kvhome_loadtest.live.endpoints import Access, connect
+from kvhome_loadtest.live.player import Client, Player
+from kvhome_loadtest.workloads.agent import Agents
+from kvhome_loadtest.workloads.session import Event, Shape
+from kvhome_workers.simulated.settings import EngineSettings
+
+SESSIONS_OF_KIND, TURNS = 3, 40
+MAX_PAUSE_SECONDS = 10
+# Of the engines' own time, between one node's drain and the next.
+DRAIN_SECONDS = 400
+
+
+class Kind(NamedTuple):
+    user_agent: str
+    api: Api
+    habits: tuple[Event, ...]
+    sends_ids: bool = True
+
+
+KINDS = (
+    Kind("tidy-agent/2.4.0", MESSAGES, (Event.SUBAGENT,)),
+    Kind(
+        "restless-agent/1.1.0", CHAT, (Event.TOOLS, Event.SYSTEM, Event.EFFORT, Event.HISTORY_EDIT)
+    ),
+    Kind("pruning-agent/0.9.2", CHAT, (Event.HISTORY_EDIT,), sends_ids=False),
+)
+
+
+async def keep_running(
+    engine: EngineSettings, nodes: int, admin_listen: str, on_ready: Callable[[str], None]
+) -> None:
+    """With no pool, so that a move costs something and is shown too."""
+    async with (
+        fresh_fleet(engine, nodes, router=True, pool=False, admin_listen=admin_listen) as fleet,
+        asyncio.TaskGroup() as tasks,
+    ):
+        assert fleet.admin
+        for kind in KINDS:
+            tasks.create_task(_agents(kind, fleet.urls[0], engine))
+        tasks.create_task(_drains(fleet, fleet.admin, DRAIN_SECONDS / engine.speed))
+        on_ready(fleet.admin.admin)
+
+
+async def _agents(kind: Kind, url: str, engine: EngineSettings) -> None:
+    access = Access(kind.api._replace(headers={**kind.api.headers, "user-agent": kind.user_agent}))
+    agents = Agents(turns=TURNS, context_tokens=engine.max_model_len, inject=kind.habits)
+    shape = Shape(engine.speed, MAX_PAUSE_SECONDS, ids=kind.sends_ids)
+    async with connect(url, access) as endpoint:
+        for wave in count(KINDS.index(kind), len(KINDS)):
+            # A player remembers all that it sent, so each wave has a new one.
+            sessions = shape.apply(islice(replace(agents, seed=wave), SESSIONS_OF_KIND))
+            player = Player([endpoint], Client(access, engine.model[0]))
+            await player.play(sessions, SESSIONS_OF_KIND)
+
+
+async def _drains(fleet: Fleet, admin: Admin, seconds: float) -> NoReturn:
+    while True:
+        for engine in fleet.engines:
+            path = f"nodes/{engine.url.removeprefix('http://')}/drain"
+            await asyncio.sleep(seconds * 3 / 4)
+            await admin.call("PUT", path, NodeView)
+            await asyncio.sleep(seconds / 4)
+            await admin.call("DELETE", path, NodeView)
