@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import time
 
 import anthropic
 import openai
@@ -50,18 +51,15 @@ async def test_multi_turn_streams_stay_home_and_hit_the_cache(fleet, pool):
         before, last = map(usage_of, replies[-2:])
         assert last["prompt_tokens_details"]["cached_tokens"] > before["prompt_tokens"] - 128
     await until(lambda: idle(replica))
-    assert all(
-        branch.prompt_tokens
-        for branch in state_of(replica).prefixes.branches.values()
-        if branch.session == int(played[0][0].session, 16)
-    )
+    branches = state_of(replica).prefixes.branches.values()
+    recorded = {f"{branch.session:016x}": branch.prompt_tokens for branch in branches}
+    for *_, last in played[: len(chats)]:
+        assert recorded[last.session] == usage_of(last)["prompt_tokens"]
 
 
 async def test_the_engine_gets_a_large_body_salted_and_none_of_the_clients_control(fleet, tmp_path):
-    engine, decoy = (
-        await fleet.engine(api_key="engine-key", max_model_len=2**20, speed=1e4),
-        await fleet.engine(),
-    )
+    engine = await fleet.engine(api_key="engine-key", max_model_len=2**20, speed=1e4)
+    decoy = await fleet.engine()
     (tenants := tmp_path / "tenants.yaml").write_text("acme: {keys: [acme-key]}")
     settings = {"node": (engine.url,), "tenants": tenants, "engine_key": "engine-key"}
     replica = await fleet.router(**PICKER | settings)
@@ -110,6 +108,22 @@ async def test_when_the_pick_is_dead_the_fallback_serves_and_becomes_home(fleet,
     assert len(fleet.engines[second.node].seen) == 2
     assert (third.node, third.reason, third.session) == (second.node, "home", first.session)
     await until(lambda: idle(replica))
+
+
+async def test_with_no_fallback_a_dead_pick_gives_503_and_bars_no_prompt(fleet, monkeypatch):
+    monkeypatch.setattr("kvhome.engines.health.CHECK_SECONDS", 600)
+    engine = await fleet.engine()
+    replica, body = await fleet.router(**PICKER), Conversation().next_body()
+    await engine.stop()
+    async with envoy(replica, by_header()) as gateway:
+        for _ in range(3):
+            assert (await fleet.request("POST", gateway, PATHS["chat"], body)).status == 503
+    await until(lambda: idle(replica))
+    state, suspects = state_of(replica), replica.router.failover.suspects
+    state.nodes[engine.name].fault = "found dead"
+    suspects.review(time.time())
+    assert not state.replicas[state.replica].suspects
+    assert not any(branch.copies for branch in state.prefixes.branches.values())
 
 
 async def test_a_client_that_leaves_ends_the_engines_work_and_leaks_no_load(fleet):

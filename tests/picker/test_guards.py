@@ -121,7 +121,8 @@ async def test_a_stream_that_ends_in_any_phase_leaks_nothing(gateway, how):
             await stream.call.done_writing()
         else:
             await stream.send(request_headers={})
-        assert await stream.call.code() is not grpc.StatusCode.OK
+    # Otherwise Envoy would send on a request that has not been checked.
+    assert await streams[0].call.code() is not grpc.StatusCode.OK
     await until(lambda: not admission.open)
     assert idle(gateway.replica) and admission.body_bytes == 0
 

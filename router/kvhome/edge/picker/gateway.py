@@ -1,6 +1,6 @@
 """One `ext_proc` stream, which carries one HTTP request and then its response.
 
-Each comes as headers, body and perhaps trailers, and goes on only as we send it back, in that order.
+Each comes as headers, body and perhaps trailers, and goes on only as we send those back in order.
 """
 
 from collections.abc import AsyncIterator, Mapping
@@ -39,6 +39,8 @@ class Gateway:
         self.full_duplex = True
         # The endpoints to pick from, or None for all.
         self.subset: list[str] | None = None
+        # Whether the request has been checked and passed on.
+        self.dispatched = False
         # Whether the client has been sent the start of an event stream.
         self.streaming = False
         # How the request or the response that is being read has ended, if it has.
@@ -83,6 +85,7 @@ class Gateway:
             last = self.body_ended and start == starts[-1]
             await self.send_chunk("request", body[start : start + CHUNK_BYTES], last)
         await self.send_trailers("request")
+        self.dispatched = True
 
     async def send_response_head(self, head: Head, labels: Mapping[str, str]) -> None:
         await self._context.write(messages.response_headers(labels))

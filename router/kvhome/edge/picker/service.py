@@ -49,6 +49,8 @@ class PickerService:
                 await _refuse(gateway, refusal, label)
             return
         except (Gone, grpc.aio.BaseError, asyncio.InvalidStateError):
+            if gateway.dispatched:
+                return
             code = grpc.StatusCode.ABORTED
         except Exception:  # gRPC would log its text and send it, and that may quote a prompt
             log.exception("the picker failed", extra={"request_id": label.get(REQUEST_ID)})
