@@ -33,6 +33,9 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.scale
 
+soak: .venv/installed-dev
+	$(BIN)/python -m tests.soak
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

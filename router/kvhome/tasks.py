@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
 
+TICK_SECONDS = 0.1
+
 
 async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
     """Runs them until one ends, and ends as it did. None outlives the call."""
@@ -17,6 +19,26 @@ async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
     for task in done:
         task.result()
+
+
+@asynccontextmanager
+async def fair_timeout(seconds: float) -> AsyncIterator[None]:
+    """As `asyncio.timeout`, but time that this process spent stalled is not held against others."""
+    loop = asyncio.get_running_loop()
+
+    def tick(seconds_left: float) -> None:
+        nonlocal timer
+        if seconds_left > 0:
+            timer = loop.call_later(TICK_SECONDS, tick, seconds_left - TICK_SECONDS)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(TICK_SECONDS, tick, seconds - TICK_SECONDS)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 class Loops:

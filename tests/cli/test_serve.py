@@ -158,7 +158,7 @@ async def test_1000_slow_streams_all_reach_the_engine_under_the_usual_file_limit
     limited = "sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "-"
     router = await start(fleet, f"--node={engine.url}", prefix=limited)
     streams = await asyncio.gather(*(fleet.stream(router, Conversation()) for _ in range(1000)))
-    assert holding.open == 1000
+    assert holding.open == 1000, router.process.output[:2000]
     holding.release()
     assert all([(await stream.read()).endswith(b"[DONE]\n\n") for stream in streams])
 
@@ -214,7 +214,7 @@ async def test_a_canary_in_prompts_keys_and_broken_requests_is_found_nowhere(fle
         said.append(await reader.read(9999))
         writer.close()
     await fleet.admin(router, f"nodes/{engines[0].name}/drain", "PUT")
-    engines[1].meddle = dies_after(None)
+    engines[0].meddle = engines[1].meddle = dies_after(None)
     said.append((await fleet.post(router, path, conversation.next_body(), headers)).body)
 
     said.append((await fleet.request("GET", router.admin, "/metrics")).body)

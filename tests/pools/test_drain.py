@@ -45,7 +45,7 @@ async def test_the_new_home_is_loaded_before_the_next_turn(fleet, api, pool, ren
     second = await fleet.say(router, conversation, KEY)
     assert (second.node, second.session) == (new.name, first.session)
     assert counters.local_tokens - local > 1700
-    assert counters.pool_tokens == pooled
+    assert counters.pool_tokens - pooled < 256  # LMCache loads only whole chunks
 
 
 async def test_a_pool_that_has_nothing_earns_no_credit(fleet):

@@ -4,7 +4,6 @@ The `etcd3` package no longer imports with current protobuf, hence `etcd3aio`. I
 takes only IPv4 addresses and small messages, so the channel is made here.
 """
 
-import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +12,8 @@ from typing import Any, NamedTuple
 import etcd3aio
 import grpc
 from etcd3aio import auth, kv, lease, maintenance, watch
+
+from kvhome.tasks import fair_timeout
 
 CALL_SECONDS = 3
 PAGE_KEYS = 2000
@@ -188,5 +189,5 @@ class Etcd:
 
 async def _call(pending: Any) -> Any:
     with _translated():
-        async with asyncio.timeout(CALL_SECONDS):
+        async with fair_timeout(CALL_SECONDS):
             return await pending

@@ -16,6 +16,7 @@ from kvhome.engines.relay import EngineError, Unreachable
 from kvhome.engines.scrape import Scrape, parse_metrics
 from kvhome.placement.node import Node
 from kvhome.placement.state import SharedState
+from kvhome.tasks import fair_timeout
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ class _EngineWatch:
 
     async def _check(self, inspect: bool) -> None:
         try:
-            async with asyncio.timeout(ANSWER_SECONDS):
+            async with fair_timeout(ANSWER_SECONDS):
                 await self._engines.read(f"{self._url}/health")
                 if inspect:
                     await self._list_models()
@@ -117,7 +118,7 @@ class _EngineWatch:
         self._misses = 0
         if inspect:
             with suppress(EngineError, TimeoutError):  # metrics can be switched off
-                async with asyncio.timeout(ANSWER_SECONDS):
+                async with fair_timeout(ANSWER_SECONDS):
                     self._take_in(parse_metrics(await self._engines.read(f"{self._url}/metrics")))
         for node in self._nodes:
             node.models = self._models
@@ -176,7 +177,7 @@ class _EngineWatch:
         """Asks for one token."""
         probe = {"model": next(iter(self._models or ()), ""), "prompt": "Hello", "max_tokens": 1}
         try:
-            async with asyncio.timeout(PROBE_SECONDS):
+            async with fair_timeout(PROBE_SECONDS):
                 url = f"{self._url}/v1/completions"
                 await self._engines.read(url, msgspec.json.encode(probe), node=node)
         except TimeoutError:

@@ -14,6 +14,8 @@ from typing import NamedTuple, Self, cast
 import httptools
 from yarl import URL
 
+from kvhome.tasks import fair_timeout
+
 CONNECT_SECONDS = 3
 # uvicorn closes an idle connection after 5 s. Leaving first avoids sending into that close.
 KEEP_ALIVE_SECONDS = 3
@@ -251,7 +253,7 @@ class Relay:
 
     async def _connect(self, origin: _Origin) -> _Connection:
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            async with fair_timeout(CONNECT_SECONDS):
                 _, connection = await asyncio.get_running_loop().create_connection(
                     lambda: _Connection(self._idle, origin),
                     origin.host,

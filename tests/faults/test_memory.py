@@ -1,0 +1,57 @@
+"""Whatever comes in, what the router keeps levels off."""
+
+import asyncio
+import gc
+import tracemalloc
+
+from kvhome.insight import history
+from kvhome.placement import prefix_map
+from kvhome_workers.simulated.pool import SharedPool
+from tests.support.fleet import Conversation, idle
+from tests.support.meddling import DONE, begin_stream, on_posts
+from tests.support.processes import until
+
+BUDGET = 40
+
+
+async def test_unique_prompts_worth_20_times_the_budget_with_errors_and_aborts(fleet, monkeypatch):
+    for module, names in (
+        (prefix_map, ["MAX_BRANCHES", "MAX_ANCHORS"]),
+        (history, ["MAX_TURNS", "MAX_SESSIONS"]),
+    ):
+        for name in names:
+            monkeypatch.setattr(module, name, BUDGET)
+
+    async def answer(request):
+        response = await begin_stream(request, tokens=1)
+        await (asyncio.Event().wait() if "abort" in request.headers else response.write(DONE))
+        return response
+
+    engine = await fleet.engine(pool=SharedPool())
+    engine.meddle = on_posts(answer)
+    router = await fleet.router(pool="warmup", carry_memory_mb=1)
+
+    async def kept_bytes(prompts):
+        for number in range(prompts):
+            conversation = Conversation(turn_bytes=30_000)
+            headers = {
+                "x-session-id": str(conversation.number),
+                "user-agent": f"agent/{number % 9}",
+            }
+            await fleet.post(router, conversation.path, {"model": f"m{conversation.number}"})
+            if number % 4:
+                await fleet.say(router, conversation, headers, stream=True)
+            else:
+                (await fleet.stream(router, conversation, headers | {"abort": "1"})).close()
+            engine.seen.clear()
+        await until(lambda: idle(router) and len(router.state.prefixes.branches) <= BUDGET)
+        gc.collect()
+        ours = [tracemalloc.Filter(True, "*/router/kvhome/*")]
+        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
+
+    tracemalloc.start()
+    try:
+        early, late = await kept_bytes(5 * BUDGET), await kept_bytes(15 * BUDGET)
+    finally:
+        tracemalloc.stop()
+    assert late - early < 15 * BUDGET * 60  # less than one small object for each prompt
