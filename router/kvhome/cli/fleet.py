@@ -1,4 +1,4 @@
-"""`kvhome nodes`, `kvhome drain` and `kvhome undrain`."""
+"""`kvhome nodes`, `kvhome policy`, `kvhome drain` and `kvhome undrain`."""
 
 import asyncio
 import time
@@ -10,9 +10,10 @@ from rich.console import Console
 from rich.table import Table
 
 from kvhome.cli.admin_client import LOCAL, Admin
-from kvhome.edge.fleet_view import DrainView, FleetView, NodeView
+from kvhome.edge.fleet_view import DrainView, FleetView, NodeView, RatesView
 from kvhome.errors import UserError
 from kvhome.placement.rehoming import DRAIN_SECONDS
+from kvhome.placement.state import PolicyName
 
 POLL_SECONDS = 0.1
 # etcd elects a new leader in less than this.
@@ -20,7 +21,7 @@ OUTAGE_SECONDS = 10
 
 
 async def nodes(*, admin: Admin = LOCAL, json: bool = False) -> None:
-    """Show the fleet.
+    """Show the fleet, and the rates learned for each node.
 
     Example: `kvhome nodes --admin http://127.0.0.1:9090`
 
@@ -44,8 +45,35 @@ async def nodes(*, admin: Admin = LOCAL, json: bool = False) -> None:
         table.add_row(node.name, state, ", ".join(node.models), *counts)
     console = Console(markup=False, emoji=False, highlight=False)
     console.print(table)
+    if any(node.rates for node in fleet.nodes):
+        console.print()
+        console.print(_rates_table(fleet))
+    if fleet.policy == "hash":
+        console.print("Turns are placed by session hash. `kvhome policy priced` ends that.")
     if fleet.etcd_fault:
         console.print(f"This replica cannot reach etcd: {fleet.etcd_fault}")
+
+
+async def policy(
+    name: PolicyName | None = None, /, *, admin: Admin = LOCAL, json: bool = False
+) -> None:
+    """Show how turns are placed, or switch every replica at once.
+
+    Example: `kvhome policy hash`
+
+    Parameters
+    ----------
+    name
+        priced weighs caches and queues. hash goes by the session alone, and so moves most
+        sessions once when it is switched on.
+    json
+        Print JSON.
+    """
+    method, path = ("PUT", f"policy/{name}") if name else ("GET", "nodes")
+    fleet = await admin.call(method, path, FleetView)
+    print(msgspec.json.encode({"policy": fleet.policy}).decode() if json else fleet.policy)
+    if name and fleet.etcd_fault:
+        raise UserError(f"other replicas will switch once etcd is back: {fleet.etcd_fault}")
 
 
 async def drain(
@@ -79,7 +107,7 @@ async def drain(
     """
     view = await admin.call("PUT", f"{_path(node)}?deadline={deadline}", NodeView)
     if wait:
-        view = await _until_drained(admin, view.name, timeout)
+        view = await _until_drained(admin, node if node == view.name else _engine_of(view), timeout)
     if json:
         print(msgspec.json.encode(view).decode())
     elif view.state == "drained" and view.drain:
@@ -105,6 +133,29 @@ async def undrain(node: str, /, *, admin: Admin = LOCAL, json: bool = False) -> 
     print(msgspec.json.encode(view).decode() if json else f"{view.name} is {view.state}")
 
 
+def _rates_table(fleet: FleetView) -> Table:
+    table = Table(box=None)
+    for heading in ("node", "model"):
+        table.add_column(heading, overflow="fold")
+    for heading in ("prefill tok/s", "blocking", "pool tok/s", "pool hits", "cache lasts"):
+        table.add_column(heading, justify="right")
+    for node in fleet.nodes:
+        lasts = "-" if node.survival_seconds is None else f"{node.survival_seconds:,.0f} s"
+        for model, rates in node.rates.items():
+            table.add_row(node.name, model, *_rates_cells(rates), lasts)
+    return table
+
+
+def _rates_cells(rates: RatesView) -> list[str]:
+    load, hits = rates.pool_tokens_per_second, rates.pool_hit_share
+    return [
+        f"{rates.prefill_tokens_per_second:,.0f}",
+        f"{rates.blocking:.0%}",
+        "-" if load is None else f"{load:,.0f}",
+        "-" if hits is None else f"{hits:.0%}",
+    ]
+
+
 def _path(node: str) -> str:
     return f"nodes/{quote(node, safe='')}/drain"
 
@@ -114,7 +165,8 @@ async def _until_drained(admin: Admin, name: str, timeout_seconds: float) -> Nod
     with Console(stderr=True).status("") as status:
         while True:
             fleet = await admin.call("GET", "nodes", FleetView)
-            view = next((node for node in fleet.nodes if node.name == name), None)
+            ranks = [node for node in fleet.nodes if name in (node.name, _engine_of(node))]
+            view = _together(name, ranks)
             if view is None or view.drain is None:
                 raise UserError(f"{name} is no longer draining: it was undrained or has restarted")
             if view.state == "drained":
@@ -128,6 +180,26 @@ async def _until_drained(admin: Admin, name: str, timeout_seconds: float) -> Nod
                 raise UserError(f"{name} is not safe to stop yet: {_progress(view.drain)}")
             status.update(_progress(view.drain))
             await asyncio.sleep(POLL_SECONDS)
+
+
+def _engine_of(node: NodeView) -> str:
+    return node.name if node.rank is None else node.name.rpartition("@")[0]
+
+
+def _together(name: str, ranks: list[NodeView]) -> NodeView | None:
+    """An engine's ranks as one node, or None unless all of them are draining."""
+    drains = [rank.drain for rank in ranks if rank.drain]
+    if not ranks or len(drains) < len(ranks):
+        return None
+    drain = DrainView(
+        in_flight=sum(each.in_flight for each in drains),
+        pending=sum(each.pending for each in drains),
+        carried=sum(each.carried for each in drains),
+        left=sum(each.left for each in drains),
+        waiting_for=sorted({replica for each in drains for replica in each.waiting_for}),
+    )
+    slowest = min(ranks, key=lambda rank: rank.state == "drained")
+    return msgspec.structs.replace(slowest, name=name, drain=drain)
 
 
 def _progress(drain: DrainView) -> str:

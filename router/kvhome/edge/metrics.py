@@ -1,5 +1,6 @@
 """Prometheus metrics of the fleet and of etcd, read from the live state when scraped."""
 
+import time
 from collections.abc import Callable, Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -22,6 +23,14 @@ class StateMetrics(Collector):
         yield self._by_node(
             "sessions", "Live sessions.", lambda node: prefixes.residents[node.name]
         )
+        yield self._by_node(
+            "backlog_seconds",
+            "Prefill queued by all replicas.",
+            lambda node: node.ledger.backlog_seconds(time.time()),
+        )
+        yield from self._predictions()
+        hashed = self._state.policy == "hash"
+        yield GaugeMetricFamily("kvhome_policy_hash", "1 if placing by session hash.", hashed)
         yield GaugeMetricFamily("kvhome_branches", "Branches in the map.", len(prefixes.branches))
         if link := self._link:
             yield GaugeMetricFamily("kvhome_etcd_up", "1 if connected.", link.fault is None)
@@ -34,6 +43,24 @@ class StateMetrics(Collector):
             yield CounterMetricFamily(
                 "kvhome_etcd_unreadable", "Records that were skipped.", link.mirror.unreadable
             )
+
+    def _predictions(self) -> Iterator[Metric]:
+        """Each error is to be divided by the total before it."""
+        errors = self._state.rates.errors
+        for name, meaning, value in (
+            ("prompt_tokens", "Of turns with a count of cached tokens.", errors.prompt_tokens),
+            ("error_tokens", "Absolute error of their cached tokens.", errors.cached_error_tokens),
+            ("first_token_seconds", "Of streamed turns.", errors.first_token_seconds),
+            ("error_seconds", "Absolute error of those times.", errors.first_token_error_seconds),
+        ):
+            yield CounterMetricFamily(f"kvhome_prediction_{name}", meaning, value)
+        hits = GaugeMetricFamily(
+            "kvhome_pool_hit_share", "How often the pool has what it was given.", labels=["model"]
+        )
+        for model in list(self._state.rates.models):
+            if (share := self._state.rates.of(model).pool_hit_share).tried:
+                hits.add_metric([model], share.value)
+        yield hits
 
     def _by_node(self, name: str, meaning: str, read: Callable[[Node], float]) -> Metric:
         family = GaugeMetricFamily(f"kvhome_node_{name}", meaning, labels=["node"])

@@ -20,10 +20,9 @@ from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.v1.state_pb2 import Branch, StoredResponse
 
-# A session that lost its node waits for room no longer than this many times its own prefill.
-MAX_HOLD = 20
-HOLD_BACKLOG = 0.1
-MAX_POLL = 0.5
+# A session that lost its node is held back while the best node has this share of its own prefill
+# queued. It looks again within the next share of it, and goes anyway after the last multiple.
+HOLD_BACKLOG, HOLD_STEP, MAX_HOLD = 0.1, 0.5, 6
 
 
 class Reason(StrEnum):
@@ -123,24 +122,18 @@ class Placer:
         """How long to wait before deciding again, or 0 to go now.
 
         The sessions of a dead node come back cold, all at once. Queued on the engines, they would
-        stand ahead of every warm turn; held here, they go in one at a time and start no later.
+        all stand ahead of each warm turn. Held here, they go in one at a time.
         """
         chosen = decision.chosen
-        if decision.reason is not Reason.MOVED_DOWN or (
-            chosen.pool_tokens > decision.prompt_tokens / 2
-            and chosen.cached_tokens > decision.prompt_tokens / 2
-        ):
+        cold = chosen.cached_tokens < decision.prompt_tokens / 2
+        if decision.reason is not Reason.MOVED_DOWN or not cold:
             return 0.0
-        rates = self.state.rates.of(decision.prompt.model, chosen.node.name)
-        if (
-            chosen.prefill_seconds < patience_seconds(rates)
-            or chosen.backlog_seconds < HOLD_BACKLOG * chosen.prefill_seconds
-        ):
+        own_seconds = chosen.prefill_seconds
+        if own_seconds < patience_seconds(self.state.rates.of(decision.prompt.model)):
             return 0.0
-        left_seconds = MAX_HOLD * chosen.prefill_seconds - held_seconds
-        return max(
-            0.0, min(left_seconds, chosen.backlog_seconds, MAX_POLL * chosen.prefill_seconds)
-        )
+        left_seconds = MAX_HOLD * own_seconds - held_seconds
+        seconds = min(left_seconds, chosen.backlog_seconds, HOLD_STEP * own_seconds)
+        return seconds if seconds > HOLD_BACKLOG * own_seconds else 0.0
 
     def wait_seconds(self, model: str | None, now: float) -> float:
         """The least queueing that a small turn can expect on any eligible node."""

@@ -16,7 +16,10 @@ MAX_SURPRISE = 3
 # A pool that is never tried is never learned: it starts with everything, at a tenth of the cost
 # of computing it, and each turn takes a poor opinion this share of the way back there.
 HOPEFUL_LOAD_SHARE = 0.1
-HOPE = 1 / 2000
+HOPE_OF_HITS, HOPE_OF_SPEED = 1 / 2000, 1 / 10_000
+# What another replica learned weighs as much as a few samples here.
+ADOPTED_TOKENS = 20_000
+ADOPTED_WEIGHTS = dict.fromkeys(("overhead_seconds", "busy_seconds", "pool_hit_share"), 8)
 
 
 class Rate:
@@ -31,6 +34,10 @@ class Rate:
     @property
     def value(self) -> float:
         return self._own if self._samples >= TRUSTED_SAMPLES else self._fleet._own
+
+    @property
+    def tried(self) -> bool:
+        return self._samples > 0
 
     @property
     def trusted(self) -> bool:
@@ -91,7 +98,7 @@ class Rates:
         self.prefill_seconds_per_token = Rate(1e-4)
         self.slowdown_per_token = Rate(1 / DOUBLING_DEPTH_TOKENS, weight=50_000)
         self.output_seconds_per_token = Rate(0.02)
-        # Seconds of delay for each second of prefill queued ahead: near 0 if the engine interleaves.
+        # The delay for each second of prefill queued ahead: near 0 if the engine interleaves.
         self.blocking = Rate(1.0, weight=20_000)
         # How often the pool has what it was given, and a load's time over that of computing it.
         self.pool_hit_share = Rate(1.0, weight=4)
@@ -137,10 +144,8 @@ class Rates:
         elif backlog:
             busy = self.busy_seconds.value
             blocked = delay - busy - min(backlog, requests * prefill)
-            causes += (
-                (self.busy_seconds, 1.0, busy),
-                (self.blocking, backlog / token_seconds, blocked),
-            )
+            causes.append((self.busy_seconds, 1.0, busy))
+            causes.append((self.blocking, backlog / token_seconds, blocked))
 
         expected = self.overhead_seconds.value + wait + prefill + output
         surprise = min(MAX_SURPRISE, seconds / expected)
@@ -153,9 +158,9 @@ class Rates:
         self.pool_hit_share.add(found_share, 1, forget=POOL_FORGETTING)
 
     def hope(self) -> None:
-        self.pool_hit_share.drift(1.0, HOPE)
+        self.pool_hit_share.drift(1.0, HOPE_OF_HITS)
         if self.pool_cost_share.value > HOPEFUL_LOAD_SHARE:
-            self.pool_cost_share.drift(HOPEFUL_LOAD_SHARE, HOPE)
+            self.pool_cost_share.drift(HOPEFUL_LOAD_SHARE, HOPE_OF_SPEED)
 
     def learned(self) -> dict[str, float]:
         return {name: rate.value for name, rate in self._named() if rate.trusted}
@@ -167,8 +172,3 @@ class Rates:
 
     def _named(self) -> Iterator[tuple[str, Rate]]:
         return iter(vars(self).items())
-
-
-# What another replica learned weighs as much as a few samples here.
-ADOPTED_TOKENS = 20_000
-ADOPTED_WEIGHTS = dict.fromkeys(("overhead_seconds", "busy_seconds", "pool_hit_share"), 8)

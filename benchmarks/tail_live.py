@@ -1,0 +1,95 @@
+"""Small turns among cold prompts, live: two replicas of kvhome against sticky routing."""
+
+import asyncio
+from itertools import chain
+from random import Random
+
+import cyclopts
+import uvloop
+
+from benchmarks.live_fleet import engines, play, replicas
+from benchmarks.page import machine, publish, table
+from kvhome_loadtest.report.figures import Percentiles
+from kvhome_loadtest.report.result import Result
+from kvhome_loadtest.workloads.prompt import Kind, Part, Prompt
+from kvhome_loadtest.workloads.session import Session, Turn
+
+NODES = 4
+SPEEDS = {"Fast": 4.0, "Slow": 0.5}
+SESSIONS, SESSION_TOKENS, TURN_TOKENS = 12, 6_000, 100
+COLD_TOKENS = 40_000
+# A cold prompt takes 4.4 s at speed 1, so this keeps about a fifth of the fleet busy with them.
+COLD_EVERY_SECONDS = 5.5
+LEARNING_SECONDS = 15
+
+
+def main(*, seconds: float = 60, seed: int = 0) -> None:
+    """Measure small turns' first-token time, and rewrite that table in docs/benchmarks.md.
+
+    Example: `python -m benchmarks.tail_live --seconds 120`
+    """
+    rows = []
+    for name, speed in SPEEDS.items():
+        ours, theirs = (_small(each, seconds) for each in uvloop.run(_both(speed, seconds, seed)))
+        times = [Percentiles.of(r.first_token_seconds for r in each) for each in (theirs, ours)]
+        cells = [f"{t.p50 * 1e3:,.0f} / {t.p95 * 1e3:,.0f} / {t.p99 * 1e3:,.0f}" for t in times]
+        ratio = f"{times[0].p95 / times[1].p95:.1f} times"
+        rows.append([f"{name}, `--speed {speed:g}`", *cells, ratio, f"{len(theirs)}, {len(ours)}"])
+    header = ["Engines", "Sticky", "kvhome", "p95 lower by", "Turns"]
+    report = f"{table(header, rows)}\n\nIn milliseconds, p50 / p95 / p99. Live, on {machine()}."
+    print(report)
+    publish("tail-live", report)
+
+
+async def _both(speed: float, seconds: float, seed: int) -> tuple[list[Result], list[Result]]:
+    """At once, so that the machine's noise falls on both alike."""
+    warm, cold = _workload(speed, seconds, seed)
+    async with (
+        engines(NODES, f"--speed={speed}") as routed,
+        engines(NODES, f"--speed={speed}") as direct,
+        replicas(2, routed) as routers,
+    ):
+        # Sticky at its best: sessions dealt out evenly, and no router in the way.
+        ours, *theirs = await asyncio.gather(
+            play(routers, _by_start(warm + cold)),
+            *(
+                play([url], _by_start(warm[node::NODES] + cold[node::NODES]))
+                for node, url in enumerate(direct)
+            ),
+        )
+    return ours, list(chain(*theirs))
+
+
+def _workload(speed: float, seconds: float, seed: int) -> tuple[list[Session], list[Session]]:
+    random = Random(seed)
+
+    def part(kind: Kind, tokens: int) -> Part:
+        return Part(kind, random.getrandbits(62), tokens)
+
+    warm = []
+    for number in range(SESSIONS):
+        name, prompt = f"warm-{number}", Prompt().then([part(Kind.USER, SESSION_TOKENS)])
+        turns = [Turn(name, prompt, 4, first=True)]
+        while sum(turn.pause_seconds for turn in turns) < seconds:
+            prompt = prompt.then([part(Kind.ANSWER, 20), part(Kind.USER, TURN_TOKENS)])
+            turns.append(Turn(name, prompt, 4, random.uniform(1, 3)))
+        warm.append(Session(name, turns, number / 4))
+    cold = []
+    every_seconds = COLD_EVERY_SECONDS / speed
+    for number in range(int(seconds / every_seconds)):
+        name, prompt = f"cold-{number}", Prompt().then([part(Kind.USER, COLD_TOKENS)])
+        start_seconds = (number + random.random()) * every_seconds
+        cold.append(Session(name, [Turn(name, prompt, 4, first=True)], start_seconds))
+    return warm, cold
+
+
+def _by_start(sessions: list[Session]) -> list[Session]:
+    return sorted(sessions, key=lambda session: session.start_seconds)
+
+
+def _small(results: list[Result], seconds: float) -> list[Result]:
+    return [r for r in results if not r.first and LEARNING_SECONDS <= r.sent_seconds < seconds]
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
