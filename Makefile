@@ -32,6 +32,12 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.aiperf
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.decision
+	$(BIN)/python -m benchmarks.tail_live
+	$(BIN)/python -m benchmarks.agreement
+ifdef CLAUDE_CODE_TRACE
+	$(BIN)/python -m benchmarks.simulated $(CLAUDE_CODE_TRACE) $(MOONCAKE_TRACE)
+endif
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak

@@ -29,8 +29,7 @@ class Turn:
 
 def engine_headers(decision: Decision) -> dict[str, str]:
     """What the router adds to a request."""
-    session, branch, previous, _ = decision.lineage
-    turn = previous.turn + 1 if previous and previous.session == session else 1
+    session, branch, turn = decision.lineage.session, decision.lineage.branch, decision.turn
     return node_headers(decision.node) | {TAG_HEADER: f"{session:016x}-{branch:016x}-{turn}"}
 
 

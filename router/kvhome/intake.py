@@ -1,4 +1,4 @@
-"""Reads large bodies in another process. Parsing holds the GIL, so a thread would stall streams."""
+"""Reads bodies: large ones in another process, since a thread would hold the GIL all the same."""
 
 import asyncio
 import multiprocessing
@@ -6,11 +6,17 @@ import os
 import resource
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from kvhome.errors import Refusal
+from kvhome.prompt.api import Api
+from kvhome.prompt.body import Addressed, decode
+from kvhome.prompt.fingerprint import Chain, Key
+from kvhome.prompt.memo import Memo
+from kvhome.prompt.study import Studied, study
 
 # About a million tokens, which take a few milliseconds here: less than copying them there.
 INLINE_BYTES = 6 * 2**20
@@ -21,14 +27,22 @@ T = TypeVar("T")
 
 
 class Intake:
-    def __init__(self) -> None:
+    def __init__(self, session_headers: Sequence[str]) -> None:
+        self._session_headers = [name.lower() for name in session_headers]
+        self._memo: Memo[Chain] = Memo()
         # Started by the first large body.
         self._reader: ProcessPoolExecutor | None = None
 
-    async def run(self, body_bytes: int, read: Callable[[], T]) -> T:
-        """`read` and its result must be picklable."""
-        if body_bytes <= INLINE_BYTES:
-            return read()
+    async def study(self, api: Api, body: bytes, headers: dict[str, str], key: Key) -> Studied:
+        read = partial(study, api, body, headers, key, self._session_headers)
+        return read(self._memo) if len(body) <= INLINE_BYTES else await self._elsewhere(read)
+
+    async def address(self, body: bytes) -> Addressed:
+        """For a request with no prompt to remember."""
+        read = partial(decode, body, Addressed)
+        return read() if len(body) <= INLINE_BYTES else await self._elsewhere(read)
+
+    async def _elsewhere(self, read: Callable[[], T]) -> T:
         if self._reader is None:
             self._reader = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up)
         reader = self._reader

@@ -137,7 +137,10 @@ class Replica:
 
     def _build_router(self) -> Router:
         settings, state = self._settings, self.state
-        engines, intake = Engines(settings.engine_key, settings.client_context()), Intake()
+        engines, intake = (
+            Engines(settings.engine_key, settings.client_context()),
+            Intake(settings.session_header),
+        )
         self._stack.push_async_callback(engines.close)
         self._stack.callback(intake.close)
         pool = pool_for(settings, engines)
@@ -153,7 +156,6 @@ class Replica:
             failover=Failover(health, Suspects(state)),
             watchdog=watchdog,
             carrier=Carrier(state, pool, settings.carry_memory_mb * 2**20),
-            session_headers=[name.lower() for name in settings.session_header],
             on_settled=self._settled,
         )
 

@@ -13,6 +13,7 @@ from kvhome.address import Address
 from kvhome.cluster.roster import Member
 from kvhome.cluster.settings import NAME, EtcdSettings, Secret
 from kvhome.errors import UserError
+from kvhome.pools import PoolKind
 from kvhome.tls import TlsSettings
 
 
@@ -29,7 +30,7 @@ class FleetSettings:
     engine_key: Secret = field(default=None, repr=False)
     """The engines' API key, for model lists and pool loads. Sent for a client only in place of a
     tenant's key."""
-    pool: Literal["none", "lmcache", "warmup", "grpc"] = "none"
+    pool: PoolKind = "none"
     """How a prefix gets onto another node."""
     pool_port: Annotated[int | None, Parameter(show_default=False)] = None
     """The HTTP port of the LMCache server on each engine's host, for nodes with no `pool`."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -22,7 +22,7 @@ from kvhome.placement.node import Node
 from kvhome.placement.reservation import Reservation
 from kvhome.prompt.api import Api
 from kvhome.prompt.call import Call
-from kvhome.prompt.study import salted, study
+from kvhome.prompt.study import salted
 
 # Of 10 ms each, before a request that could otherwise only fail.
 RESPONSE_WAITS = 25
@@ -39,13 +39,11 @@ class Router:
     failover: Failover
     watchdog: Watchdog
     carrier: Carrier
-    session_headers: Sequence[str]
     on_settled: Callable[[Settled], None]
 
     async def begin(self, ticket: Ticket, api: Api, body: bytes, query: str = "") -> Turn:
         tenant, headers = ticket.tenant, ticket.headers
-        read = partial(study, api, body, headers, tenant.key, self.session_headers)
-        studied = await self.intake.run(len(body), read)
+        studied = await self.intake.study(api, body, headers, tenant.key)
         if tenant.name:
             body = salted(body, studied.cache_salt, tenant.key)
         await self._await_stored_response(studied.prompt.previous_response)

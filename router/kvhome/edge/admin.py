@@ -52,7 +52,9 @@ class AdminEdge:
         state = self._state
         fault = self._link.fault if self._link else None
         nodes = [self._view(node) for node in state.nodes.values()]
-        return _json(FleetView(state.replica, sorted(state.replicas), fault, nodes, state.policy))
+        return _json(
+            FleetView(state.replica, sorted(state.replicas), fault, nodes, state.policy, self._pool)
+        )
 
     async def _drain(self, request: web.Request) -> web.Response:
         nodes, deadline = self._changeable(request), request.query.get("deadline")

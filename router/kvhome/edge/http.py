@@ -14,7 +14,6 @@ from kvhome.errand import Chooser, forward_errand
 from kvhome.errors import Refusal
 from kvhome.placement.decision import Reason
 from kvhome.prompt.api import Api
-from kvhome.prompt.body import Addressed, decode
 from kvhome.prompt.study import salted
 from kvhome.turn import Router
 
@@ -55,7 +54,7 @@ class HttpEdge:
         router = self._router
         with router.admission.admit(_headers(request)) as ticket:
             body = await read_body(request, ticket)
-            fields = await router.intake.run(len(body), partial(decode, body, Addressed))
+            fields = await router.intake.address(body)
             if ticket.tenant.name:
                 body = salted(body, fields.cache_salt, ticket.tenant.key)
             choose = partial(router.placer.idlest, fields.model)

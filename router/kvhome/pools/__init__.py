@@ -1,9 +1,11 @@
 """Asking a shared KV pool to load a prefix onto a node."""
 
-from typing import Protocol
+from typing import Literal, Protocol
 
 from kvhome.placement.node import Node
 from kvhome.prompt.call import Call
+
+PoolKind = Literal["none", "lmcache", "warmup", "grpc"]
 
 
 class Pool(Protocol):

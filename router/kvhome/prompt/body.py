@@ -13,7 +13,8 @@ MAX_MESSAGES = 20_000
 TOO_DEEP = "Invalid request body: it is nested too deeply"
 
 Json = dict[str, Any]
-Messages = Annotated[list[Json], msgspec.Meta(max_length=MAX_MESSAGES)]
+# Each is parsed only if it is new.
+Messages = Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_MESSAGES)]
 
 
 class Addressed(msgspec.Struct, kw_only=True):
@@ -56,7 +57,7 @@ class Body(Addressed, kw_only=True):
     chat_template_kwargs: Json | None = None
     documents: Any = None
 
-    tools: list[Json] | None = None
+    tools: msgspec.Raw = msgspec.Raw(b"null")
 
 
 class ChatBody(Body, kw_only=True):
@@ -93,16 +94,20 @@ T = TypeVar("T", bound=Addressed)
 
 
 def decode(data: bytes, shape: type[T]) -> T:
-    """msgspec's errors name a field or a byte offset, and never quote the input."""
-    try:
-        body = msgspec.json.decode(data, type=shape)
-    except msgspec.DecodeError as error:
-        raise Refusal(400, f"Invalid request body: {error}") from None
-    except UnicodeDecodeError:
-        raise Refusal(400, "Invalid request body: it is not UTF-8") from None
-    except RecursionError:
-        raise Refusal(400, TOO_DEEP) from None
+    body: T = parse(data, shape)
     for name in NOT_FROM_CLIENTS:
         if getattr(body, name, None) is not None:
             raise Refusal(400, f"`{name}` controls the engine, and is not taken from clients.")
     return body
+
+
+def parse(data: bytes | msgspec.Raw, shape: Any, where: str = "") -> Any:
+    """msgspec's errors name a field or a byte offset, and never quote the input."""
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except msgspec.DecodeError as error:
+        raise Refusal(400, f"Invalid request body: {error}{where}") from None
+    except UnicodeDecodeError:
+        raise Refusal(400, "Invalid request body: it is not UTF-8") from None
+    except RecursionError:
+        raise Refusal(400, TOO_DEEP) from None

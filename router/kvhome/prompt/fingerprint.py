@@ -3,19 +3,24 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
 from kvhome.prompt.body import Body, CompletionsBody, ResponsesBody
-from kvhome.prompt.parts import Tool, split
+from kvhome.prompt.memo import Memo, bookmarks
+from kvhome.prompt.parts import Message, Outline, Tool, outline, read_message, read_tools
 
 # About 500 tokens: fine enough to find a shared beginning, coarse enough to be cheap.
 PIECE_BYTES = 2048
 # Marks for this many tools take a quarter of a branch's record. A longer list gets none.
 MAX_MARKED_TOOLS = 128
+# Clients move `cache_control` markers about in this many last messages, which changes their bytes.
+UNSETTLED = 3
+# What a remembered chain takes besides its arrays.
+ENTRY_BYTES = 1500
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,59 +104,102 @@ class Fingerprint:
         return _shown(_link(states[whole], text[whole * PIECE_BYTES : end]))
 
 
-def fingerprint(body: Body, key: Key) -> Fingerprint:
-    parts = split(body)
-    previous = (body.previous_response_id or "") if isinstance(body, ResponsesBody) else ""
-    # Not scoped by model, so that a conversation is known again after a change of model.
-    dialogue = key.within("messages", body.cache_salt or "", previous).state
-    states = [key.within("prompt", body.model, body.cache_salt or "", previous).state]
-    sizes = array("I", [0])
+@dataclass(slots=True)
+class Chain:
+    """A fingerprint in the making: the head, then a message at a time. It holds no text."""
 
-    def add(text: bytes) -> None:
+    state: bytes
+    dialogue: bytes
+    opening: bytes
+    hashes: "array[int]"
+    sizes: "array[int]"
+    head: Head = Head()  # noqa: RUF009
+    head_piece: int = 0
+    tool_marks: bytes = b""
+    replies: "array[int]" = field(default_factory=lambda: array("Q"))
+    messages: "array[int]" = field(default_factory=lambda: array("Q"))
+    replying: bool = False
+    last_digest: bytes = b""
+    answered_digest: bytes = b""
+    answered_size: int = 0
+
+    @classmethod
+    def of_head(cls, parts: Outline, state: bytes, dialogue: bytes, key: Key) -> "Chain":
+        chain = cls(state, dialogue, dialogue, array("Q", [_shown(state)]), array("I", [0]))
+        tools = read_tools(parts.tools)
+        for text in (parts.effort, b"".join(tool.text for tool in tools), parts.system):
+            chain._add(text)
+        links = [_link(key.state, tool.text) for tool in tools]
+        alone = (_alone(key, text) for text in (parts.effort, b"".join(links), parts.system))
+        chain.head, chain.head_piece = Head(*alone), len(chain.hashes) - 1
+        chain.tool_marks = _marks(key, tools, links)
+        return chain
+
+    def copy(self) -> "Chain":
+        hashes, sizes, replies, messages = self.hashes, self.sizes, self.replies, self.messages
+        return replace(
+            self, hashes=hashes[:], sizes=sizes[:], replies=replies[:], messages=messages[:]
+        )
+
+    def add_message(self, message: Message) -> list[bytes]:
+        """Returns the state before each of its pieces, and after the last."""
+        text, from_assistant = message
+        if from_assistant and not self.replying:
+            self.answered_digest, self.answered_size = self.last_digest, self.sizes[-1]
+            self.replies.append(0)
+        self.last_digest, self.replying = xxh3_128_digest(text), from_assistant
+        self.dialogue = sha256(self.dialogue + self.last_digest).digest()
+        self.messages.append(_shown(self.dialogue))
+        if from_assistant:
+            self.replies[-1] = self.messages[-1]
+        elif not self.replies:
+            self.opening = self.dialogue
+        return self._add(text)
+
+    def _add(self, text: bytes) -> list[bytes]:
+        states = [self.state]
         for start in range(0, len(text), PIECE_BYTES):
             piece = text[start : start + PIECE_BYTES]
             states.append(_link(states[-1], piece))
-            sizes.append(sizes[-1] + len(piece))
+            self.hashes.append(_shown(states[-1]))
+            self.sizes.append(self.sizes[-1] + len(piece))
+        self.state = states[-1]
+        return states
 
-    for text in (parts.effort, b"".join(tool.text for tool in parts.tools), parts.system):
-        add(text)
-    tools = [_link(key.state, tool.text) for tool in parts.tools]
-    head_piece = len(states) - 1
 
-    opening, replies, replying, last_starts = dialogue, array("Q"), False, 0
-    messages, digest, answered, answered_size = array("Q"), b"", b"", 0
-    for text, from_assistant in parts.messages:
-        last_starts = len(states) - 1
-        if from_assistant and not replying:
-            answered, answered_size = digest, sizes[-1]
-            replies.append(0)
-        add(text)
-        digest = xxh3_128_digest(text)
-        dialogue = sha256(dialogue + digest).digest()
-        messages.append(_shown(dialogue))
-        if from_assistant:
-            replies[-1] = messages[-1]
-        elif not replies:
-            opening = dialogue
-        replying = from_assistant
+def fingerprint(body: Body, key: Key, memo: Memo[Chain] | None = None) -> Fingerprint:
+    """With a memo, what an earlier request had in the very same bytes is not parsed again."""
+    parts = outline(body)
+    previous = (body.previous_response_id or "") if isinstance(body, ResponsesBody) else ""
+    # Not scoped by model, so that a conversation is known again after a change of model.
+    dialogue = key.within("messages", body.cache_salt or "", previous).state
+    state = key.within("prompt", body.model, body.cache_salt or "", previous).state
 
-    last = parts.messages[-1].text if parts.messages else b""
+    marks = bookmarks(state, parts) if memo else {}
+    known, found = memo.recall(marks) if memo else (0, None)
+    chain = found.copy() if found else Chain.of_head(parts, state, dialogue, key)
+    last, states, to_keep = Message(b""), [], {0, max(known, len(parts.messages) - UNSETTLED)}
+    for count in range(known, len(parts.messages)):
+        if memo and count in to_keep and count in marks:
+            memo.keep(marks[count], chain.copy(), ENTRY_BYTES + 24 * len(chain.hashes))
+        states = chain.add_message(last := read_message(parts.messages[count]))
+
     plain = body.prompt if isinstance(body, CompletionsBody) else None
-    is_open = bool(last) and (plain is not None or len(last) > PIECE_BYTES)
+    is_open = bool(last.text) and (plain is not None or len(last.text) > PIECE_BYTES)
     return Fingerprint(
         model=body.model,
-        hashes=array("Q", map(_shown, states)),
-        sizes=sizes,
-        head=Head(*(_alone(key, text) for text in (parts.effort, b"".join(tools), parts.system))),
-        head_piece=head_piece,
-        opening=_shown(opening),
-        replies=replies,
-        messages=messages,
-        last_message=_alone(key, digest),
-        answered=_alone(key, answered),
-        answered_size=answered_size,
-        tool_marks=_marks(key, parts.tools, tools),
-        open_end=OpenEnd(last, states[last_starts:]) if is_open else None,
+        hashes=chain.hashes,
+        sizes=chain.sizes,
+        head=chain.head,
+        head_piece=chain.head_piece,
+        opening=_shown(chain.opening),
+        replies=chain.replies,
+        messages=chain.messages,
+        last_message=_alone(key, chain.last_digest),
+        answered=_alone(key, chain.answered_digest),
+        answered_size=chain.answered_size,
+        tool_marks=chain.tool_marks,
+        open_end=OpenEnd(last.text, states) if is_open else None,
         tokens=len(plain) if isinstance(plain, list) and plain and type(plain[0]) is int else None,
         previous_response=key.hash("response", previous) if previous else 0,
     )

@@ -5,18 +5,27 @@ the rendered text, so their count stands in for a count of tokens.
 """
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 import xxhash
 
 from kvhome.errors import Refusal
-from kvhome.prompt.body import Body, ChatBody, CompletionsBody, Json, MessagesBody, ResponsesBody
+from kvhome.prompt.body import (
+    Body,
+    ChatBody,
+    CompletionsBody,
+    Json,
+    MessagesBody,
+    ResponsesBody,
+    parse,
+)
 
 # Vision models spend about a thousand tokens on an image, however long its base64 is.
 MEDIA_BYTES = 4096
 
+IN_MESSAGE = " in a message"
 BILLING_HEADER = "x-anthropic-billing-header:"
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
 MEDIA_TYPES = (
@@ -44,34 +53,56 @@ class Parts(NamedTuple):
     messages: list[Message]
 
 
+class Outline(NamedTuple):
+    """The parts, with the tools and the messages not parsed yet."""
+
+    effort: bytes
+    tools: msgspec.Raw
+    system: bytes
+    messages: Sequence[msgspec.Raw | Message]
+
+
 def split(body: Body) -> Parts:
+    effort, tools, system, messages = outline(body)
+    return Parts(effort, read_tools(tools), system, list(map(read_message, messages)))
+
+
+def outline(body: Body) -> Outline:
     system: Any = None
     if isinstance(body, CompletionsBody):
-        return Parts(b"", [], b"", [Message(_plain(body.prompt))])
+        return Outline(b"", msgspec.Raw(b"null"), b"", [Message(_plain(body.prompt))])
     if isinstance(body, ResponsesBody):
         system, items = body.instructions, body.input
-        messages = [{"role": "user", "content": items}] if isinstance(items, str) else items
     else:
         assert isinstance(body, ChatBody)
-        system = body.system if isinstance(body, MessagesBody) else None
-        messages = body.messages
+        system, items = body.system if isinstance(body, MessagesBody) else None, body.messages
 
     # Where a request has a field for the system prompt, its messages are all conversation.
-    leading = [] if system else list(_instructions(messages))
-    system_texts = [system] if system else [message.get("content") for message in leading]
-    return Parts(
-        effort=_effort(body),
-        tools=[_tool(tool) for tool in body.tools or ()],
-        system=b"\x1e".join(map(_system, system_texts)),
-        messages=[_message(message) for message in messages[len(leading) :]],
-    )
+    leading = [] if system or isinstance(items, str) else list(_instructions(items))
+    system_text = b"\x1e".join(map(_system, [system] if system else leading))
+    if isinstance(items, str):
+        question = _message({"role": "user", "content": items})
+        return Outline(_effort(body), body.tools, system_text, [question])
+    return Outline(_effort(body), body.tools, system_text, items[len(leading) :])
 
 
-def _instructions(messages: list[Json]) -> Iterator[Json]:
+def read_tools(tools: msgspec.Raw) -> list[Tool]:
+    return [_tool(tool) for tool in parse(tools, list[Json] | None, " in `tools`") or ()]
+
+
+def read_message(message: msgspec.Raw | Message) -> Message:
+    return message if isinstance(message, Message) else _message(parse(message, Json, IN_MESSAGE))
+
+
+class _Role(msgspec.Struct):
+    role: Any = None
+
+
+def _instructions(messages: list[msgspec.Raw]) -> Iterator[Any]:
     """Developer messages after the first are context, which agents move about in the history."""
     for message in messages:
-        if (role := message.get("role")) in ("system", "developer"):
-            yield message
+        if (role := parse(message, _Role, IN_MESSAGE).role) in ("system", "developer"):
+            yield parse(message, Json, IN_MESSAGE).get("content")
         if role != "system":
             return
 

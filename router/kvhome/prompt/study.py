@@ -9,7 +9,8 @@ from kvhome.errors import Refusal
 from kvhome.prompt.api import Api
 from kvhome.prompt.body import BODIES, TOO_DEEP, ResponsesBody, decode
 from kvhome.prompt.client_id import ClientId, client_id
-from kvhome.prompt.fingerprint import Fingerprint, Key, fingerprint
+from kvhome.prompt.fingerprint import Chain, Fingerprint, Key, fingerprint
+from kvhome.prompt.memo import Memo
 
 
 class Studied(NamedTuple):
@@ -24,11 +25,16 @@ class Studied(NamedTuple):
 
 
 def study(
-    api: Api, data: bytes, headers: Mapping[str, str], key: Key, session_headers: Sequence[str]
+    api: Api,
+    data: bytes,
+    headers: Mapping[str, str],
+    key: Key,
+    session_headers: Sequence[str],
+    memo: Memo[Chain] | None = None,
 ) -> Studied:
     body = decode(data, BODIES[api])
     try:
-        prompt = fingerprint(body, key)
+        prompt = fingerprint(body, key, memo)
     except RecursionError:
         raise Refusal(400, TOO_DEEP) from None
     limit = body.max_completion_tokens or body.max_output_tokens or body.max_tokens

@@ -1,0 +1,56 @@
+"""How far earlier requests were read, so that a turn costs in proportion to what is new in it."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Generic, TypeVar
+
+from xxhash import xxh3_128, xxh3_128_digest
+
+from kvhome.prompt.parts import Message, Outline
+
+# A few thousand sessions of 100k tokens. Any other is read whole, which takes a few milliseconds.
+BUDGET_BYTES = 24 * 2**20
+# A replica may not have seen a session for some turns, while the others served it.
+LOOK_BACK_MESSAGES = 64
+
+T = TypeVar("T")
+
+
+def bookmarks(scope: bytes, parts: Outline) -> dict[int, bytes]:
+    """By count of messages, never all of them: a digest of the very bytes up to there."""
+    head = b"".join(map(xxh3_128_digest, (parts.effort, memoryview(parts.tools), parts.system)))
+    digest = xxh3_128(scope + head, seed=int.from_bytes(scope[-8:]))
+    marks, recent = {0: digest.digest()}, len(parts.messages) - LOOK_BACK_MESSAGES
+    for count, message in enumerate(parts.messages[:-1], 1):
+        assert not isinstance(message, Message)  # such a prompt has only the one
+        digest.update(message)
+        if count >= recent:
+            marks[count] = digest.digest()
+    return marks
+
+
+class Memo(Generic[T]):
+    def __init__(self) -> None:
+        # Oldest first, each with its size. The sizes add up to the budget less `_free_bytes`.
+        self._entries: OrderedDict[bytes, tuple[T, int]] = OrderedDict()
+        self._free_bytes = BUDGET_BYTES
+
+    def recall(self, marks: Mapping[int, bytes]) -> tuple[int, T | None]:
+        """Takes out the deepest that is known. A head stays, since many sessions share it."""
+        for count in sorted(marks, reverse=True):
+            if entry := self._entries.get(marks[count]):
+                if count:
+                    self._drop(marks[count])
+                return count, entry[0]
+        return 0, None
+
+    def keep(self, mark: bytes, progress: T, size_bytes: int) -> None:
+        self._drop(mark)
+        self._entries[mark] = progress, size_bytes
+        self._free_bytes -= size_bytes
+        while self._free_bytes < 0:
+            self._drop(next(iter(self._entries)))
+
+    def _drop(self, mark: bytes) -> None:
+        if entry := self._entries.pop(mark, None):
+            self._free_bytes += entry[1]
