@@ -65,7 +65,7 @@ class Gateway:
         body, trailers = f"{side}_body", f"{side}_trailers"
         while not self._ended_with:
             message = await self._read(body, trailers)
-            if self._ended_with != "trailers":
+            if message.HasField(body):
                 yield getattr(message, body).body
 
     @property

@@ -1,0 +1,1 @@
+"""`kvhome doctor`: measures a real set-up, and says what to change."""

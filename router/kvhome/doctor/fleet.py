@@ -1,0 +1,60 @@
+"""The nodes to examine: those that the settings name, or those that a running router knows."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, cast
+
+from kvhome.cli.admin_client import Admin
+from kvhome.doctor.finding import Finding
+from kvhome.edge.fleet_view import FleetView, NodeView
+from kvhome.placement.node import Node
+from kvhome.pools import PoolKind
+from kvhome.settings import Settings
+from kvhome.v1.state_pb2 import NodeState, Worker
+
+
+class Fleet(NamedTuple):
+    # One for each engine, however many ranks it has.
+    nodes: list[Node]
+    pool: PoolKind
+    # Why the router that was asked cannot reach etcd, if it cannot.
+    etcd_fault: str | None = None
+
+
+def is_named(settings: Settings) -> bool:
+    """Whether the settings name the whole fleet."""
+    return bool(settings.node) and not (settings.kubernetes_service or settings.workers)
+
+
+def named_fleet(settings: Settings) -> Fleet:
+    nodes = [Node(each.name, each.url, each.pool_url) for each in settings.members()]
+    return Fleet(nodes, settings.pool)
+
+
+async def routers_fleet(admin: Admin) -> Fleet:
+    view = await admin.call("GET", "nodes", FleetView)
+    engines = {node.url: _engine(node) for node in view.nodes}
+    return Fleet(list(engines.values()), cast(PoolKind, view.pool), view.etcd_fault)
+
+
+def attach(workers: Iterable[Worker], nodes: Iterable[Node]) -> None:
+    known = {key: worker for worker in workers for key in (worker.name, worker.url)}
+    for node in nodes:
+        node.worker = node.worker or known.get(node.name) or known.get(node.url)
+
+
+def check_workers(nodes: Iterable[Node]) -> Iterator[Finding]:
+    faults = {node.name: node.worker.events_fault for node in nodes if node.worker}
+    for name, fault in faults.items():
+        if fault:
+            advice = "Until that is put right, routers estimate what this node has evicted."
+            yield Finding("workers", "warn", name, fault, advice)
+    if well := sum(not fault for fault in faults.values()):
+        yield Finding("workers", "ok", "", f"{well} of {len(faults)} follow every KV event")
+
+
+def _engine(view: NodeView) -> Node:
+    node = Node(view.name.partition("@")[0], view.url, view.pool_url)
+    node.state = NodeState(drain=int(view.drain is not None))
+    if view.events_fault is not None:
+        node.worker = Worker(events_fault=view.events_fault, pool_address=view.pool_address)
+    return node

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def quick_pool(monkeypatch):
+    """A simulated pool is written at once."""
+    monkeypatch.setattr("kvhome.doctor.pool.WRITE_SECONDS", (0, 0))

@@ -1,0 +1,43 @@
+import json
+
+from kvhome.cli.admin_client import Admin
+from kvhome_workers.simulated.pool import SharedPool
+from tests.doctor.examine import examined
+from tests.support.processes import free_port, kvhome
+
+
+async def test_serves_own_file_leads_to_the_router_and_its_fleet(fleet, tmp_path):
+    await fleet.add_engines(2, pool=SharedPool(), api_key="key", ranks=2, max_model_len=2048)
+    replica = await fleet.router(pool="warmup", engine_key="key", admin_token="token")
+    (config := tmp_path / "kvhome.yaml").write_text(
+        f"kubernetes-service: llm/vllm\nadmin-listen: {replica.admin}\nmax-requests: 50\n"
+    )
+    env = {"KVHOME_ENGINE_KEY": "key", "KVHOME_ADMIN_TOKEN": "token"}
+    done = await kvhome("doctor", "--config", config, "--json", env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    passed = [each for each in json.loads(done.stdout)["findings"] if each["verdict"] == "ok"]
+    assert {e["subject"] for e in passed if e["check"] == "prefix-caching"} == set(fleet.engines)
+    assert "pool" in [each["check"] for each in passed]
+
+
+async def test_a_failure_exits_with_1_and_an_engines_words_stay_text(fleet):
+    engine, down = await fleet.engine(model=("[red]\x1b[2J",)), f"127.0.0.1:{free_port()}"
+    done = await kvhome("doctor", "--node", engine.url, "--node", down)
+    assert done.returncode == 1
+    assert f"fail  engines, {down}: " in done.stdout and "1 failure," in done.stdout
+    assert r"[red]\x1b[2J" in done.stdout and "\x1b" not in done.stdout
+
+
+async def test_with_no_nodes_and_no_router_it_says_how_to_name_either(fleet):
+    found = await examined(fleet, Admin(admin=f"127.0.0.1:{free_port()}"))
+    finding = found.only("fleet", "fail")
+    assert "--admin" in finding.found and "--node" in finding.advice
+
+
+async def test_a_draining_node_is_sent_no_prompt(fleet):
+    leaving, staying = await fleet.add_engines(2)
+    admin = Admin(admin=str((await fleet.router()).admin))
+    await admin.call("PUT", f"nodes/{leaving.name}/drain", dict)
+    found = await examined(fleet, admin, node=())
+    assert found.only("prefix-caching", "ok").subject == staying.name
+    assert not leaving.seen
