@@ -4,13 +4,13 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 STUBS ?= router
 
 .PHONY: demo test test-engines test-browser test-kubernetes bench soak
-.PHONY: lint protos check-protos constraints
+.PHONY: lint reference protos check-protos constraints
 
 demo: .venv/installed
 	@$(BIN)/kvhome demo
 
 test: .venv/installed-dev
-	$(BIN)/python -m tests.support.programs etcd grpcurl helm:kubernetes-helm promtool:prometheus
+	$(BIN)/python -m tests.support.programs etcd grpcurl helm:kubernetes-helm prometheus docker-compose
 	$(BIN)/python -m tests.picker.envoy
 	$(BIN)/pytest --numprocesses 3
 
@@ -46,6 +46,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+reference: .venv/installed-dev
+	$(BIN)/python -m tests.reference
 
 protos: .venv/installed-dev
 	PATH="$(BIN):$$PATH" python -m grpc_tools.protoc -Iprotos protos/kvhome/v1/*.proto \

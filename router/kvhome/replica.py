@@ -79,15 +79,19 @@ class Replica:
         self.router = self._build_router()
         self.reloader = Reloader(settings, reread, self._apply)
 
-        self._registry, self._metrics = CollectorRegistry(), ReplicaMetrics(self.router)
-        self._metrics.add_gauge(
-            "reload_refused", "1 if the last reload was.", lambda: bool(self.reloader.fault)
-        )
-        self._registry.register(self._metrics)
-        self._registry.register(StateMetrics(state, self.link))
-        ProcessCollector(registry=self._registry)
+        self.registry, metrics = CollectorRegistry(), ReplicaMetrics(self.router, self.reloader)
+        self._discovery = None
+        if service := settings.kubernetes_service:
+            with needing_extra("kubernetes", "--kubernetes-service"):
+                from kvhome.cluster.kubernetes import Discovery
+            self._discovery = discovery = Discovery(service, self.roster, settings.pool_port)
+            meaning = "1 while the watch of EndpointSlices is current."
+            metrics.add_gauge("kubernetes_up", meaning, lambda: discovery.fault is None)
+        self.registry.register(metrics)
+        self.registry.register(StateMetrics(state, self.link))
+        ProcessCollector(registry=self.registry)
         peers = Peers(state, settings.admin_token, settings.peer_context())
-        self.insights = Insights(state, peers, self._registry, self._hashes_of, settings.turn_log)
+        self.insights = Insights(state, peers, self.registry, self._hashes_of, settings.turn_log)
         self.loops = Loops()
         stack.push_async_callback(self.loops.stop)
 
@@ -102,13 +106,7 @@ class Replica:
         """After the mirror, so that each node starts from the cluster's record of it."""
         settings, router = self._settings, self.router
         self._apply(settings)
-        if settings.kubernetes_service:
-            with needing_extra("kubernetes", "--kubernetes-service"):
-                from kvhome.cluster.kubernetes import Discovery
-            discovery = Discovery(settings.kubernetes_service, self.roster, settings.pool_port)
-            self._metrics.add_gauge(
-                "kubernetes_up", "1 if the watch is current.", lambda: discovery.fault is None
-            )
+        if discovery := self._discovery:
             self.loops.start(discovery.run())
             await self.loops.beside(discovery.ready.wait())
         if self.link:
@@ -125,7 +123,7 @@ class Replica:
 
     async def open_admin_port(self) -> None:
         settings, routes = self._settings, self.insights.routes()
-        edge = AdminEdge(self.router.placer, self.link, self._registry, routes, settings)
+        edge = AdminEdge(self.router.placer, self.link, self.registry, routes, settings)
         self._stack.push_async_callback(edge.runner.cleanup)
         tls = settings.server_context()
         self.admin = await listen(edge.runner, Address.parse(settings.admin_listen), tls)
@@ -137,10 +135,8 @@ class Replica:
 
     def _build_router(self) -> Router:
         settings, state = self._settings, self.state
-        engines, intake = (
-            Engines(settings.engine_key, settings.client_context()),
-            Intake(settings.session_header),
-        )
+        engines = Engines(settings.engine_key, settings.client_context())
+        intake = Intake(settings.session_header)
         self._stack.push_async_callback(engines.close)
         self._stack.callback(intake.close)
         pool = pool_for(settings, engines)

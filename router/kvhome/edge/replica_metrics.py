@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvhome.reload import Reloader
 from kvhome.turn import Router
 
 
 class ReplicaMetrics(Collector):
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, reloader: Reloader) -> None:
         self._router = router
         # By name: what it means, and how to read it.
         self._gauges: dict[str, tuple[str, Callable[[], float]]] = {}
@@ -17,6 +18,9 @@ class ReplicaMetrics(Collector):
         self.add_gauge("open_requests", "Open on this replica.", lambda: len(admission.open))
         self.add_gauge(
             "body_bytes", "Of requests with no first token.", lambda: admission.body_bytes
+        )
+        self.add_gauge(
+            "reload_refused", "1 if the last reload failed.", lambda: bool(reloader.fault)
         )
 
     def add_gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
