@@ -56,5 +56,5 @@ def _engine(view: NodeView) -> Node:
     node = Node(view.name.partition("@")[0], view.url, view.pool_url)
     node.state = NodeState(drain=int(view.drain is not None))
     if view.events_fault is not None:
-        node.worker = Worker(events_fault=view.events_fault, pool_address=view.pool_address)
+        node.worker = Worker(events_fault=view.events_fault, pool_address=view.pool_address or "")
     return node

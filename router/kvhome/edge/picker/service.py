@@ -20,7 +20,6 @@ from kvhome.edge.picker.gateway import Gateway, Gone
 from kvhome.errors import Refusal
 from kvhome.placement.decision import Reason
 from kvhome.prompt.api import Api
-from kvhome.prompt.body import Addressed, decode
 from kvhome.prompt.study import salted
 from kvhome.turn import Router
 
@@ -69,7 +68,7 @@ class PickerService:
             await exchange.turn(turn, self._with_fallback)
         elif gateway.method == "POST" and path in ROUTED_BY_LOAD:
             body = await read_body(gateway, ticket)
-            fields = await router.intake.run(len(body), partial(decode, body, Addressed))
+            fields = await router.intake.address(body)
             if ticket.tenant.name:
                 body = salted(body, fields.cache_salt, ticket.tenant.key)
             await exchange.errand(body, Reason.LOAD, partial(router.placer.idlest, fields.model))
