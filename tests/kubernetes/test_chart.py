@@ -12,6 +12,7 @@ from tests.support.programs import ROOT, program
 
 HELM = program("helm", "kubernetes-helm")
 CHART = ROOT / "deploy/helm/kvhome"
+GATEWAY = [{"podSelector": {"matchLabels": {"app": "gateway"}}}]
 EVERYTHING = {
     "engines": {"workers": True},
     "settings": {"max-requests": 2_000_000, "session_header": ["x-chat", "x-{{ run }}"]},
@@ -21,7 +22,7 @@ EVERYTHING = {
     "router": {"env": [{"name": "A", "value": "b"}], "podAnnotations": {"a": "true"}},
     "autoscaling": {"enabled": True},
     "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True, "labels": {"a": "b"}},
-    "inferencePool": {"enabled": True},
+    "inferencePool": {"enabled": True, "gatewayPeers": GATEWAY},
     "simulated": {"enabled": True, "poolClaim": "pool"},
     "loadtest": {"enabled": True},
 }
@@ -160,6 +161,14 @@ def test_the_inference_pool_has_the_engines_and_the_routers_picker(everything, t
     assert settings_of(everything, tmp_path).picker_listen.endswith(f":{ports[port['targetPort']]}")
 
 
+def test_only_the_gateway_may_reach_the_picker(everything):
+    policy = everything["NetworkPolicy/kvhome-picker"]["spec"]
+    assert policy["podSelector"] == everything["Deployment/kvhome"]["spec"]["selector"]
+    assert all(rule["from"] and rule["ports"] for rule in policy["ingress"])
+    allowed = [rule["from"] for rule in policy["ingress"] if {"port": "picker"} in rule["ports"]]
+    assert allowed == [GATEWAY]
+
+
 def test_with_an_outside_etcd_none_is_made_and_the_secret_outlives_the_release(tmp_path):
     objects = render({"etcd": {"endpoints": ["a:2379", "b:2379"]}})
     assert not [name for name in objects if "etcd" in name]
@@ -198,7 +207,8 @@ def test_the_longest_release_name_gives_names_that_kubernetes_takes():
         ({"settings": {"admin_listen": ":1"}}, "set by the chart"),
         ({"etcd": {"clientSecret": "client"}}, "go together"),
         ({"autoscaling": {"enabled": True, "maxReplicas": 1}}, "below router.replicas"),
-        ({"inferencePool": {"enabled": True}}, "matchLabels must select"),
+        ({"inferencePool": {"enabled": True}}, "gatewayPeers must select"),
+        ({"inferencePool": EVERYTHING["inferencePool"]}, "matchLabels must select"),
         ({"inferencePool": {"enabled": True}, "engines": {"service": "a/b"}}, "own namespace"),
     ],
 )

@@ -24,10 +24,10 @@ KUBECTL = program("kubectl", "kubernetes-client")
 PORT = 6443
 CONTROLLERS = (
     "deployment,replicaset,statefulset,job,endpointslice,serviceaccount,garbagecollector,"
-    "namespace,disruption,pvc-protection"
+    "namespace,disruption,pvc-protection,horizontalpodautoscaling"
 )
 # The suite shares its machine with some twenty processes of its own.
-PATIENCE_SECONDS = 400
+PATIENCE_SECONDS = 240
 
 
 class ControlPlane(AsyncExitStack):

@@ -34,13 +34,16 @@ class Kubelet:
         ]
 
     async def _sync(self, tasks):
+        wanted = set()
         for manifest in (await self._plane.call("GET", "/api/v1/pods"))["items"]:
             uid = manifest["metadata"]["uid"]
             if uid not in self.pods:
                 self.pods[uid] = Pod(self._plane, manifest)
                 tasks.create_task(self.pods[uid].run())
-            if "deletionTimestamp" in manifest["metadata"]:
-                self.pods[uid].deleted.set()
+            if "deletionTimestamp" not in manifest["metadata"]:
+                wanted.add(uid)
+        for uid in self.pods.keys() - wanted:
+            self.pods[uid].deleted.set()
         listed = await self._plane.call("GET", "/apis/discovery.k8s.io/v1/endpointslices")
         self.slices = listed["items"]
         lines = ["127.0.0.1 localhost"]

@@ -127,10 +127,10 @@ class Pod:
 
     async def _volume(self, name):
         volume = next(each for each in self.spec["volumes"] if each["name"] == name)
-        claim = volume.get("persistentVolumeClaim", {}).get("claimName")
-        folder = self._plane.folder / (
-            f"{self.namespace}/{claim}" if claim else f"{self.uid}/{name}"
-        )
+        folder = self._plane.folder / self.uid / name
+        if claim := volume.get("persistentVolumeClaim"):
+            path = f"{self._prefix}/persistentvolumeclaims/{claim['claimName']}"
+            folder = self._plane.folder / (await self._plane.call("GET", path))["metadata"]["uid"]
         if folder.exists():
             return folder
         files = {}

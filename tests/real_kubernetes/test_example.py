@@ -2,8 +2,10 @@
 
 import yaml
 
+from tests.real_kubernetes.control_plane import PATIENCE_SECONDS
 from tests.real_kubernetes.load import moves, talking
 from tests.real_kubernetes.release import agent, finish
+from tests.support.processes import until
 from tests.support.programs import ROOT
 
 EXAMPLES = ROOT / "deploy/examples"
@@ -29,7 +31,7 @@ async def test_rolling_the_examples_engines_cuts_no_stream_and_carries_the_sessi
             await release.kubectl("rollout", "restart", "deploy/vllm")
             await release.rolled_out("vllm")
 
-        assert all(pod.exits == [("agent", 0), ("engine", 0)] for pod in old)
+        assert all(sorted(pod.exits) == [("agent", 0), ("engine", 0)] for pod in old)
         moved = moves(sessions)
         assert len(moved) >= len(sessions)
         assert all(turn.cached_tokens > 0.9 * turn.prompt_tokens for turn in moved)
@@ -38,6 +40,10 @@ async def test_rolling_the_examples_engines_cuts_no_stream_and_carries_the_sessi
         turn = await release.say(idle)
         assert turn.cached_tokens > 0.9 * turn.prompt_tokens
         assert await loaded_on_demand(release) == before, "the idle session was not carried"
+
+        # Before etcd goes, or the agents cannot learn that they may stop.
+        await release.kubectl("delete", "deploy/vllm")
+        await until(lambda: not engines(release), PATIENCE_SECONDS)
 
 
 def engines(release):

@@ -19,6 +19,9 @@ SIMULATED = {"enabled": True, "replicas": 3, "poolClaim": "pool", "drainSeconds"
 @pytest.fixture(scope="module")
 async def installed(namespace):
     async with namespace("fleet") as release:
+        claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+        path = "/api/v1/namespaces/fleet/persistentvolumeclaims"
+        await release.plane.call("POST", path, {"metadata": {"name": "pool"}, "spec": claim})
         await release.deploy({"simulated": SIMULATED})
         yield release
 

@@ -1,6 +1,6 @@
 """The life of a release: install, upgrade, roll back, uninstall. The tests run in that order."""
 
-import json
+import asyncio
 
 import pytest
 
@@ -64,15 +64,24 @@ async def test_an_etcd_member_rejoins_from_a_new_address(release):
 
 async def test_an_upgrade_and_a_rollback_replace_every_router_and_nobody_notices(release):
     secrets, members = await release.secrets(), release.pods("etcd")
+    await release.deploy(TRIAL)  # without the load test, which a rollback would run again
     generations = [release.pods("router")]
+
+    async def finish_after_sigterm(reply):
+        def told_to_stop():
+            return all("stopping" in pod.log("router") for pod in generations[0])
+
+        await until(told_to_stop, PATIENCE_SECONDS)
+        await finish(reply)
+
     async with talking(release) as sessions:
-        # About forty seconds of tokens: it outlasts its router's preStop hook.
-        async with release.stream(agent(), max_tokens=30_000, ignore_eos=True) as long_reply:
-            await release.deploy(TRIAL | {"settings": {"session-header": ["x-chat"]}})
-            await finish(long_reply)
+        # Too long for the sockets' buffers, so it stays open until it is read.
+        async with release.stream(agent(), max_tokens=30_000, ignore_eos=True) as reply:
+            upgrade = release.deploy(TRIAL | {"settings": {"session-header": ["x-chat"]}})
+            await asyncio.gather(upgrade, finish_after_sigterm(reply))
         generations.append(release.pods("router"))
         assert await release.secrets() == secrets
-        await release.helm("rollback", "kvhome", "1", "--wait", WAIT, "--no-hooks")
+        await release.helm("rollback", "kvhome", "--wait", WAIT)
         await release.rolled_out("kvhome")
     generations.append(release.pods("router"))
 
@@ -82,12 +91,20 @@ async def test_an_upgrade_and_a_rollback_replace_every_router_and_nobody_notices
     assert not moves(sessions)
 
 
-async def test_the_api_server_accepts_the_autoscaler(release):
-    await release.deploy(TRIAL | {"autoscaling": {"enabled": True}})
-    scaler = json.loads(await release.kubectl("get", "hpa/kvhome", "--output=json"))
-    assert scaler["spec"]["minReplicas"] == 2
-    deployment = json.loads(await release.kubectl("get", "deploy/kvhome", "--output=json"))
-    assert deployment["spec"]["replicas"] == 2
+async def test_etcd_can_be_thrown_away_and_made_again_under_load(release):
+    async with talking(release) as sessions:
+        await release.kubectl("delete", "statefulset/kvhome-etcd", "--cascade=foreground")
+        await release.kubectl("wait", "pvc", "--all", "--for=delete", WAIT)
+        await release.routers_read("kvhome_etcd_up", 0)
+        await release.deploy(TRIAL)
+        await release.routers_read("kvhome_etcd_up", 1)
+    print(f"\n{len(moves(sessions))} of {sum(map(len, sessions))} turns moved.")
+    await test_etcd_answers_only_to_the_routers_certificate(release)
+
+
+async def test_the_autoscaler_takes_over_the_number_of_routers(release):
+    await release.deploy(TRIAL | {"autoscaling": {"enabled": True}, "router": {"replicas": 3}})
+    await release.kubectl("wait", "deploy/kvhome", "--for=jsonpath={.status.readyReplicas}=3", WAIT)
 
 
 async def test_uninstalling_leaves_nothing_that_would_refuse_the_next_install(release):

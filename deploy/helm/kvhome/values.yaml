@@ -83,6 +83,11 @@ inferencePool:
   # The same pods and port as `engines.service` has.
   matchLabels: {}
   targetPort: 8000
+  # NetworkPolicy peers. Only the gateway may reach the picker, whose answers can hold the engine key.
+  gatewayPeers: []
+  # Who may still reach the routers' other ports. Add Prometheus, if it is in another namespace.
+  otherPeers:
+    - podSelector: {}
 
 # Engines that need no GPU, for a trial. They take the place of `engines.service`.
 simulated:
