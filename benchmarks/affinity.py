@@ -87,7 +87,8 @@ def _report(outcomes: Outcomes, entrants: Sequence[Entrant]) -> str:
 def _hits(outcome: Outcome) -> str:
     pooled = outcome.local_hit_rate < outcome.hit_rate
     local = f" ({outcome.local_hit_rate:.1%})" if pooled else ""
-    return f"{outcome.hit_rate:.1%}{local}" + (f", {outcome.errors} failed" * bool(outcome.errors))
+    notes = [f"{outcome.errors} failed" if outcome.errors else "", outcome.flaw]
+    return "; ".join([f"{outcome.hit_rate:.1%}{local}", *filter(None, notes)])
 
 
 def _peers_wins(outcomes: Outcomes) -> Iterator[str]:

@@ -47,7 +47,8 @@ class Router(ABC):
         try:
             await self.process.listening(self.port, START_SECONDS)
             await until(self.is_ready, START_SECONDS)
-        except BaseException:
+        except BaseException as error:
+            error.add_note(f"{self.process.popen.args} said:\n{self.process.output[-2000:]}")
             await self.__aexit__()
             raise
         return self
@@ -108,7 +109,7 @@ class Peer(Router):
             *(installed(self.package) / program, *words, *self.flags),
             *("--host", HOST, "--port", self.port),
             *("--prometheus-host", HOST, "--prometheus-port", self.admin_port),
-            *("--worker-urls", *self.engines),
+            *("--worker-startup-check-interval", 1, "--worker-urls", *self.engines),
         )
 
     async def is_ready(self) -> bool:

@@ -59,12 +59,14 @@ class Outcome:
     # The busiest engine's requests over the mean.
     skew: float
     errors: int
+    # Why the scenario did not happen as planned, as on an overloaded machine.
+    flaw: str
 
 
 class Trial(AsyncExitStack):
     def __init__(self, entrant: Entrant, scenario: Scenario) -> None:
         super().__init__()
-        self.entrant, self.scenario = entrant, scenario
+        self.entrant, self.scenario, self.flaw = entrant, scenario, ""
 
     async def start(self, etcd: str) -> None:
         enter, scenario, access = self.enter_async_context, self.scenario, Access(CHAT)
@@ -105,7 +107,9 @@ class Trial(AsyncExitStack):
             await asyncio.sleep(1)
             await router.restart()
             self.player.endpoints = endpoints
-            assert not self._ended(), "the load ended before the restart"
+            if self._ended():
+                self.flaw = "the load ended before the restart"
+                return
             await asyncio.sleep(SETTLE_SECONDS)
 
     async def _drain(self) -> None:
@@ -117,7 +121,8 @@ class Trial(AsyncExitStack):
         await asyncio.sleep(MAX_PAUSE_SECONDS * 2)
         before = counters[busiest].prompt_tokens
         await until(self._ended, seconds=300)
-        assert counters[busiest].prompt_tokens == before, f"{self.entrant} did not drain"
+        if counters[busiest].prompt_tokens > before:
+            self.flaw = "the engine still got requests"
 
     def _ended(self) -> bool:
         return len(self.player.results) == SESSIONS * self.scenario.turns
@@ -136,4 +141,5 @@ class Trial(AsyncExitStack):
             p95_seconds=quantiles(waits, n=20)[-1],
             skew=max(requests) / fmean(requests),
             errors=len(self.player.results) - len(results),
+            flaw=self.flaw,
         )

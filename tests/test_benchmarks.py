@@ -42,12 +42,15 @@ async def test_a_reply_with_events_missing_is_an_error():
 
 async def test_copied_sessions_load_as_strangers_and_the_originals_still_go_home():
     conversations = [Conversation(100_000) for _ in range(6)]
-    async with Member() as member, mock_engines(3, BRIEF) as urls:
-        async with Kvhome(urls, f"--etcd={member.endpoint}") as router:
-            assert not any(await play_one_turn(router.url, conversations))
-            await router.reaches("kvhome_etcd_backlog", lambda records: not records)
-            async with Etcd.connect(member.endpoint, Access([])) as etcd:
-                await crowd.multiply(etcd, await crowd.session_records(etcd), copies=4)
-            await router.restart()
-            assert await router.metric("kvhome_branches") == 30
-            assert all(await play_one_turn(router.url, conversations))
+    async with (
+        Member() as member,
+        mock_engines(3, BRIEF) as urls,
+        Kvhome(urls, f"--etcd={member.endpoint}") as router,
+        Etcd.connect(member.endpoint, Access([])) as etcd,
+    ):
+        assert not any(await play_one_turn(router.url, conversations))
+        await router.reaches("kvhome_etcd_backlog", lambda records: not records)
+        await crowd.multiply(etcd, await crowd.session_records(etcd), copies=4)
+        await router.restart()
+        assert await router.metric("kvhome_branches") == 30
+        assert all(await play_one_turn(router.url, conversations))
