@@ -1,6 +1,5 @@
 """Runs of the fleet simulation on the public traces, averaged over seeds."""
 
-import gc
 import hashlib
 import sys
 import time
@@ -90,9 +89,7 @@ class Runs:
     @cached_property
     def _agents(self) -> list[Session]:
         shape = Shape(max_pause_seconds=300, max_tokens=262_144, subagents=False)
-        sessions = list(shape.apply(read_trace(self._claude_code)))
-        gc.freeze()
-        return sessions
+        return list(shape.apply(read_trace(self._claude_code)))
 
     @cached_property
     def _chats(self) -> list[Session]:

@@ -1,9 +1,8 @@
 """`kvhome simulate`."""
 
-import gc
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated
 
@@ -25,6 +24,17 @@ from kvhome_loadtest.simulation.run import KVHOME, Simulation
 from kvhome_loadtest.simulation.scenario import Scenario
 from kvhome_loadtest.workloads.session import Session, endless
 
+# Long enough for the first sessions' cold prompts to be behind the fleet.
+WARMUP_SECONDS = 600.0
+
+
+@Parameter(name="*", group="Report")
+@dataclass(frozen=True, kw_only=True)
+class _ReportOptions(ReportOptions):
+    warmup: Amount = None  # type: ignore[assignment]
+    """Leave the first seconds out of the measured figures. The default is 600 if the load never
+    ends, and otherwise 0."""
+
 
 def simulate(
     *,
@@ -33,7 +43,7 @@ def simulate(
     subagents: Annotated[bool, Parameter(negative="--no-subagents")] = True,
     fleet: Scenario | None = None,
     workload: WorkloadOptions | None = None,
-    output: ReportOptions | None = None,
+    output: _ReportOptions | None = None,
 ) -> None:
     """Run the router's placement code, or another rule, on a simulated fleet and a virtual clock.
 
@@ -52,7 +62,7 @@ def simulate(
     rules = list(dict.fromkeys(",".join(rule).replace(",", " ").split())) or [KVHOME]
     for name in set(rules) - {KVHOME}:
         parse_rule(name)
-    output = output or ReportOptions()
+    output = output or _ReportOptions()
     runs = _Runs(fleet or Scenario(), workload or WorkloadOptions(), output, subagents)
     if output.html and (capacity is not None or len(rules) > 1):
         raise UserError("--html shows one run: give one --rule, and no --capacity")
@@ -86,19 +96,20 @@ class _Runs:
     def report(self, rule: str, sessions_per_node: int | None = None) -> Report:
         seats, output = sessions_per_node or self.fleet.sessions_per_node, self.output
         run = Simulation(replace(self.fleet, sessions_per_node=seats), rule, self.workload.seed)
+        warmup = self._warmup_seconds()
         with Console(stderr=True).status(f"Simulating {rule}"):
             try:
-                run.play(self._sessions(), output.warmup)
+                run.play(self._sessions(), warmup)
             except KeyboardInterrupt:
                 self.interrupted = True
         report = summarize(
             run.results,
-            warmup_seconds=output.warmup,
+            warmup_seconds=warmup,
             prices=output.prices,
             gap_sweep=self.workload.gap_sweep,
             nodes=len(run.machines),
         )
-        measured = (result for result in run.results if result.sent_seconds >= output.warmup)
+        measured = (result for result in run.results if result.sent_seconds >= warmup)
         if floor := Percentiles.of(map(run.floor_seconds, measured)):
             report.notes.append(
                 f"Simulated. With an ideal cache and no queue, p95 would be {duration(floor.p95)}."
@@ -112,7 +123,7 @@ class _Runs:
         return report
 
     def capacity(self, rule: str, p95_seconds: float) -> int:
-        if self.workload.sessions or self.workload.gap_sweep or self._timed:
+        if not self._endless:
             raise UserError("--capacity sets the load: leave out --sessions, or a timed trace")
 
         def meets(sessions_per_node: int) -> bool:
@@ -125,25 +136,24 @@ class _Runs:
 
     def _sessions(self) -> Iterable[Session]:
         workload = self.workload
-        if not workload.trace:
-            limited = workload.sessions or workload.gap_sweep
-            build = workload.build if limited else workload.all_sessions
-            return build(self._shape, self._context_tokens)
-        if workload.sessions or self._timed:
-            return self._recorded
-        return endless(self._recorded, workload.seed)
+        if workload.trace:
+            return endless(self._recorded, workload.seed) if self._endless else self._recorded
+        build = workload.all_sessions if self._endless else workload.build
+        return build(self._shape, self._context_tokens)
+
+    def _warmup_seconds(self) -> float:
+        given: float | None = self.output.warmup
+        return WARMUP_SECONDS * self._endless if given is None else given
 
     @cached_property
     def _recorded(self) -> list[Session]:
-        sessions = list(self.workload.build(self._shape, self._context_tokens))
-        gc.freeze()  # or every collection would walk the whole trace
-        return sessions
+        return list(self.workload.build(self._shape, self._context_tokens))
 
     @property
-    def _timed(self) -> bool:
-        return bool(self.workload.trace) and any(
-            session.start_seconds is not None for session in self._recorded
-        )
+    def _endless(self) -> bool:
+        if self.workload.sessions or self.workload.gap_sweep:
+            return False
+        return not self.workload.trace or all(s.start_seconds is None for s in self._recorded)
 
 
 def _print_comparison(reports: dict[str, Report], output: ReportOptions) -> None:

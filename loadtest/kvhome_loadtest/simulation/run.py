@@ -1,5 +1,6 @@
 """Plays a workload against a simulated fleet."""
 
+import gc
 from collections.abc import Iterable
 from functools import partial
 
@@ -22,6 +23,8 @@ KVHOME = "kvhome"
 # by its end.
 RAMP_SHARE = 0.5
 RESTART_SECONDS = 60
+# Allocations between garbage collections. The default of 700 slows a run a good deal.
+RARE_COLLECTIONS = 100_000
 
 
 class Simulation:
@@ -52,7 +55,12 @@ class Simulation:
         seats = self._scenario.nodes * self._scenario.sessions_per_node
         for seat in range(seats):
             self._start_session(warmup_seconds * RAMP_SHARE * seat / seats)
-        self.clock.run(lambda: not self._live_sessions)
+        thresholds = gc.get_threshold()
+        gc.set_threshold(RARE_COLLECTIONS)
+        try:
+            self.clock.run(lambda: not self._live_sessions)
+        finally:
+            gc.set_threshold(*thresholds)
         return self.results
 
     def floor_seconds(self, result: Result) -> float:

@@ -51,6 +51,8 @@ def learn_from(
     repriced = own.prefill_seconds(chosen.cached_tokens, decision.prompt_tokens)
     backlog = chosen.backlog_seconds * (repriced / chosen.prefill_seconds if repriced else 1)
     output = 0 if timing.first_token_at else usage.output_tokens
+    steps = (usage.output_tokens or 0) - 1
+    decode_seconds = timing.ended_at - (timing.first_token_at or timing.ended_at)
     for rates in (own, fleet):
         rates.hope()
         if usage.prompt_tokens and prompt.size and prompt.tokens is None:
@@ -60,9 +62,8 @@ def learn_from(
         if output is not None:
             ahead = backlog, timing.prefills_ahead, timing.link_seconds
             rates.learn(Task(tokens, cached, loaded, *ahead, output), timing.seconds)
-        if timing.first_token_at and (steps := (usage.output_tokens or 1) - 1):
-            step_seconds = max(0.0, timing.ended_at - timing.first_token_at) / steps
-            rates.output_seconds_per_token.add(step_seconds, steps)
+        if steps > 0 and decode_seconds > 0:
+            rates.output_seconds_per_token.add(decode_seconds / steps, steps)
 
 
 def _count_errors(book: RateBook, decision: Decision, usage: Usage, timing: Timing) -> None:

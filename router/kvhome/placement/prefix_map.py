@@ -1,7 +1,7 @@
 """The prefix-hash -> node map: branches by their tips, and anchors that sessions may share."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from kvhome.placement.branches import extends
@@ -70,7 +70,8 @@ class PrefixMap:
                 return branch
         return None
 
-    def holders(self, anchor: int) -> Mapping[str, Anchored]:
+    def holders(self, anchor: int) -> dict[str, Anchored]:
+        """To read only. The latest to join comes last."""
         return self._anchors.get(anchor, {})
 
     def put_branch(self, branch: Branch, now: float) -> None:

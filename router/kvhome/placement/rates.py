@@ -36,6 +36,11 @@ class Rate:
         return self._own if self._samples >= TRUSTED_SAMPLES else self._fleet._own
 
     @property
+    def guessed(self) -> bool:
+        """Even the fleet's may still be wrong by orders of magnitude."""
+        return not self._fleet.trusted
+
+    @property
     def tried(self) -> bool:
         return self._samples > 0
 
@@ -148,7 +153,9 @@ class Rates:
             causes.append((self.blocking, backlog / token_seconds, blocked))
 
         expected = self.overhead_seconds.value + wait + prefill + output
-        surprise = min(MAX_SURPRISE, seconds / expected)
+        surprise = seconds / expected
+        if not self.prefill_seconds_per_token.guessed:
+            surprise = min(MAX_SURPRISE, surprise)
         for rate, weight, part in causes if surprise > 0 else ():  # a clock can step back
             rate.add(rate.value * surprise, weight, (part / expected) ** 2)
         if self.blocking.value > 1:

@@ -1,0 +1,107 @@
+"""What the placement code costs by itself: the time of a decision, and the memory of the map."""
+
+import gc
+import time
+from dataclasses import replace
+from random import Random
+from statistics import median
+
+import cyclopts
+import msgspec
+import psutil
+
+from benchmarks.page import machine, publish, table
+from kvhome.placement.decision import Placer
+from kvhome.placement.node import Node
+from kvhome.placement.prefix_map import KEEP_SECONDS
+from kvhome.placement.reservation import Reservation
+from kvhome.placement.state import SharedState
+from kvhome.placement.usage import Usage
+from kvhome.prompt.api import Api
+from kvhome.prompt.body import BODIES, decode
+from kvhome.prompt.client_id import ClientId
+from kvhome.prompt.fingerprint import Fingerprint, Key, fingerprint
+
+NOW = 1_000_000.0
+SYSTEM_BYTES, MESSAGE_BYTES, MESSAGES = 60_000, 3_400, 101
+SESSIONS_PER_NODE, SAMPLES = 3, 300
+
+
+def main(*, sessions: int = 100_000) -> None:
+    """Measure both, and rewrite that table in docs/benchmarks.md.
+
+    Example: `python -m benchmarks.decision`
+    """
+    rows = []
+    for nodes in (8, 100, 1000):
+        first, later = _decision_seconds(nodes)
+        figure = f"{later * 1e3:.2f} ms; {first * 1e3:.2f} ms for a new session"
+        rows.append([f"A decision at {nodes:,} nodes", figure])
+    megabytes, slice_seconds = _map_costs(sessions)
+    rows.append([f"The map of {sessions:,} sessions", f"{megabytes:.0f} MB"])
+    rows.append(["The longest slice of their expiry", f"{slice_seconds * 1e3:.0f} ms"])
+    report = f"{table(['Measure', 'Figure'], rows)}\n\nCPU times, on {machine()}."
+    print(report)
+    publish("decision", report)
+
+
+def _decision_seconds(nodes: int) -> tuple[float, float]:
+    """Medians. Every node holds the system prompt, and a third of the turns are still open."""
+    placer, random = _placer(nodes), Random(0)
+    count = max(SAMPLES, SESSIONS_PER_NODE * nodes)
+    for number in range(count):
+        _turn(placer, _prompt(number, 1), settle=random.random() > 1 / 3)
+    first, later = [], []
+    for number in range(count, count + SAMPLES):
+        first.append(_turn(placer, _prompt(number, MESSAGES - 2)))
+        later.append(_turn(placer, _prompt(number, MESSAGES)))
+    return median(first), median(later)
+
+
+def _map_costs(sessions: int) -> tuple[float, float]:
+    """Each session is a copy of one prompt under other hashes, so that none shares a prefix."""
+    placer, model, random = _placer(100), _prompt(0, MESSAGES), Random(0)
+    gc.collect()
+    before = psutil.Process().memory_info().rss
+    for _ in range(sessions):
+        salt = random.getrandbits(63)
+        hashes, replies = (
+            [each ^ salt for each in chain] for chain in (model.hashes, model.replies)
+        )
+        _turn(placer, replace(model, hashes=hashes, replies=replies, opening=salt, open_end=None))
+    megabytes = (psutil.Process().memory_info().rss - before) / 1e6
+    slices = []
+    while placer.state.prefixes.branches or next(placer.state.prefixes.anchors(), None):
+        began = time.process_time()
+        placer.state.expire(NOW + 2 * KEEP_SECONDS)
+        slices.append(time.process_time() - began)
+    return megabytes, max(slices)
+
+
+def _placer(nodes: int) -> Placer:
+    return Placer(SharedState("one", (Node(f"node-{n}") for n in range(nodes))), has_pool=True)
+
+
+def _prompt(session: int, count: int) -> Fingerprint:
+    messages = [{"role": "system", "content": "s" * SYSTEM_BYTES}] + [
+        {"role": ("user", "assistant")[n % 2], "content": f"{session} {n} ".ljust(MESSAGE_BYTES)}
+        for n in range(count)
+    ]
+    body = msgspec.json.encode({"model": "sim", "messages": messages})
+    return fingerprint(decode(body, BODIES[Api.CHAT]), Key())
+
+
+def _turn(placer: Placer, prompt: Fingerprint, settle: bool = True) -> float:
+    began = time.process_time()
+    decision = placer.decide(prompt, ClientId(), NOW)
+    seconds = time.process_time() - began
+    reservation, chosen = Reservation(placer, decision, True, NOW), decision.chosen
+    if settle:
+        reservation.first_token(NOW + chosen.first_token_seconds)
+        usage = Usage(prompt.size // 4, int(chosen.cached_tokens), 1)
+        reservation.settle(usage, NOW + chosen.first_token_seconds)
+    return seconds
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)
