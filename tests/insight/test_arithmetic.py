@@ -137,4 +137,5 @@ def test_history_is_bounded_and_its_totals_forget_nothing(monkeypatch):
     for n in range(100):
         kept.add(turn(1, 1, 0, session=names[n % 3]))
     assert [len(kept.turns(name)) for name in names if kept.turns(name)] == [10, 10, 10]
+    assert kept.turns("0")[-1] == turn(1, 1, 0, session="0")
     assert (kept.totals.all.turns, len(kept.totals.clients)) == (600, history.MAX_CLIENTS + 1)

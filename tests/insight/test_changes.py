@@ -124,6 +124,12 @@ def test_a_summary_in_place_of_the_history_is_a_compaction(agent, tail):
     assert labels(agent.turns(1), -2) == ["compaction", "append"]
 
 
+def test_a_long_history_cut_down_to_its_two_ends_is_a_compaction():
+    agent = Agent(turn_bytes=50).turns(200)
+    del agent.messages[2:-3]
+    assert labels(agent.turns(1), -1) == ["compaction"]
+
+
 def test_a_sliding_window_is_a_history_edit(agent):
     del agent.messages[:2]
     assert labels(agent.turns(1), -1) == ["history_edit"]

@@ -10,6 +10,7 @@ from kvhome.placement.branches import (
     keeps_messages,
     keeps_tail,
     most_shared_replies,
+    shared_replies,
     shared_size,
 )
 from kvhome.placement.lineage import Lineage
@@ -93,9 +94,9 @@ def _rewinds(prompt: Fingerprint, before: Branch) -> bool:
         return False
     shared = most_shared_replies(prompt, before)
     same_start = shared > 0 or prompt.opening == before.opening
-    if shared == replies:
+    if shared_replies(prompt, before) == replies:
         return same_start
-    return same_start and shared == replies - 1 and not keeps_tail(prompt, before)
+    return same_start and shared >= replies - 1 and not keeps_tail(prompt, before)
 
 
 def _is_stranger(prompt: Fingerprint, before: Branch) -> bool:

@@ -6,14 +6,14 @@ from heapq import nlargest
 from typing import NamedTuple
 
 from msgspec import msgpack
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from kvhome.insight.names import Variety
 from kvhome.insight.record import TurnRecord
 from kvhome.insight.tally import Tally
 from kvhome.insight.totals import SessionTotals, Totals, client_name
 
-# These come to about 35 MB.
+# These come to about 25 MB.
 MAX_TURNS = 50_000
 MAX_SESSIONS = 10_000
 MAX_TURNS_OF_SESSION = 500
@@ -64,4 +64,5 @@ class History:
 
     def turns(self, session: str) -> list[TurnRecord]:
         kept = self._sessions.get(session)
-        return [msgpack.decode(turn, type=_Packed) for turn in kept.turns] if kept else []
+        packed = (msgpack.decode(turn, type=_Packed) for turn in (kept.turns if kept else ()))
+        return [TurnRecord(**asdict(turn)) for turn in packed]

@@ -38,7 +38,8 @@ export function chart(turns, chosen, choose) {
         onclick: () => choose(turn),
       },
       Object.entries(partsOf(turn)).map(
-        ([part, tokens]) => tokens > 0 && h(`span.part.${part}`, { style: { height: height(tokens) } }),
+        ([part, tokens]) =>
+          tokens > 0 && h(`span.part.${part}`, { style: { height: height(tokens) } }),
       ),
       turn.title && h("span.flag", named.has(turn) && h(`span.cause${side}`, nameOf(turn))),
       turn.number % every === 0 && h("span.number", String(turn.number)),
@@ -46,10 +47,15 @@ export function chart(turns, chosen, choose) {
   };
   const shown = Object.keys(PARTS).filter((part) => turns.some((turn) => part in partsOf(turn)));
   return [
-    h("div.legend", shown.map((part) => h("span", swatch(part)))),
+    h(
+      "div.legend",
+      shown.map((part) => h("span", swatch(part))),
+    ),
     h(
       "div.chart",
-      marks.map((mark) => h("div.rule", { style: { bottom: height(mark) } }, h("span", short(mark)))),
+      marks.map((mark) =>
+        h("div.rule", { style: { bottom: height(mark) } }, h("span", short(mark))),
+      ),
       h("div.bars", turns.map(bar)),
     ),
   ];
@@ -67,7 +73,9 @@ const nameOf = (turn) => turn.causes.join(", ").replaceAll("_", " ");
 /** The costliest breaks, as far as their names do not overlap. */
 function withRoomForName(turns, slots) {
   const named = [];
-  const breaks = turns.filter((turn) => turn.title).sort((a, b) => b.reread_tokens - a.reread_tokens);
+  const breaks = turns
+    .filter((turn) => turn.title)
+    .sort((a, b) => b.reread_tokens - a.reread_tokens);
   for (const turn of breaks) {
     const room = (other) => (CHART_LETTERS * Math.abs(other.number - turn.number)) / slots;
     const apart = (other) => room(other) > (nameOf(turn).length + nameOf(other).length) / 2 + 2;

@@ -25,11 +25,9 @@ export const tile = (label, value, note) =>
 
 export const notice = (text) => h("p.notice", { role: "status" }, text);
 
-export const sessionLink = (id) =>
-  h("a.id", { href: `#session=${id}`, "data-key": id }, id);
+export const sessionLink = (id) => h("a.id", { href: `#session=${id}`, "data-key": id }, id);
 
-export const meter = (share) =>
-  h("div.meter", h("div", { style: { width: `${100 * share}%` } }));
+export const meter = (share) => h("div.meter", h("div", { style: { width: `${100 * share}%` } }));
 
 /** A column is `[heading, cell of a row]`. A heading that starts with `>` is aligned right. */
 export function table(columns, rows) {
@@ -37,7 +35,10 @@ export function table(columns, rows) {
   const align = (heading) => (heading.startsWith(">") ? ".right" : "");
   const head = shown.map(([heading]) => h(`th${align(heading)}`, heading.replace(">", "")));
   const cells = (row) => shown.map(([heading, cell]) => h(`td${align(heading)}`, cell(row)));
-  const body = h("tbody", rows.map((row) => h("tr", cells(row))));
+  const body = h(
+    "tbody",
+    rows.map((row) => h("tr", cells(row))),
+  );
   return h("div.scrolls", h("table", h("thead", h("tr", head)), body));
 }
 

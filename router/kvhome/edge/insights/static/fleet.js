@@ -8,7 +8,10 @@ const FEW_SESSIONS = 8;
 
 export function fleetPage(report, fleet, view) {
   const { figures, first_token_seconds: times } = report;
-  const since = new Date(report.since * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const since = new Date(report.since * 1000).toLocaleString([], {
+    dateStyle: "medium",
+    timeStyle: "short",
+  });
   const out = fleet.nodes.filter((node) => node.state !== "up").length;
   const facts = [
     counted(fleet.nodes.length, "node") + (out ? `, ${out} down or draining` : ""),
@@ -23,7 +26,10 @@ export function fleetPage(report, fleet, view) {
     fleet.etcd_fault && notice(`This replica cannot reach etcd: ${fleet.etcd_fault}`),
   ];
   if (!figures.turns) return [heading, noTurns(), nodes(report, fleet)];
-  const tail = times.p50 === null ? "only streamed turns are timed" : `median; 95% came within ${duration(times.p95)}`;
+  const tail =
+    times.p50 === null
+      ? "only streamed turns are timed"
+      : `median; 95% came within ${duration(times.p95)}`;
   return [
     heading,
     tiles("Fleet", figures, tile("First token", duration(times.p50), tail)),
@@ -38,7 +44,11 @@ const noTurns = () =>
   card(
     "No turns yet",
     "Send requests to the router's traffic port, and this page fills in by itself.",
-    h("p", "To try it with made-up agents: ", h("code", "kvhome loadtest --url ROUTER --inject all")),
+    h(
+      "p",
+      "To try it with made-up agents: ",
+      h("code", "kvhome loadtest --url ROUTER --inject all"),
+    ),
   );
 
 function causes(report) {
@@ -46,10 +56,16 @@ function causes(report) {
   if (!report.causes.length) return card(title, "No breaks: nothing has had to be computed twice.");
   const depths = Object.keys(report.causes[0].reread_tokens_by_depth);
   const most = Math.max(1, report.causes[0].reread_tokens);
-  const cause = (row) => [h("strong", row.title), " ", h(`span.tag.${row.side}`, row.side), h("p.note", row.fix)];
+  const cause = (row) => [
+    h("strong", row.title),
+    " ",
+    h(`span.tag.${row.side}`, row.side),
+    h("p.note", row.fix),
+  ];
   const byDepth = depths.map((depth, index) => [
     `>${index ? "" : "In turns "}${depth.replace("-", "–")}`,
-    ({ reread_tokens_by_depth: tokens }) => h("span.faint", tokens[depth] ? short(tokens[depth]) : ABSENT),
+    ({ reread_tokens_by_depth: tokens }) =>
+      h("span.faint", tokens[depth] ? short(tokens[depth]) : ABSENT),
   ]);
   return card(
     title,
@@ -83,7 +99,10 @@ function sessions(report, view) {
         [">Turns", (row) => whole(row.figures.turns)],
         [">Hit rate", (row) => percent(row.figures.hit_rate)],
         [">Breaks", (row) => whole(row.figures.breaks)],
-        [">Re-read", (row) => h("strong", short(row.figures.hit_rate && row.figures.reread_tokens))],
+        [
+          ">Re-read",
+          (row) => h("strong", short(row.figures.hit_rate && row.figures.reread_tokens)),
+        ],
         ["Main cause", (row) => titles.get(row.causes[0]) ?? ABSENT],
       ],
       rows,

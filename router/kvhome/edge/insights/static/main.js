@@ -88,7 +88,12 @@ function tokenForm() {
   const refused = sessionStorage.getItem(TOKEN) !== null;
   sessionStorage.removeItem(TOKEN);
   // A header can carry nothing but these characters.
-  const input = h("input", { type: "password", required: "", pattern: "[ -~]+", "aria-label": "Admin token" });
+  const input = h("input", {
+    type: "password",
+    required: "",
+    pattern: "[ -~]+",
+    "aria-label": "Admin token",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     sessionStorage.setItem(TOKEN, input.value.trim());

@@ -52,7 +52,9 @@ function details(turn) {
     turn.differs_in &&
     ` The first difference is near token ${whole(turn.differs_at_token)}${place}.`;
   const kind = turn.failed ? "failed" : turn.kind.replace("_", " ");
-  const story = turn.story || (turn.failed ? "It failed: the engine refused it, or broke off." : KINDS[turn.kind]);
+  const story =
+    turn.story ||
+    (turn.failed ? "It failed: the engine refused it, or broke off." : KINDS[turn.kind]);
   const facts = [
     ...Object.entries(partsOf(turn)).map(([part, tokens]) => [swatch(part), whole(tokens)]),
     ["Hit rate", percent(turn.hit_rate)],
@@ -69,7 +71,10 @@ function details(turn) {
       h("p", story, differs),
       turn.fix && h("p", h("strong", "Fix: "), turn.fix),
     ),
-    h("dl", facts.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value)))),
+    h(
+      "dl",
+      facts.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+    ),
   );
 }
 

@@ -18,7 +18,8 @@ export function tiles(scope, figures, ...more) {
     tile("Stayed home", percent(figures.home_share), "of turns ran on their session's node"),
     more,
     Object.entries(figures.money).map(([currency, sums]) => costTile(figures, sums, currency)),
-    figures.joules > 0 && tile("Energy", energy(figures.joules), "spent by the GPUs on these turns"),
+    figures.joules > 0 &&
+      tile("Energy", energy(figures.joules), "spent by the GPUs on these turns"),
   );
 }
 
