@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from statistics import median
@@ -66,7 +67,9 @@ def _report(outcomes: Outcomes, entrants: Sequence[Entrant]) -> str:
         return table(["Router", "Ids", *(each.title for each in outcomes)], [*rows, *more])
 
     ideals = [median(o.ideal_hit_rate for o in column.values()) for column in outcomes.values()]
-    errors = sum(outcome.errors for column in outcomes.values() for outcome in column.values())
+    every = [(e, outcome) for column in outcomes.values() for e, outcome in column.items()]
+    errors = Counter(f"{e}: `{error}`" for e, outcome in every for error in outcome.errors)
+    late_ms = max(outcome.late_seconds for _, outcome in every) * 1e3
     peers = ", ".join(f"{package} {version(package)}" for package in PEER_COMMANDS)
     return "\n\n".join(
         [
@@ -79,7 +82,10 @@ def _report(outcomes: Outcomes, entrants: Sequence[Entrant]) -> str:
             f"Where a peer beat kvhome, by {HIT_RATE_MARGIN * 100:.0f} point of hit rate or "
             f"{TIME_MARGIN:.0%} of a time:",
             "\n".join(_peers_wins(outcomes)) or "- Nowhere in this run.",
-            f"Failed requests: {errors}. Live, on {machine()}, with {peers}.",
+            "\n".join(f"- {count} failed, {error}" for error, count in errors.items())
+            or "No request failed.",
+            f"Live, on {machine()}, with {peers}.\n"
+            f"In the worst cell, the tester sent requests {late_ms:.0f} ms late at p95.",
         ]
     )
 
@@ -87,7 +93,7 @@ def _report(outcomes: Outcomes, entrants: Sequence[Entrant]) -> str:
 def _hits(outcome: Outcome) -> str:
     pooled = outcome.local_hit_rate < outcome.hit_rate
     local = f" ({outcome.local_hit_rate:.1%})" if pooled else ""
-    notes = [f"{outcome.errors} failed" if outcome.errors else "", outcome.flaw]
+    notes = [f"{len(outcome.errors)} failed" if outcome.errors else "", outcome.flaw]
     return "; ".join([f"{outcome.hit_rate:.1%}{local}", *filter(None, notes)])
 
 
@@ -98,11 +104,14 @@ def _peers_wins(outcomes: Outcomes) -> Iterator[str]:
             ours = kvhome.get(bool(entrant.id_header), theirs)
             leads = {
                 "hit rate": theirs.hit_rate > ours.hit_rate + HIT_RATE_MARGIN,
+                "own-cache hits": theirs.local_hit_rate > ours.local_hit_rate + HIT_RATE_MARGIN
+                and scenario.drain,
+                "errors": len(theirs.errors) < len(ours.errors),
                 "mean time": theirs.mean_seconds < ours.mean_seconds * (1 - TIME_MARGIN),
                 "p95": theirs.p95_seconds < ours.p95_seconds * (1 - TIME_MARGIN),
             }
             if won := [figure for figure, lead in leads.items() if lead]:
-                yield f"- {scenario.title}: {entrant}, on {' and '.join(won)}."
+                yield f"- {scenario.title}: {entrant}, on {', '.join(won)}."
 
 
 if __name__ == "__main__":

@@ -58,7 +58,9 @@ class Outcome:
     p95_seconds: float
     # The busiest engine's requests over the mean.
     skew: float
-    errors: int
+    errors: list[str]
+    # The p95 of how late requests were sent, which shows whether the machine kept up.
+    late_seconds: float
     # Why the scenario did not happen as planned, as on an overloaded machine.
     flaw: str
 
@@ -140,6 +142,7 @@ class Trial(AsyncExitStack):
             mean_seconds=fmean(waits),
             p95_seconds=quantiles(waits, n=20)[-1],
             skew=max(requests) / fmean(requests),
-            errors=len(self.player.results) - len(results),
+            errors=[result.error for result in self.player.results if result.error],
+            late_seconds=quantiles([result.late_seconds for result in results], n=20)[-1],
             flaw=self.flaw,
         )
