@@ -60,7 +60,9 @@ def chat(door, history, stream):
 
     with openai_client(door) as client:
         create = client.chat.completions.with_raw_response.create
-        return completion_turn(create, text_of, stream, messages=history)
+        # After a long list, this small model would rather say nothing.
+        at_length = {"min_tokens": OUTPUT_TOKENS}
+        return completion_turn(create, text_of, stream, messages=history, extra_body=at_length)
 
 
 def completions(door, history, stream):
@@ -139,8 +141,20 @@ class Conversation:
         self._history = []
 
     def say(self, door, tokens):
+        self.write(tokens)
+        return self.send(door)
+
+    def write(self, tokens):
         words = " ".join(self._random.choices(WORDS, k=tokens))
         self._history.append({"role": "user", "content": f"\nA list: {words}.\nDescribe it:"})
+
+    def locate(self, door):
+        """What the router expects of the turn that has been written."""
+        body = json.dumps({"model": MODEL, "messages": self._history}).encode()
+        with grpc.insecure_channel(door.grpc_address) as channel:
+            return router_pb2_grpc.RouterStub(channel).Locate(router_pb2.Request(json_body=body))
+
+    def send(self, door):
         turn = self._client(door, self._history)
         assert turn.text
         self._history.append({"role": "assistant", "content": turn.text})

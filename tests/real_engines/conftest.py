@@ -7,7 +7,8 @@ from tests.support.etcd import Member
 
 def pytest_itemcollected(item):
     # Starting the engines takes minutes, and has a limit of its own.
-    item.add_marker(pytest.mark.timeout(300, func_only=True))
+    if not item.get_closest_marker("timeout"):
+        item.add_marker(pytest.mark.timeout(300, func_only=True))
 
 
 @pytest_asyncio.fixture(scope="session", loop_scope="session")

@@ -6,42 +6,27 @@
 import asyncio
 import json
 import operator
-import os
 import secrets
 import signal
-import subprocess
 import tempfile
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import astuple, dataclass, field
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.real_engines.install import BIN, CACHE, MODEL_DIR, is_installed
-from tests.support.processes import free_port
+from tests.real_engines.install import BIN, MODEL_DIR, is_installed
+from tests.real_engines.servers import get, server
+from tests.support.processes import free_port, until
 
 MODEL = "smol"
 BLOCK_TOKENS = 32
 CHUNK_TOKENS = 256
+# What 200 MB hold of this model. It is small, so that a test can fill it.
+CACHE_TOKENS = 8672
 # About two minutes on two idle cores.
 START_SECONDS = 900
-LOGS = CACHE / "logs"
-
-ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",  # Or vLLM probes a public address to find its own.
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "LMCACHE_TRACK_USAGE": "false",
-    "OMP_NUM_THREADS": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "PYTHONHASHSEED": "0",  # Both engines must hash a chunk alike.
-}
-
-# Kills its process group when standard input closes, as it does however the parent ends.
-TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@" </dev/null'
 
 
 @dataclass
@@ -62,15 +47,13 @@ class Counters:
 
 
 @dataclass
-class Node:
-    """An engine and the LMCache server beside it."""
-
+class Engine:
     key: str
     port: int = field(default_factory=free_port)
     events_port: int = field(default_factory=free_port)
     replay_port: int = field(default_factory=free_port)
+    # Where the pool's connector is reached.
     pool_port: int = field(default_factory=free_port)
-    pool_http_port: int = field(default_factory=free_port)
 
     @property
     def name(self):
@@ -81,8 +64,8 @@ class Node:
         return f"http://{self.name}"
 
     @property
-    def pool_url(self):
-        return f"http://127.0.0.1:{self.pool_http_port}"
+    def flag(self):
+        return f"--node={self.url}"
 
     async def counters(self):
         tokens = {
@@ -95,8 +78,41 @@ class Node:
             computed_tokens=tokens["local_compute"],
             local_hit_tokens=tokens["local_cache_hit"],
             pool_hit_tokens=tokens["external_kv_transfer"],
-            host_memory_chunks=(await self._storage())["l1_manager"]["total_object_count"],
         )
+
+    async def start(self, stack, log_name, transfer, **environment):
+        # vLLM takes its inner ports upward from VLLM_PORT.
+        inner_ports = [free_port() for _ in range(20)]
+        command = vllm_command(self, transfer)
+        engine = server(log_name, command, VLLM_PORT=str(inner_ports[0]), **environment)
+        await stack.enter_context(engine).answers(f"{self.url}/health")
+
+
+@dataclass
+class Node(Engine):
+    """An engine and the LMCache server beside it."""
+
+    shared_dir: str = ""
+    pool_http_port: int = field(default_factory=free_port)
+
+    @property
+    def pool_url(self):
+        return f"http://127.0.0.1:{self.pool_http_port}"
+
+    @property
+    def flag(self):
+        return f"{super().flag},pool={self.pool_url}"
+
+    async def counters(self):
+        chunks = (await self._storage())["l1_manager"]["total_object_count"]
+        return replace(await super().counters(), host_memory_chunks=chunks)
+
+    async def empty_pool(self):
+        await until(self.has_shared_its_chunks)
+        url = f"{self.pool_url}/cache/clear"
+        async with aiohttp.request("POST", url, json={}, raise_for_status=True):
+            for chunk in Path(self.shared_dir).iterdir():
+                chunk.unlink()
 
     async def has_shared_its_chunks(self):
         stores = (await self._storage())["store_controller"]
@@ -106,42 +122,33 @@ class Node:
         return json.loads(await get(f"{self.pool_url}/status"))["storage_manager"]
 
 
-async def get(url):
-    async with aiohttp.request("GET", url, raise_for_status=True) as reply:
-        return await reply.text()
-
-
-def lmcache_command(node, shared_dir):
+def lmcache_command(node):
     return [
         *(BIN / "lmcache", "server", f"--instance-id=node-{node.port}"),
         *("--host=127.0.0.1", f"--port={node.pool_port}"),
         *("--http-host=127.0.0.1", f"--http-port={node.pool_http_port}"),
         *("--l1-size-gb=1", "--no-l1-use-lazy", "--eviction-policy=LRU"),
         *(f"--chunk-size={CHUNK_TOKENS}", "--supported-transfer-mode=auto"),
-        *("--l2-adapter", json.dumps({"type": "fs", "base_path": shared_dir})),
+        *("--l2-adapter", json.dumps({"type": "fs", "base_path": node.shared_dir})),
     ]
 
 
-def vllm_command(node):
+def connector(name, settings):
+    return {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": settings}
+
+
+def vllm_command(node, transfer):
     events = {
         "enable_kv_cache_events": True,
         "publisher": "zmq",
         "endpoint": f"tcp://127.0.0.1:{node.events_port}",
         "replay_endpoint": f"tcp://127.0.0.1:{node.replay_port}",
     }
-    transfer = {
-        "kv_connector": "LMCacheMPConnector",
-        "kv_role": "kv_both",
-        "kv_connector_extra_config": {
-            "lmcache.mp.host": "tcp://127.0.0.1",
-            "lmcache.mp.port": node.pool_port,
-        },
-    }
     return [
         *(BIN / "vllm", "serve", MODEL_DIR, f"--served-model-name={MODEL}"),
         *("--host=127.0.0.1", f"--port={node.port}", f"--api-key={node.key}"),
         *("--dtype=bfloat16", "--enforce-eager", "--max-model-len=4096", "--max-num-seqs=8"),
-        *("--kv-cache-memory-bytes=400000000", "--gpu-memory-utilization=0.1"),
+        *("--kv-cache-memory-bytes=200000000", "--gpu-memory-utilization=0.1"),
         *(f"--block-size={BLOCK_TOKENS}", "--enable-prefix-caching"),
         *("--enable-prompt-tokens-details", "--enable-scale-out"),
         *("--enable-auto-tool-choice", "--tool-call-parser=hermes"),
@@ -149,59 +156,20 @@ def vllm_command(node):
     ]
 
 
-@dataclass
-class Server:
-    popen: subprocess.Popen
-    log: Path
-
-    async def answers(self, url):
-        while True:
-            assert self.popen.poll() is None, f"{self.log} ends:\n{self.log.read_text()[-4000:]}"
-            with suppress(aiohttp.ClientError):
-                return await get(url)
-            await asyncio.sleep(0.5)
-
-
-@contextmanager
-def server(name, command, **environment):
-    """Runs a command in a process group of its own, since vLLM's children outlive their parent."""
-    LOGS.mkdir(exist_ok=True)
-    log = LOGS / f"{name}.log"
-    with (
-        log.open("w") as output,
-        subprocess.Popen(
-            ["sh", "-c", TETHER, name, *command],
-            env=os.environ | ENVIRONMENT | environment,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        ) as popen,
-    ):
-        try:
-            yield Server(popen, log)
-        finally:
-            popen.terminate()  # Gently first, so that it frees its shared memory.
-            with suppress(subprocess.TimeoutExpired):
-                popen.wait(30)
-
-
 @asynccontextmanager
 async def running_fleet():
     """Yields two nodes that are ready to serve, and stops them on leaving."""
     assert is_installed(), "first run: python -m tests.real_engines.install"
     key = secrets.token_hex(8)
-    nodes = [Node(key), Node(key)]
     with ExitStack() as stack:
         shared_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvhome-pool-"))
+        nodes = [Node(key, shared_dir=shared_dir) for _ in range(2)]
 
         async def start(index, node):
-            pool = server(f"lmcache-{index}", lmcache_command(node, shared_dir))
+            pool = server(f"lmcache-{index}", lmcache_command(node))
             await stack.enter_context(pool).answers(f"{node.pool_url}/status")
-            # vLLM takes its inner ports upward from VLLM_PORT.
-            inner_ports = [free_port() for _ in range(20)]
-            engine = server(f"vllm-{index}", vllm_command(node), VLLM_PORT=str(inner_ports[0]))
-            await stack.enter_context(engine).answers(f"{node.url}/health")
+            address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": node.pool_port}
+            await node.start(stack, f"vllm-{index}", connector("LMCacheMPConnector", address))
 
         async with asyncio.timeout(START_SECONDS), asyncio.TaskGroup() as starting:
             for index, node in enumerate(nodes):
@@ -211,7 +179,7 @@ async def running_fleet():
 
 def serve_flags(nodes):
     """The flags of `kvhome serve` that name these nodes."""
-    return [f"--engine-key={nodes[0].key}", *(f"--node={n.url},pool={n.pool_url}" for n in nodes)]
+    return [f"--engine-key={nodes[0].key}", *(node.flag for node in nodes)]
 
 
 async def main():

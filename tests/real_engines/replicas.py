@@ -7,17 +7,30 @@ from functools import partial
 import aiohttp
 
 from tests.real_engines.clients import Door
-from tests.real_engines.fleet import get, serve_flags
-from tests.support.processes import KVHOME, Process, free_port, until
+from tests.real_engines.fleet import serve_flags
+from tests.real_engines.servers import get
+from tests.support.processes import KVHOME, Process, free_port, kvhome, until
+
+
+def new_cluster(etcd):
+    """The variables that make a router or a worker a member."""
+    return {
+        "KVHOME_ETCD": etcd.endpoint,
+        "KVHOME_CLUSTER": f"test-{secrets.token_hex(4)}",
+        "KVHOME_SECRET": secrets.token_hex(16),
+    }
+
+
+async def succeeds(*arguments):
+    result = await kvhome(*arguments)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @asynccontextmanager
-async def running_replicas(nodes, etcd, pool):
-    command = [
-        *(*KVHOME, "serve", *serve_flags(nodes), f"--pool={pool}"),
-        *(f"--etcd={etcd.endpoint}", f"--cluster=test-{secrets.token_hex(4)}"),
-    ]
-    environment = {"KVHOME_SECRET": secrets.token_hex(16)}
+async def running_replicas(nodes, etcd, pool, environment=None):
+    command = [*KVHOME, "serve", *serve_flags(nodes), f"--pool={pool}"]
+    environment = environment or new_cluster(etcd)
     with ExitStack() as stack:
         replicas = []
         for _ in range(2):

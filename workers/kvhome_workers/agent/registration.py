@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from kvhome.cluster import records
 from kvhome.cluster.etcd import Access, Denied, Etcd, EtcdError
-from kvhome.cluster.link import MAX_QUOTA_SHARE, NAMESPACE, WrongSecret
+from kvhome.cluster.link import MAX_QUOTA_SHARE, WrongSecret, root_of, secret_check
 from kvhome.cluster.publisher import Publisher
 from kvhome.errors import UserError
 from kvhome.placement.state import Record
@@ -27,8 +27,8 @@ UPKEEP_SECONDS = 30
 class Registration:
     def __init__(self, access: Access, cluster: str, secret: str, worker: Worker) -> None:
         self._access, self._worker = access, worker
-        self._root = NAMESPACE + f"v1/{cluster}/".encode()
-        self._secret_check = b"%016x" % Key().within(secret).hash(records.SECRET_KEY)
+        self._root = root_of(cluster)
+        self._secret_check = secret_check(Key().within(secret))
         self._publisher = Publisher(self._root)
         self._version = 0
         self._etcd: Etcd | None = None

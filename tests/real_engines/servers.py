@@ -1,0 +1,70 @@
+"""The engines' and pools' processes, each with a log and a process group of its own."""
+
+import asyncio
+import os
+import subprocess
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from tests.real_engines.install import CACHE
+
+LOGS = CACHE / "logs"
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",  # Or vLLM probes a public address to find its own.
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "LMCACHE_TRACK_USAGE": "false",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "PYTHONHASHSEED": "0",  # Both engines must hash a chunk alike.
+}
+
+# Kills its process group when standard input closes, as it does however the parent ends.
+TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@" </dev/null'
+
+
+async def get(url):
+    async with aiohttp.request("GET", url, raise_for_status=True) as reply:
+        return await reply.text()
+
+
+@dataclass
+class Server:
+    popen: subprocess.Popen
+    log: Path
+
+    async def answers(self, url):
+        while True:
+            assert self.popen.poll() is None, f"{self.log} ends:\n{self.log.read_text()[-4000:]}"
+            with suppress(aiohttp.ClientError):
+                return await get(url)
+            await asyncio.sleep(0.5)
+
+
+@contextmanager
+def server(name, command, **environment):
+    """Runs a command in a process group of its own, since vLLM's children outlive their parent."""
+    LOGS.mkdir(exist_ok=True)
+    log = LOGS / f"{name}.log"
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            ["sh", "-c", TETHER, name, *command],
+            env=os.environ | ENVIRONMENT | environment,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        ) as popen,
+    ):
+        try:
+            yield Server(popen, log)
+        finally:
+            popen.terminate()  # Gently first, so that it frees its shared memory.
+            with suppress(subprocess.TimeoutExpired):
+                popen.wait(30)
