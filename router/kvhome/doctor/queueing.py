@@ -1,6 +1,7 @@
 """Whether a warm request has to wait while the engine computes somebody else's long prompt."""
 
 import asyncio
+import math
 
 from kvhome.doctor.caching import TELLING_SECONDS, Caching
 from kvhome.doctor.finding import Finding
@@ -13,10 +14,8 @@ LONG_SECONDS = 3
 MAX_WARM_REQUESTS = 20
 # A prefill tells something if it takes this many times as long as a warm request.
 TELLING_RATIO = 4
-ADVICE = (
-    "Give vLLM a --long-prefill-token-threshold of half its --max-num-batched-tokens or less, "
-    "which leaves room in each step. With a pool, kvhome also moves turns that would wait."
-)
+# A warm request waits for a step or two, so this much of a long prompt in each is bearable.
+STEP_SECONDS = 0.25
 
 
 async def check_queueing(caching: Caching) -> Finding:
@@ -30,7 +29,7 @@ async def check_queueing(caching: Caching) -> Finding:
         f"and up to {duration(worst_seconds)} behind {prefill}"
     )
     if worst_seconds - alone_seconds > long.seconds / 2:
-        return Finding("queueing", "warn", name, found, ADVICE)
+        return Finding("queueing", "warn", name, found, _advice(long))
     return Finding("queueing", "ok", name, found)
 
 
@@ -49,3 +48,11 @@ async def _beside_a_long_prompt(caching: Caching) -> tuple[Sample, float]:
         return await long, worst_seconds
     finally:
         long.cancel()
+
+
+def _advice(long: Sample) -> str:
+    tokens = 2 ** round(math.log2(max(16, long.prompt_tokens / long.seconds * STEP_SECONDS)))
+    return (
+        f"Give vLLM --long-prefill-token-threshold {tokens}, and a larger --max-num-batched-tokens "
+        "than that. With a pool, kvhome also moves turns that would wait."
+    )
