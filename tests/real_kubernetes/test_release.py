@@ -98,7 +98,7 @@ async def test_etcd_can_be_thrown_away_and_made_again_under_load(release):
         await release.routers_read("kvhome_etcd_up", 0)
         await release.deploy(TRIAL)
         await release.routers_read("kvhome_etcd_up", 1)
-    print(f"\n{len(moves(sessions))} of {sum(map(len, sessions))} turns moved.")
+    assert not moves(sessions)
     await test_etcd_answers_only_to_the_routers_certificate(release)
 
 

@@ -135,7 +135,8 @@ async def _connect() -> tuple[ApiClient, str]:
             namespace = OWN_NAMESPACE.read_text().strip()
         else:
             loader = await config.load_kube_config(path, None, settings, persist_config=False)
-            namespace = loader.current_context["context"].get("namespace") or "default"
+            current = loader.current_context or {}
+            namespace = current["context"].get("namespace") or "default"
         return ApiClient(settings), namespace
     except (config.ConfigException, OSError) as error:
         raise UserError(f"no access to Kubernetes from a pod or by KUBECONFIG: {error}") from None
