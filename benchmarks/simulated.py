@@ -27,7 +27,7 @@ def fleet(sessions: int, **settings: object) -> Scenario:
     return replace(Scenario(sessions_per_node=sessions, duration=HOUR), **settings)
 
 
-HEADLINE = fleet(60, pool=True, duration=2 * HOUR)
+HEADLINE = fleet(60, pool=True)
 # With the best of the settings that were searched for each.
 SCENARIOS = {
     "15 sessions a node, no pool": (fleet(15), "blocks:w=64:local=1.5"),
@@ -131,8 +131,7 @@ def capacity(runs: Runs) -> str:
 
 
 def spread_out(runs: Runs) -> str:
-    small = fleet(60, pool=True)
-    large, seeds = replace(small, nodes=32), SEEDS[:1]
+    small, large, seeds = HEADLINE, replace(HEADLINE, nodes=32, duration=HOUR / 2), SEEDS[:1]
     outcomes = {
         "8 nodes, one replica": runs.mean(small, KVHOME),
         "8 nodes, three replicas, state 10 ms late": runs.mean(replace(small, replicas=3), KVHOME),

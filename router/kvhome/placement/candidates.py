@@ -3,9 +3,13 @@
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, islice
 
+from xxhash import xxh3_64_intdigest
+
 from kvhome.errors import Refusal
 from kvhome.placement.node import Node
 from kvhome.placement.state import SharedState
+from kvhome.prompt.client_id import ClientId
+from kvhome.prompt.fingerprint import Fingerprint
 
 # Among so many nodes one is all but sure to be free, so a larger fleet costs a decision no more.
 SAMPLE_NODES = 10
@@ -45,6 +49,19 @@ def shortlist(
     sample = islice(filter(fit, chain(islice(ring, start, None), ring)), SAMPLE_NODES)
     named = filter(fit, filter(None, map(state.nodes.get, holders)))
     return list(dict.fromkeys(chain(named, sample))) or eligible(state, model, tried, kept)
+
+
+def by_hash(nodes: Iterable[Node], prompt: Fingerprint, client: ClientId, home: str | None) -> Node:
+    """The same on every replica, with nothing shared between them."""
+    if client.hash and not client.may_be_shared:
+        return min(nodes, key=lambda node: rendezvous(client.hash, node))
+    # A plain prompt has no opening that stays the same as it grows.
+    kept = None if prompt.replies else home
+    return min(nodes, key=lambda node: (node.name != kept, rendezvous(prompt.opening, node)))
+
+
+def rendezvous(lot: int, node: Node) -> int:
+    return xxh3_64_intdigest(node.name.encode(), lot)
 
 
 def unknown_model(state: SharedState) -> Refusal:

@@ -46,10 +46,11 @@ def spread(
 
 
 def working_sets(nodes: Sequence[Node], known: PrefixMap, now: float) -> list[float]:
-    """In bytes. A newcomer is also taken to have a share of the mean, which runs down."""
+    """In bytes. A newcomer is also taken to have a share of a full one, which runs down."""
     sets = [known.working_set[node.name] for node in nodes]
-    mean = sum(sets) / max(1, len(sets))
-    return [own + mean * _unfilled(node, now) for node, own in zip(nodes, sets, strict=True)]
+    unfilled = [_unfilled(node, now) for node in nodes]
+    full_set = sum(sets) / max(1.0, len(nodes) - sum(unfilled))
+    return [own + full_set * share for own, share in zip(sets, unfilled, strict=True)]
 
 
 def _unfilled(node: Node, now: float) -> float:

@@ -5,10 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_64_intdigest
-
 from kvhome.errors import Refusal
-from kvhome.placement.candidates import eligible, shortlist, unknown_model
+from kvhome.placement.candidates import by_hash, eligible, rendezvous, shortlist, unknown_model
 from kvhome.placement.crowding import spread
 from kvhome.placement.holdings import Holdings
 from kvhome.placement.lineage import Lineage, identify
@@ -84,8 +82,9 @@ class Placer:
         holdings = Holdings(prompt, previous, state, now)
         lot = client.hash or prompt.opening
 
-        if hashed := state.policy == "hash" or (home is None and state.cut_off):
-            nodes: Sequence[Node] = [self._hashed(prompt, client, home, tried)]
+        hashed = state.policy == "hash" or (home is None and state.cut_off)
+        if hashed:
+            nodes: Sequence[Node] = [by_hash(self.eligible(model, tried), prompt, client, home)]
         else:
             holders, sample = holdings.best_holders(), lineage.branch ^ prompt.hashes[-1]
             nodes = shortlist(state, model, tried, self._kept(home), holders, sample)
@@ -108,7 +107,7 @@ class Placer:
                 each.cost_seconds,
                 each.node.name != home,
                 -each.local_tokens,
-                home or _rendezvous(lot, each.node),
+                home or rendezvous(lot, each.node),
             )
         )
         chosen, runner_up = prices[0], prices[1] if len(prices) > 1 else None
@@ -183,16 +182,6 @@ class Placer:
         chosen = Pricer(demand, rates, now).price(node, rates, 0)
         return Decision(prompt, client, lineage, Reason.PINNED, chosen, None, demand.tokens, 0)
 
-    def _hashed(
-        self, prompt: Fingerprint, client: ClientId, home: str | None, tried: Collection[Node]
-    ) -> Node:
-        nodes = self.eligible(prompt.model, tried)
-        if client.hash and not client.may_be_shared:
-            return min(nodes, key=lambda node: _rendezvous(client.hash, node))
-        # A plain prompt has no opening that stays the same as it grows.
-        kept = None if prompt.replies else home
-        return min(nodes, key=lambda node: (node.name != kept, _rendezvous(prompt.opening, node)))
-
     def _kept(self, home: str | None) -> str | None:
         """A draining node serves its own sessions until they have been carried."""
         return home if self.has_pool else None
@@ -215,7 +204,3 @@ def _tokens_per_byte(prompt: Fingerprint, previous: Branch | None, rates: Rates)
     if previous is not None and previous.prompt_tokens and previous.sizes[-1] * 2 > prompt.size > 0:
         return previous.prompt_tokens / previous.sizes[-1]
     return rates.tokens_per_byte.value
-
-
-def _rendezvous(lot: int, node: Node) -> int:
-    return xxh3_64_intdigest(node.name.encode(), lot)

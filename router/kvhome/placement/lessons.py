@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kvhome.placement.decision import Decision
+from kvhome.placement.node import Node
 from kvhome.placement.pricing import Price
 from kvhome.placement.rate_book import RateBook
 from kvhome.placement.rates import Rates, Task
@@ -38,14 +39,20 @@ def learn_from(
     # Where the estimate of the whole was off, so were those of its parts.
     scale = tokens / decision.prompt_tokens if decision.prompt_tokens else 1.0
     local, pool = chosen.local_tokens * scale, chosen.pool_tokens * scale
+    own, fleet = book.to_teach(prompt.model, chosen.node.name)
+    usage = _with_zero(usage, chosen.node, own, timing)
     cached = chosen.cached_tokens * scale if usage.cached_tokens is None else usage.cached_tokens
     loaded = min(pool, max(0.0, cached - local))
     _count_errors(book, decision, usage, timing)
-    own, fleet = book.to_teach(prompt.model, chosen.node.name)
-    if usage.cached_tokens is not None:
+    # After a change of effort, what should have been cached is itself a guess.
+    previous = decision.lineage.previous
+    telling = usage.cached_tokens is not None and (
+        previous is None or previous.effort == prompt.head.effort
+    )
+    if telling:
         survival = state.prefixes.survival[chosen.node.name]
         loader = own if has_pool else None
-        _learn_survival(survival, decision, usage.cached_tokens / scale, timing, loader)
+        _learn_survival(survival, decision, cached / scale, timing, loader)
 
     # The backlog was summed at the rates of that time, which at first are mere guesses.
     repriced = own.prefill_seconds(chosen.cached_tokens, decision.prompt_tokens)
@@ -57,13 +64,24 @@ def learn_from(
         rates.hope()
         if usage.prompt_tokens and prompt.size and prompt.tokens is None:
             rates.tokens_per_byte.add(usage.prompt_tokens / prompt.size, prompt.size)
-        if usage.cached_tokens is not None and pool > max(MIN_TELLING_TOKENS, tokens / 10):
+        if telling and pool > max(MIN_TELLING_TOKENS, tokens / 10):
             rates.learn_pool(min(1.0, (loaded + MIN_TELLING_TOKENS / 4) / pool / WHOLE_SHARE))
         if output is not None:
             ahead = backlog, timing.prefills_ahead, timing.link_seconds
             rates.learn(Task(tokens, cached, loaded, *ahead, output), timing.seconds)
         if steps > 0 and decode_seconds > 0:
             rates.output_seconds_per_token.add(decode_seconds / steps, steps)
+
+
+def _with_zero(usage: Usage, node: Node, rates: Rates, timing: Timing) -> Usage:
+    """SGLang leaves a zero out. vLLM may count on one API alone, so the time must agree."""
+    if usage.cached_tokens is not None:
+        node.reports_cached = True
+    elif node.reports_cached and usage.prompt_tokens:
+        cold_seconds = rates.prefill_seconds(0, usage.prompt_tokens)
+        if timing.seconds > cold_seconds / 2:
+            return usage._replace(cached_tokens=0)
+    return usage
 
 
 def _count_errors(book: RateBook, decision: Decision, usage: Usage, timing: Timing) -> None:

@@ -30,6 +30,8 @@ class Node:
     state: NodeState = field(default_factory=NodeState)
     # The last drain for which this replica has stopped sending even the node's own sessions.
     closed_for: int = 0
+    # Whether any of its replies has counted cached tokens.
+    reports_cached: bool = False
     ledger: Ledger = field(default_factory=Ledger)
 
     @property

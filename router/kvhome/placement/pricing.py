@@ -5,8 +5,8 @@ from typing import NamedTuple
 from kvhome.placement.node import Node
 from kvhome.placement.rates import Rates, prefill_work
 
-# Computing burns the fleet's time as well as this turn's. With a pool, what must be computed
-# again is a risk and not a certainty, and a harsher price would keep the pool from being used.
+# Computing burns the fleet's time as well as this turn's. With a pool, computing again is a risk
+# and not a certainty, and at a harsher price one miss would keep the pool from being used.
 COMPUTE_MULTIPLE = 12
 COMPUTE_MULTIPLE_WITH_POOL = 6
 # With no pool, sessions that come back during a prefill can only wait. Their waits count for this.
@@ -52,7 +52,7 @@ class Pricer:
     """Prices one turn. What is the same on every node is worked out once."""
 
     def __init__(self, demand: Demand, fleet: Rates, now: float) -> None:
-        self._demand, self._fleet, self._now = demand, fleet, now
+        self._demand, self._now = demand, now
         self._pooled_tokens = (demand.pooled_size or 0) * demand.tokens_per_byte
         self._multiple = demand.multiple
         self._token_seconds = fleet.prefill_seconds_per_token.value

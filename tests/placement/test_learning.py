@@ -1,0 +1,89 @@
+"""What turns teach. Whether that pays off under load is tested in tests/simulation."""
+
+import pytest
+
+from kvhome.placement.reporter import Reporter
+from kvhome.placement.usage import Usage
+from tests.placement.rig import Chat, Rig, join
+
+
+@pytest.mark.parametrize("slowdown", [0.01, 100])
+def test_a_few_cold_prompts_teach_a_rate_far_from_the_guess(slowdown):
+    rig = Rig("a")
+    seconds = rig.decide(Chat()).chosen.prefill_seconds * slowdown
+    for _ in range(3):
+        rig.turn(Chat(), seconds=seconds)
+    assert rig.decide(Chat()).chosen.first_token_seconds == pytest.approx(seconds, rel=0.1)
+
+
+def test_one_stalled_reply_hardly_moves_a_learned_rate():
+    rig = Rig("a")
+    chats = [rig.settled("a") for _ in range(12)]
+    before = rig.decide(Chat()).chosen.prefill_seconds
+    rig.turn(chats[0].grow(2_000), seconds=300)
+    assert rig.decide(Chat()).chosen.prefill_seconds == pytest.approx(before, rel=0.05)
+
+
+@pytest.mark.parametrize("seconds", [0, -3600])
+def test_a_clock_that_stands_still_or_steps_back_teaches_nothing(seconds):
+    rig = Rig("a")
+    before = rig.decide(Chat()).chosen.first_token_seconds
+    rig.turn(Chat(), seconds=seconds)
+    assert rig.decide(Chat()).chosen.first_token_seconds == before
+
+
+@pytest.mark.parametrize("count", [0, None], ids=["a zero", "a zero left out"])
+def test_a_pool_that_has_nothing_is_soon_not_counted_on_and_later_tried_again(count):
+    rig = Rig(pool=True)
+    chats = [rig.settled(name) for name in "baaa"]
+    for chat in chats[1:3]:
+        moved = rig.start(chat.grow(), on="b")
+        rig.now += 6
+        moved.first_token(rig.now)
+        moved.settle(Usage(chat.prompt.tokens, count, 1), rig.now)
+
+    def reason_when_home_is_busy():
+        cold = rig.start(Chat(40_000), on="a")
+        reason = rig.decide(chats[3]).reason
+        cold.retract(rig.now)
+        return reason
+
+    chats[3].grow()
+    assert reason_when_home_is_busy() == "home"
+    for _ in range(4000):
+        rig.state.rates.of("sim").hope()
+    assert reason_when_home_is_busy() == "moved-busy"
+
+
+def test_after_a_silent_clear_one_miss_corrects_the_older_sessions_and_one_hit_undoes_that():
+    rig = Rig()
+    older, oldish, missed = (rig.settled("a").grow() for _ in range(3))
+    rig.turn(missed, cached=0)
+    assert rig.decide(older).chosen.local_tokens < 10_000
+    assert rig.decide(older).reason == "home"
+
+    for _ in range(10):
+        rig.turn(rig.settled("a", tokens=100).grow(), "a")
+    rig.turn(older, cached=50_000)
+    assert rig.state.prefixes.survival["a"].likely(rig.now - 1, rig.now)
+    assert rig.decide(oldish).reason == "home"
+
+
+def test_a_new_replica_starts_from_the_clusters_rates_and_an_old_one_keeps_its_own():
+    teacher, new, old = (Rig("ab", replica=name) for name in ("teacher", "new", "old"))
+    for name in "ab" * 12:
+        teacher.turn(Chat(10_000), name, seconds={"a": 20, "b": 40}[name])
+        old.turn(Chat(10_000), name, seconds=2)
+    written = join(teacher, new, old)
+    reporter = Reporter(teacher.state)
+    reporter.report(teacher.now)
+
+    def seconds(rig):
+        return [rig.decide(Chat(10_000), name).chosen.first_token_seconds for name in "ab"]
+
+    assert seconds(new) == pytest.approx([20, 40], rel=0.15)
+    assert seconds(old) == pytest.approx([2, 2], rel=0.15)
+    teacher.turn(Chat(10_000), "a", seconds=20)
+    written.clear()
+    reporter.report(teacher.now)
+    assert not written

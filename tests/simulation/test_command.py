@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+from kvhome.cli.main import build_app
+from kvhome.errors import UserError
+
+SMALL = "--nodes 2 --sessions-per-node 2 --context 8000 --max-pause 5 --duration 60"
+
+
+def simulate(flags):
+    command, bound, _ = build_app().parse_args(["simulate", *f"{SMALL} {flags}".split()])
+    command(*bound.args, **bound.kwargs)
+
+
+def test_one_rule_gives_the_load_testers_report_after_a_warm_up(capsys, tmp_path):
+    simulate(f"--json --html {tmp_path}/report.html")
+    report = json.loads(capsys.readouterr().out)
+    assert report["requests"] > report["measured"]["requests"] > 0
+    assert report["measured"]["window_seconds"][0] >= 600
+    assert "simulated with kvhome" in (tmp_path / "report.html").read_text()
+
+
+def test_a_set_number_of_sessions_is_measured_whole_under_each_rule(capsys):
+    simulate("--json --sessions 3 --turns 4 --rule kvhome,round-robin")
+    reports = json.loads(capsys.readouterr().out)
+    assert {name: each["measured"]["requests"] for name, each in reports.items()} == {
+        "kvhome": 12,
+        "round-robin": 12,
+    }
+
+
+def test_a_timed_trace_keeps_its_arrival_times(capsys, tmp_path):
+    lines = [
+        {
+            "timestamp": 10_000 * n,
+            "input_length": 1500,
+            "output_length": 5,
+            "hash_ids": [0, 1, 2 + n],
+        }
+        for n in range(5)
+    ]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    simulate(f"--json --trace {tmp_path}/trace.jsonl")
+    run = json.loads(capsys.readouterr().out)["measured"]
+    assert run["requests"] == 5
+    assert run["window_seconds"][1] == pytest.approx(40, abs=1)
+
+
+def test_a_looser_limit_allows_more_sessions(capsys):
+    found = []
+    for seconds in (0.001, 0.15):
+        simulate(f"--json --warmup 10 --capacity {seconds}")
+        found.append(json.loads(capsys.readouterr().out)["kvhome"]["sessions_per_node"])
+    assert found[0] == 0 < found[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--rule fastest", "there is no rule 'fastest'"),
+        ("--rule blocks:w=nan", "takes w=NUMBER"),
+        ("--rule sticky:w=2", "takes no settings"),
+        ("--incident drain@5", "drain:2@600"),
+        ("--incident pool-down@5", "need --pool"),
+        ("--capacity 5 --sessions 4", "sets the load"),
+        ("--sessions 1 --turns 1 --warmup 900", "no request was sent after the warm-up"),
+        ("--warmup 0 --min-hit-rate 1", "--min-hit-rate is 1"),
+    ],
+)
+def test_a_bad_flag_or_a_missed_limit_is_named(flags, cause):
+    with pytest.raises(UserError, match=cause):
+        simulate(flags)
