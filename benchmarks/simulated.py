@@ -27,7 +27,7 @@ def fleet(sessions: int, **settings: object) -> Scenario:
     return replace(Scenario(sessions_per_node=sessions, duration=HOUR), **settings)
 
 
-HEADLINE = fleet(60, pool=True)
+HEADLINE = fleet(60, pool=True, duration=2 * HOUR)
 # With the best of the settings that were searched for each.
 SCENARIOS = {
     "15 sessions a node, no pool": (fleet(15), "blocks:w=64:local=1.5"),
@@ -43,7 +43,6 @@ EASY = {
     "15, interleaved, no pool": fleet(15, scheduling="interleaved"),
     "15, interleaved, pool": fleet(15, pool=True, scheduling="interleaved"),
     "60, interleaved, no pool": fleet(60, scheduling="interleaved"),
-    "60, interleaved, pool": fleet(60, pool=True, scheduling="interleaved"),
 }
 LOADS = {
     ("sticky", "fcfs"): (5, 10, 15, 30, 60),
@@ -72,7 +71,8 @@ def main(claude_code: Path, mooncake: Path, *, cache: Path | None = None) -> Non
 
 def headline(runs: Runs) -> str:
     queued = {rule: runs.mean(HEADLINE, rule) for rule in (KVHOME, TUNED, *RULES)}
-    mixed = {rule: runs.mean(EASY["60, interleaved, pool"], rule) for rule in (KVHOME, "sticky")}
+    interleaved = replace(HEADLINE, scheduling="interleaved")
+    mixed = {rule: runs.mean(interleaved, rule) for rule in (KVHOME, "sticky")}
     outcomes = {
         **dict(sorted(queued.items(), key=lambda item: item[1].p95)),
         **{f"{rule}, interleaved engines": outcome for rule, outcome in mixed.items()},
@@ -131,7 +131,8 @@ def capacity(runs: Runs) -> str:
 
 
 def spread_out(runs: Runs) -> str:
-    small, large, seeds = HEADLINE, replace(HEADLINE, nodes=32, duration=HOUR / 2), SEEDS[:1]
+    small = fleet(60, pool=True)
+    large, seeds = replace(small, nodes=32, duration=HOUR / 2), SEEDS[:1]
     outcomes = {
         "8 nodes, one replica": runs.mean(small, KVHOME),
         "8 nodes, three replicas, state 10 ms late": runs.mean(replace(small, replicas=3), KVHOME),

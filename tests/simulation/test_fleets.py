@@ -87,7 +87,7 @@ def test_a_crash_costs_only_replies_under_way_and_new_nodes_get_work(rule):
 
 
 def test_with_every_node_dead_requests_fail_and_the_run_ends():
-    run = measured(Scenario(nodes=1, sessions_per_node=1, duration=10, incident=("kill:1@5",)))
+    run = measured(Scenario(nodes=1, sessions_per_node=1, duration=100, incident=("kill:1@5",)))
     assert run.errors == run.requests > 0
 
 

@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from kvhome.placement.rate import Rate
+
 # Attention makes a token at this depth cost twice what the first one does, until learned better.
 DOUBLING_DEPTH_TOKENS = 200_000
-# Each sample takes this share of the weight from all before it.
-FORGETTING = 0.02
 # A pool that has failed must be noticed within a few turns, since each pays for a whole prefill.
 POOL_FORGETTING = 0.1
-# A node's own rate is used once it rests on this many samples. Until then the fleet's is.
-TRUSTED_SAMPLES = 8
 # A reply that takes longer than this many times the estimate has met something unknown.
 MAX_SURPRISE = 3
 # A pool that is never tried is never learned: it starts with everything, at a tenth of the cost
@@ -20,53 +18,6 @@ HOPE_OF_HITS, HOPE_OF_SPEED = 1 / 2000, 1 / 10_000
 # What another replica learned weighs as much as a few samples here.
 ADOPTED_TOKENS = 20_000
 ADOPTED_WEIGHTS = dict.fromkeys(("overhead_seconds", "busy_seconds", "pool_hit_share"), 8)
-
-
-class Rate:
-    """A weighted mean that forgets. `value` is that, or the fleet's while this one is young."""
-
-    __slots__ = ("_fleet", "_own", "_samples", "_weight")
-
-    def __init__(self, guess: float, weight: float = 0.0) -> None:
-        self._own, self._weight, self._samples = guess, weight, 0.0
-        self._fleet = self
-
-    @property
-    def value(self) -> float:
-        return self._own if self._samples >= TRUSTED_SAMPLES else self._fleet._own
-
-    @property
-    def guessed(self) -> bool:
-        """Even the fleet's may still be wrong by orders of magnitude."""
-        return not self._fleet.trusted
-
-    @property
-    def tried(self) -> bool:
-        return self._samples > 0
-
-    @property
-    def trusted(self) -> bool:
-        return self._samples >= TRUSTED_SAMPLES
-
-    def add(
-        self, value: float, weight: float, share: float = 1, forget: float = FORGETTING
-    ) -> None:
-        """`share` is how much of a sample this is, when it has other causes too."""
-        if weight * share > 0:
-            self._weight = self._weight * (1 - forget * share) + weight * share
-            self._own += (value - self._own) * weight * share / self._weight
-            self._samples += share
-
-    def drift(self, towards: float, share: float) -> None:
-        self._own += (towards - self._own) * share
-
-    def lean_on(self, fleet: "Rate") -> None:
-        self._fleet, self._own = fleet, fleet._own
-
-    def adopt(self, value: float, weight: float) -> None:
-        """Takes what another replica learned, unless this one has learned it too."""
-        if not self.trusted:
-            self._own, self._weight, self._samples = value, weight, TRUSTED_SAMPLES
 
 
 class Task(NamedTuple):

@@ -1,0 +1,53 @@
+"""One learned number."""
+
+# Each sample takes this share of the weight from all before it.
+FORGETTING = 0.02
+# A node's own rate is used once it rests on this many samples. Until then the fleet's is.
+TRUSTED_SAMPLES = 8
+
+
+class Rate:
+    """A weighted mean that forgets. `value` is that, or the fleet's while this one is young."""
+
+    __slots__ = ("_fleet", "_own", "_samples", "_weight")
+
+    def __init__(self, guess: float, weight: float = 0.0) -> None:
+        self._own, self._weight, self._samples = guess, weight, 0.0
+        self._fleet = self
+
+    @property
+    def value(self) -> float:
+        return self._own if self._samples >= TRUSTED_SAMPLES else self._fleet._own
+
+    @property
+    def guessed(self) -> bool:
+        """Even the fleet's may still be wrong by orders of magnitude."""
+        return not self._fleet.trusted
+
+    @property
+    def tried(self) -> bool:
+        return self._samples > 0
+
+    @property
+    def trusted(self) -> bool:
+        return self._samples >= TRUSTED_SAMPLES
+
+    def add(
+        self, value: float, weight: float, share: float = 1, forget: float = FORGETTING
+    ) -> None:
+        """`share` is how much of a sample this is, when it has other causes too."""
+        if weight * share > 0:
+            self._weight = self._weight * (1 - forget * share) + weight * share
+            self._own += (value - self._own) * weight * share / self._weight
+            self._samples += share
+
+    def drift(self, towards: float, share: float) -> None:
+        self._own += (towards - self._own) * share
+
+    def lean_on(self, fleet: "Rate") -> None:
+        self._fleet, self._own = fleet, fleet._own
+
+    def adopt(self, value: float, weight: float) -> None:
+        """Takes what another replica learned, unless this one has learned it too."""
+        if not self.trusted:
+            self._own, self._weight, self._samples = value, weight, TRUSTED_SAMPLES
