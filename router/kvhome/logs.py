@@ -1,12 +1,14 @@
 """JSON logs, written by a thread of their own so that a slow reader of them stalls no request."""
 
 import logging
-import queue
+import os
+import sys
+import threading
 import traceback
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
-from logging.handlers import QueueHandler, QueueListener
 
 import msgspec
 
@@ -16,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # Lines beyond these are dropped.
 MAX_WAITING_LINES = 10_000
+WRITE_SECONDS = 0.2
+LAST_WRITE_SECONDS = 2
 FACTS = ("request_id", "status", "tenant", "session", "node", "reason", "seconds")
 
 
@@ -36,26 +40,43 @@ class JsonFormatter(logging.Formatter):
         return msgspec.json.encode(line).decode()
 
 
-class _Dropping(QueueHandler):
-    def enqueue(self, record: logging.LogRecord) -> None:
-        with suppress(queue.Full):
-            super().enqueue(record)
+class _Batching(logging.Handler):
+    """Waking the thread for each line, as a `QueueListener` does, costs more than the line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: deque[str] = deque(maxlen=MAX_WAITING_LINES)
+        self.stopping = threading.Event()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._lines.append(self.format(record) + "\n")
+        except Exception:
+            self.handleError(record)
+
+    def write_until_stopped(self) -> None:
+        stopped = False
+        while not stopped:
+            stopped = self.stopping.wait(WRITE_SECONDS)
+            text = "".join([self._lines.popleft() for _ in range(len(self._lines))]).encode()
+            while text:  # not through sys.stderr, whose lock would hold up the exit
+                text = text[os.write(sys.stderr.fileno(), text) :]
 
 
 @contextmanager
 def json_logs(level: str) -> Iterator[None]:
-    lines: queue.Queue[logging.LogRecord] = queue.Queue(MAX_WAITING_LINES)
-    handler, writer = _Dropping(lines), QueueListener(lines, logging.StreamHandler())
+    handler = _Batching()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for package in ("kvhome", "kvhome_workers"):
         logging.getLogger(package).setLevel(level.upper())
+    writer = threading.Thread(target=handler.write_until_stopped, daemon=True)
     writer.start()
     try:
         yield
     finally:
-        with suppress(queue.Full):
-            writer.stop()
+        handler.stopping.set()
+        writer.join(LAST_WRITE_SECONDS)
 
 
 def log_turn(settled: Settled) -> None:

@@ -5,7 +5,7 @@ import gc
 import tracemalloc
 
 from kvhome.insight import history
-from kvhome.placement import prefix_map
+from kvhome.placement import anchor_map, prefix_map
 from kvhome.prompt import memo
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import Conversation, idle
@@ -17,7 +17,8 @@ BUDGET = 40
 
 async def test_unique_prompts_worth_20_times_the_budget_with_errors_and_aborts(fleet, monkeypatch):
     for module, names in (
-        (prefix_map, ["MAX_BRANCHES", "MAX_ANCHORS"]),
+        (prefix_map, ["MAX_BRANCHES"]),
+        (anchor_map, ["MAX_ANCHORS"]),
         (memo, ["BUDGET_BYTES"]),
         (history, ["MAX_TURNS", "MAX_SESSIONS"]),
     ):

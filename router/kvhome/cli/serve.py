@@ -1,6 +1,7 @@
 """`kvhome serve`."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -30,6 +31,7 @@ def _serve(*, settings: Settings = Settings()) -> None:  # noqa: B008
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2**20 if most_files == resource.RLIM_INFINITY else most_files
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most_files))
+    gc.freeze()  # what imports made stays, so the collector need not look at it again
     with json_logs(settings.log_level):
         uvloop.run(_until_stopped(settings))
 

@@ -4,7 +4,9 @@ The `etcd3` package no longer imports with current protobuf, hence `etcd3aio`. I
 takes only IPv4 addresses and small messages, so the channel is made here.
 """
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+import asyncio
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from kvhome.tasks import fair_timeout
 
 CALL_SECONDS = 3
 PAGE_KEYS = 2000
+UNSPLIT_KEYS = 10 * PAGE_KEYS
 # etcd's default, which it does not report before 3.6.
 DEFAULT_QUOTA_BYTES = 2 * 2**30
 CHANNEL_OPTIONS = [
@@ -117,16 +120,32 @@ class Etcd:
             return await self.claim(key, value)
         return Claim(found.kvs[0].value, found.kvs[0].create_revision, found.header.revision)
 
-    async def pages(self, prefix: bytes, revision: int) -> AsyncIterator[list[Change]]:
-        start, end = prefix, kv.prefix_range_end(prefix)
-        while True:
-            page = await _call(self._kv.get(start, end, revision=revision, limit=PAGE_KEYS))
-            yield [Change(each.key, each.value, each.mod_revision) for each in page.kvs]
-            if not page.more:
-                return
-            start = page.kvs[-1].key + b"\0"
+    async def pages(
+        self, prefix: bytes, revision: int, splits: Sequence[bytes] = ()
+    ) -> AsyncIterator[Iterable[Change]]:
+        """Each is asked for while the last is being used. `splits` cut up a range that is long."""
 
-    async def changes(self, prefix: bytes, after_revision: int) -> AsyncIterator[list[Change]]:
+        def ask(start: bytes) -> asyncio.Task[Any]:
+            end = ends[bisect_right(ends, start)]
+            return asyncio.create_task(
+                _call(self._kv.get(start, end, revision=revision, limit=PAGE_KEYS))
+            )
+
+        ends = [kv.prefix_range_end(prefix)]
+        start, asked = prefix, ask(prefix)
+        try:
+            while start < ends[-1]:
+                page = await asked
+                if page.count > UNSPLIT_KEYS and len(ends) == 1:
+                    ends = [*sorted(splits), *ends]
+                start = page.kvs[-1].key + b"\0" if page.more else ends[bisect_right(ends, start)]
+                if start < ends[-1]:
+                    asked = ask(start)
+                yield (Change(each.key, each.value, each.mod_revision) for each in page.kvs)
+        finally:
+            asked.cancel()
+
+    async def changes(self, prefix: bytes, after_revision: int) -> AsyncIterator[Iterable[Change]]:
         """Never ends, and never skips: it raises where the library would resume and lose events."""
         responses = self._watch.watch(prefix, kv.prefix_range_end(prefix), after_revision + 1)
         watching = False
@@ -137,10 +156,10 @@ class Etcd:
                 if response.canceled or (response.created and watching):
                     break
                 watching = True
-                yield [
+                yield (
                     Change(e.kv.key, None if e.type == e.DELETE else e.kv.value, e.kv.mod_revision)
                     for e in response.events
-                ]
+                )
         raise EtcdError("the watch was interrupted")
 
     async def put_unless_greater(self, puts: Sequence[Put]) -> None:

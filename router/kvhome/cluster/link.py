@@ -141,5 +141,6 @@ class Link:
             short = space.used_bytes > space.quota_bytes * MAX_QUOTA_SHARE
             if short and not self.publisher.paused:
                 log.error("etcd is half full, so sessions are no longer written: compact it")
-            self.publisher.paused = self._state.cut_off = short
+            self.publisher.pause(short)
+            self._state.cut_off = short
             await asyncio.sleep(UPKEEP_SECONDS)

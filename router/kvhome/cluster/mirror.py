@@ -1,11 +1,13 @@
 """Keeps the local state up to date with etcd's."""
 
 import asyncio
+import gc
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Iterable
+from typing import TypeVar
 
 from kvhome.cluster import records
-from kvhome.cluster.etcd import Change, Etcd
+from kvhome.cluster.etcd import Etcd
 from kvhome.placement.prefix_map import KEEP_SECONDS
 from kvhome.placement.state import SharedState
 from kvhome.v1.state_pb2 import Replica, Worker
@@ -14,6 +16,8 @@ from kvhome.v1.state_pb2 import Replica, Worker
 SLICE_RECORDS = 200
 # etcd's lease ends a record. A time from a slow clock must not end it sooner.
 OLDEST_SECONDS = KEEP_SECONDS / 2
+
+T = TypeVar("T")
 
 
 class Mirror:
@@ -25,50 +29,63 @@ class Mirror:
 
     async def load(self, etcd: Etcd, revision: int) -> None:
         """Reads everything, then republishes whatever etcd lacks or has an older version of."""
-        state, self.revision = self._state, 0
+        state, root, self.revision = self._state, self._root, 0
         ours = {}
-        for count, record in enumerate(state.records(), 1):
-            ours[self._root + records.key_of(record).encode()] = record
-            if count % SLICE_RECORDS == 0:
-                await asyncio.sleep(0)
+        async for record in _in_slices(state.records()):
+            ours[root + records.key_of(record).encode()] = record
 
-        async for page in etcd.pages(self._root, revision):
-            for key, value, _ in page:
+        splits = [root + split.encode() for split in records.SPLITS]
+        async for page in etcd.pages(root, revision, splits):
+            loaded = 0
+            async for key, value, _ in _in_slices(page):
                 if key in ours and records.version(value or b"") >= ours[key].version:
                     del ours[key]
-            await self._apply(page, just_written=False)
+                self._apply(key, value, just_written=False)
+                loaded += 1
+            if loaded > SLICE_RECORDS:
+                _spare_from_collection()
 
-        for count, record in enumerate(ours.values(), 1):
+        async for record in _in_slices(ours.values()):
             if isinstance(record, Worker) or (
                 isinstance(record, Replica) and record.id != state.replica
             ):
                 state.drop(record)  # if it is alive, it will say so itself
             else:
                 state.publish(record)
-            if count % SLICE_RECORDS == 0:
-                await asyncio.sleep(0)
         self.revision = revision
 
     async def follow(self, etcd: Etcd) -> None:
         async for changes in etcd.changes(self._root, self.revision):
-            await self._apply(changes, just_written=True)
-            if changes:
-                self.revision = changes[-1].revision
+            reached = self.revision
+            async for change in _in_slices(changes):
+                self._apply(change.key, change.value, just_written=True)
+                reached = change.revision
+            self.revision = reached
 
-    async def _apply(self, changes: Sequence[Change], just_written: bool) -> None:
-        for count, (key, value, _) in enumerate(changes, 1):
-            if count % SLICE_RECORDS == 0:
-                await asyncio.sleep(0)
-            try:
-                name = key.removeprefix(self._root).decode()
-                if name == records.SECRET_KEY:
-                    continue
-                if value is None:
-                    self._state.drop(records.named_by(name))
-                else:
-                    record, now = records.decode(name, value), time.time()
-                    if hasattr(record, "used_at"):
-                        record.used_at = max(record.used_at, now - OLDEST_SECONDS)
-                    self._state.merge(record, now, just_written)
-            except ValueError:
-                self.unreadable += 1
+    def _apply(self, key: bytes, value: bytes | None, just_written: bool) -> None:
+        try:
+            name = key.removeprefix(self._root).decode()
+            if name == records.SECRET_KEY:
+                return
+            if value is None:
+                self._state.drop(records.named_by(name))
+                return
+            record, now = records.decode(name, value), time.time()
+            if not just_written and hasattr(record, "used_at"):
+                record.used_at = max(record.used_at, now - OLDEST_SECONDS)
+            self._state.merge(record, now, just_written)
+        except ValueError:
+            self.unreadable += 1
+
+
+async def _in_slices(items: Iterable[T]) -> AsyncIterator[T]:
+    for count, item in enumerate(items, 1):
+        yield item
+        if count % SLICE_RECORDS == 0:
+            await asyncio.sleep(0)
+
+
+def _spare_from_collection() -> None:
+    """Records are in no cycles, and each pass of the collector over them all would stall streams."""
+    gc.collect()
+    gc.freeze()

@@ -15,6 +15,9 @@ from kvhome.v1.state_pb2 import NodeState, Policy, Replica, StoredResponse, Work
 # etcd allows 128 operations in a transaction, nested ones included.
 BATCH_RECORDS = 100
 MAX_WAITING_RECORDS = 100_000
+# A transaction costs as much CPU as all the rest of routing a turn, whatever its size. So sessions'
+# records wait this long for company, which also keeps them out of the way of a quick first token.
+LINGER_SECONDS = 0.012
 # When a lease ends, etcd deletes all its keys at once and blocks other writes meanwhile.
 LEASE_KEYS = 2000
 LEASE_OPEN_SECONDS = 300
@@ -33,7 +36,8 @@ class Publisher:
         # Drains and replicas' reports go first, and are written even when etcd is short of space.
         self._urgent: dict[str, Record] = {}
         self._waiting: dict[str, Record] = {}
-        self._changed = asyncio.Event()
+        self._due = asyncio.Event()
+        self._lingering: asyncio.TimerHandle | None = None
         self._leases: dict[int, _Lease] = {}
         self.paused = False
         # Records were left out, so etcd must be compared with the local state again.
@@ -57,32 +61,45 @@ class Publisher:
             queue[key] = record
         else:
             self.dropped = True
-        self._changed.set()
+        if urgent:
+            self._due.set()
+        elif self._lingering is None:
+            self._lingering = asyncio.get_running_loop().call_later(LINGER_SECONDS, self._due.set)
 
     async def run(self, etcd: Etcd, replica_lease: int) -> None:
         """A record stays queued until etcd has confirmed it."""
         self._leases.clear()  # this may be another etcd than the last
         while True:
-            self._changed.clear()
+            self._due.clear()
+            if self._lingering:
+                self._lingering.cancel()
+                self._lingering = None
             batch = dict(islice(self._urgent.items(), BATCH_RECORDS))
             if not self.paused:
                 batch.update(islice(self._waiting.items(), BATCH_RECORDS - len(batch)))
-            if not batch:
-                await self._changed.wait()
-                continue
-            puts = [
-                Put(
-                    self._root + key.encode(),
-                    records.encode(record),
-                    await self._lease_for(record, etcd, replica_lease),
-                )
-                for key, record in batch.items()
-            ]
-            await etcd.put_unless_greater(puts)
-            for key, record in batch.items():
-                for queue in (self._urgent, self._waiting):
-                    if queue.get(key) is record:
-                        del queue[key]
+            if batch:
+                await self._write(batch, etcd, replica_lease)
+            if len(batch) < BATCH_RECORDS:
+                await self._due.wait()
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        self._due.set()
+
+    async def _write(self, batch: dict[str, Record], etcd: Etcd, replica_lease: int) -> None:
+        puts = [
+            Put(
+                self._root + key.encode(),
+                records.encode(record),
+                await self._lease_for(record, etcd, replica_lease),
+            )
+            for key, record in batch.items()
+        ]
+        await etcd.put_unless_greater(puts)
+        for key, record in batch.items():
+            for queue in (self._urgent, self._waiting):
+                if queue.get(key) is record:
+                    del queue[key]
 
     async def _lease_for(self, record: Record, etcd: Etcd, replica_lease: int) -> int:
         if isinstance(record, NodeState | Policy):

@@ -21,6 +21,19 @@ from kvhome.v1.state_pb2 import (
 VERSION_BYTES = 8
 # Holds a hash made with the cluster's secret, so that a replica with another one can tell.
 SECRET_KEY = "secret-check"
+KINDS: dict[str, type[Record]] = {
+    "branches": Branch,
+    "prefixes": Prefix,
+    "responses": StoredResponse,
+    "evictions": Eviction,
+    "rates": Learned,
+    "policy": Policy,
+    "workers": Worker,
+    "nodes": NodeState,
+    "replicas": Replica,
+}
+# etcd counts all the keys of a range for each page of it, so long ranges are read in parts.
+SPLITS = [f"{kind}/{n:02x}" for kind in ("branches", "prefixes") for n in range(0, 256, 2)]
 
 
 def key_of(record: Record) -> str:
@@ -83,11 +96,14 @@ def version(value: bytes) -> int:
 
 def decode(key: str, value: bytes) -> Record:
     """Raises ValueError for anything that this release cannot use."""
-    record = named_by(key)
     try:
-        record.ParseFromString(value[VERSION_BYTES:])
-    except DecodeError:
+        record = KINDS[key.partition("/")[0]].FromString(value[VERSION_BYTES:])
+    except (KeyError, DecodeError):
         raise ValueError("not a record") from None
     if key_of(record) != key or (isinstance(record, Branch) and not is_whole(record)):
         raise ValueError("not a whole record")
-    return record
+    if not isinstance(record, Branch):
+        return record
+    kept = Branch()
+    kept.CopyFrom(record)  # parsing leaves it with twice the memory that it needs
+    return kept

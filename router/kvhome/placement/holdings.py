@@ -37,7 +37,7 @@ def anchors_to_write(prompt: Fingerprint, beyond_size: int, known: PrefixMap) ->
     further with each prompt that has it; and the deepest of all, for a prompt that goes on from it.
     """
     pieces = [piece for piece in anchors(prompt, beyond_size) if piece != prompt.head_piece]
-    shared = [at for at, piece in enumerate(pieces) if known.holders(prompt.hashes[piece])]
+    shared = [at for at, piece in enumerate(pieces) if known.anchors.holders(prompt.hashes[piece])]
     edge = pieces[shared[-1] : shared[-1] + 2] if shared else pieces[:1]
     deepest = [piece for piece in pieces if piece < len(prompt.hashes) - 1][-1:]
     return {prompt.head_piece, *edge, *deepest} - {0}
@@ -68,7 +68,7 @@ class Holdings:
         self._anchors = [
             (prompt.sizes[piece], holders)
             for piece in sorted(anchors(prompt, self.inherited_size), reverse=True)
-            if (holders := state.prefixes.holders(prompt.hashes[piece]))
+            if (holders := state.prefixes.anchors.holders(prompt.hashes[piece]))
         ]
 
     @property

@@ -1,37 +1,30 @@
 """The prefix-hash -> node map: branches by their tips, and anchors that sessions may share."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Collection
 
+from kvhome.placement.anchor_map import AnchorMap
 from kvhome.placement.branches import extends
 from kvhome.placement.survival import Survival
 from kvhome.prompt.fingerprint import Fingerprint
-from kvhome.v1.state_pb2 import Branch, Prefix
+from kvhome.v1.state_pb2 import Branch
 
 # Few engines keep an idle prefix longer than this.
 KEEP_SECONDS = 2 * 3600
 # A branch this recently used will probably be back, and counts towards its home's working set.
 LIVE_SECONDS = 600
 MAX_BRANCHES = 200_000
-MAX_ANCHORS = 500_000
 # For a branch whose engine has not counted its tokens yet.
 BYTES_PER_TOKEN = 4
 
 BranchKey = tuple[int, int]
 
 
-class Anchored(NamedTuple):
-    epoch: int
-    used_at: float
-    version: int
-
-
 class PrefixMap:
     def __init__(self) -> None:
         # Oldest first. A record is never changed once it is here; another replaces it.
         self.branches: OrderedDict[BranchKey, Branch] = OrderedDict()
-        self._anchors: OrderedDict[int, dict[str, Anchored]] = OrderedDict()
+        self.anchors = AnchorMap()
         # By home: the bytes of the branches in `_live`, and the count of their sessions.
         self.working_set: Counter[str] = Counter()
         self.residents: Counter[str] = Counter()
@@ -69,10 +62,6 @@ class PrefixMap:
             if (branch := self._by_hash.get(reply)) is not None:
                 return branch
         return None
-
-    def holders(self, anchor: int) -> dict[str, Anchored]:
-        """To read only. The latest to join comes last."""
-        return self._anchors.get(anchor, {})
 
     def put_branch(self, branch: Branch, now: float) -> None:
         key = branch.session, branch.branch
@@ -112,23 +101,6 @@ class PrefixMap:
             if not sizes:
                 del self._open_sizes[branch.hashes[-2]]
 
-    def put_anchor(self, prefix: Prefix) -> None:
-        holders = self._anchors.setdefault(prefix.hash, {})
-        holders[prefix.node] = Anchored(prefix.epoch, prefix.used_at, prefix.version)
-        self._anchors.move_to_end(prefix.hash)
-        if len(self._anchors) > MAX_ANCHORS:
-            self._anchors.popitem(last=False)
-
-    def drop_anchor(self, anchor: int, node: str) -> None:
-        holders = self._anchors.get(anchor, {})
-        if holders.pop(node, None) and not holders:
-            del self._anchors[anchor]
-
-    def anchors(self) -> Iterator[Prefix]:
-        for anchor in list(self._anchors):
-            for node, (epoch, used_at, version) in list(self.holders(anchor).items()):
-                yield Prefix(version=version, hash=anchor, node=node, epoch=epoch, used_at=used_at)
-
     def expire(self, now: float, most: int = 1000) -> None:
         """Forgets at most so many of each kind at once, so that no caller is held up."""
         for _ in range(min(most, len(self._live))):
@@ -141,11 +113,7 @@ class PrefixMap:
             if now - branch.used_at < KEEP_SECONDS:
                 break
             self.drop_branch(key)
-        for _ in range(min(most, len(self._anchors))):
-            holders = next(iter(self._anchors.values()))
-            if any(now - held.used_at < KEEP_SECONDS for held in holders.values()):
-                break
-            self._anchors.popitem(last=False)
+        self.anchors.expire(now - KEEP_SECONDS, most)
 
     def _retire(self, key: BranchKey) -> None:
         if (branch := self._live.pop(key, None)) is not None:

@@ -117,7 +117,7 @@ class Reservation:
         epoch = self.decision.node.state.epoch
         for piece in anchors_to_write(prompt, self.decision.inherited_size, state.prefixes):
             anchor = prompt.hashes[piece]
-            held = state.prefixes.holders(anchor).get(name)
+            held = state.prefixes.anchors.holders(anchor).get(name)
             if held is None or held.epoch != epoch or now - held.used_at > ANCHOR_REFRESH_SECONDS:
                 version = held.version + 1 if held else 1
                 record = Prefix(version=version, hash=anchor, node=name, epoch=epoch, used_at=now)

@@ -98,7 +98,7 @@ class SharedState:
                 branch = self.prefixes.branches.get((record.session, record.branch))
                 return branch.version if branch else 0
             case Prefix():
-                held = self.prefixes.holders(record.hash).get(record.node)
+                held = self.prefixes.anchors.holders(record.hash).get(record.node)
                 return held.version if held else 0
             case StoredResponse():
                 return self.responses.get(record.hash, StoredResponse()).version
@@ -122,7 +122,7 @@ class SharedState:
             case Branch():
                 self.prefixes.drop_branch((record.session, record.branch))
             case Prefix():
-                self.prefixes.drop_anchor(record.hash, record.node)
+                self.prefixes.anchors.drop(record.hash, record.node)
             case StoredResponse():
                 self.responses.pop(record.hash, None)
             case Eviction():
@@ -151,7 +151,7 @@ class SharedState:
         yield from list(self.workers.values())
         yield from list(self.prefixes.branches.values())
         yield from list(self.responses.values())
-        yield from self.prefixes.anchors()
+        yield from self.prefixes.anchors.records()
 
     def change_node(self, node: Node, now: float, **fields: float | str) -> None:
         state = NodeState()
@@ -190,7 +190,7 @@ class SharedState:
             case Branch():
                 self.prefixes.put_branch(record, now)
             case Prefix():
-                self.prefixes.put_anchor(record)
+                self.prefixes.anchors.put(record)
             case StoredResponse():
                 self.responses[record.hash] = record
                 if len(self.responses) > MAX_RESPONSES:
