@@ -14,9 +14,9 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 SETTINGS = """# Settings
 
-Each setting of `kvhome serve` is a flag, a variable and a key of the YAML file that `--config` names.
-Flags win over variables, and variables over the file. Give secrets as variables, since other users of
-a machine can read flags.
+Each setting of `kvhome serve` is a flag, a variable and a key of the YAML file that `--config`
+names. Flags win over variables, and variables over the file. Give secrets as variables, since other
+users of a machine can read flags.
 
 | Flag | Variable | Key |
 |---|---|---|
@@ -32,8 +32,8 @@ a machine can read flags.
 METRICS = """# Metrics
 
 `/metrics` on the admin port has these, and Prometheus's usual `process_*`. Counters are one
-replica's, so sum them. Gauges of nodes are each replica's view of the same fleet, so take the maximum.
-No label holds a session id. `make reference` writes this page from the code.
+replica's, so sum them. Gauges of nodes are each replica's view of the same fleet, so take the
+maximum. No label holds a session id. `make reference` writes this page from the code.
 
 The token hit rate of the whole fleet:
 

@@ -33,7 +33,6 @@ from kvhome.listeners import listening
 from kvhome.logs import log_turn
 from kvhome.placement.decision import Placer
 from kvhome.placement.state import SharedState
-from kvhome.pools.choice import pool_for
 from kvhome.prompt.client_id import session_hash
 from kvhome.prompt.fingerprint import Key
 from kvhome.reload import Reloader
@@ -139,7 +138,7 @@ class Replica:
         intake = Intake(settings.session_header)
         self._stack.push_async_callback(engines.close)
         self._stack.callback(intake.close)
-        pool = pool_for(settings, engines)
+        pool = settings.pool_client(engines)
         placer, health = Placer(state, pool is not None), HealthChecks(engines, state, self.roster)
         watchdog = Watchdog(health, settings.first_token_seconds, settings.idle_seconds)
         body_bytes = settings.body_memory_mb * 2**20

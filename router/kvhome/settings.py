@@ -12,8 +12,12 @@ from yarl import URL
 from kvhome.address import Address
 from kvhome.cluster.roster import Member
 from kvhome.cluster.settings import NAME, EtcdSettings, Secret
+from kvhome.engines.client import Engines
 from kvhome.errors import UserError
-from kvhome.pools import PoolKind
+from kvhome.pools import Pool, PoolKind
+from kvhome.pools.grpc import GrpcPool
+from kvhome.pools.lmcache import LMCache
+from kvhome.pools.warmup import Warmup
 from kvhome.tls import TlsSettings
 
 
@@ -118,6 +122,16 @@ class Settings(TlsSettings, EtcdSettings, FleetSettings):
 
     config: Path | None = None
     """A YAML file with any of these settings. Flags win over variables, and those over the file."""
+
+    def pool_client(self, engines: Engines) -> Pool | None:
+        match self.pool:
+            case "lmcache":
+                return LMCache(engines)
+            case "warmup":
+                return Warmup(engines)
+            case "grpc":
+                return GrpcPool(self.secret or "", self.cluster, self.grpc_channel_credentials())
+        return None
 
     def check(self) -> None:
         """What no one setting shows."""

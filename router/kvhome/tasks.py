@@ -72,7 +72,3 @@ async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[asynci
     finally:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
-
-
-async def failure_of(task: asyncio.Task[None]) -> None:  # TEMP
-    await asyncio.shield(task)

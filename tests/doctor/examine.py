@@ -1,7 +1,7 @@
 """Runs the checks in the test's own process."""
 
-from kvhome.cli.admin_client import LOCAL
 from kvhome.doctor.examination import examine
+from kvhome.edge.admin_client import LOCAL
 from kvhome.settings import Settings
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from kvhome.cluster import connection, link, publisher
 from kvhome.cluster import etcd as client
-from kvhome.cluster import link, publisher
 from tests.support.etcd import Member, etcd_cluster
 from tests.support.fleet import Conversation
 from tests.support.mirrors import ROOT, mirrors_equal_etcd, stored
@@ -16,7 +16,7 @@ from tests.support.processes import until
 def quick_etcd(monkeypatch):
     monkeypatch.setattr(client, "CALL_SECONDS", 1)
     monkeypatch.setattr(link, "HEARTBEAT_SECONDS", 0.1)
-    monkeypatch.setattr(link, "RETRY_SECONDS", 0.1)
+    monkeypatch.setattr(connection, "RETRY_SECONDS", 0.1)
 
 
 class Traffic:

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvhome.cli.admin_client import Admin
 from kvhome.cli.report import report as report_command
 from kvhome.cli.sessions import sessions
+from kvhome.edge.admin_client import Admin
 from kvhome.edge.insights import api, metrics, service, turn_log
 from kvhome.errors import UserError
 from kvhome.insight.record import Kind, Money, TurnRecord

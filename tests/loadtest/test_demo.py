@@ -1,7 +1,7 @@
 import json
 from dataclasses import replace
 
-from kvhome.cli.admin_client import Admin
+from kvhome.edge.admin_client import Admin
 from kvhome.insight.views import Report
 from kvhome.tasks import in_background
 from kvhome_loadtest.cli import demo

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-from kvhome.cli.admin_client import Admin
+from kvhome.edge.admin_client import Admin
 from kvhome.edge.fleet_view import FleetView, NodeView
 from kvhome.replica import running
 from kvhome.settings import Settings

@@ -8,11 +8,11 @@ import msgspec
 from cyclopts import App
 
 from kvhome.address import Address
-from kvhome.cli.admin_client import Admin
 from kvhome.cli.config_file import SOURCES
 from kvhome.cli.tables import Page, counted
 from kvhome.doctor.examination import examine
 from kvhome.doctor.finding import Finding
+from kvhome.edge.admin_client import Admin
 from kvhome.settings import Settings
 
 STYLES = {"ok": "", "skip": "dim", "warn": "yellow", "fail": "bold red"}

@@ -9,7 +9,7 @@ from cyclopts.types import NonNegativeFloat
 from rich.console import Console
 from rich.table import Table
 
-from kvhome.cli.admin_client import LOCAL, Admin
+from kvhome.edge.admin_client import LOCAL, Admin
 from kvhome.edge.fleet_view import DrainView, FleetView, NodeView, RatesView
 from kvhome.errors import UserError
 from kvhome.placement.rehoming import DRAIN_SECONDS

@@ -86,6 +86,6 @@ async def _in_slices(items: Iterable[T]) -> AsyncIterator[T]:
 
 
 def _spare_from_collection() -> None:
-    """Records are in no cycles, and each pass of the collector over them all would stall streams."""
+    """Records are in no cycles, and a pass of the collector over them all would stall streams."""
     gc.collect()
     gc.freeze()

@@ -69,10 +69,16 @@ class Workers:
             worker = workers.get(name) or workers.get(member.url)
             if worker and worker.name not in self._state.workers:
                 worker = _with_fault(worker, "its worker has stopped reporting")
-            elif worker and worker.name != name:
-                worker = _with_fault(worker, f"its worker needs the node's name: --name {name}")
+            elif worker:
+                worker = as_worker_of(name, worker)
             for node in self._roster.nodes[name]:
                 node.worker = worker
+
+
+def as_worker_of(name: str, worker: Worker) -> Worker:
+    """Its evictions are filed under its own name, and so are lost if that is not the node's."""
+    fault = f"its worker needs the node's name: --name {name}"
+    return worker if worker.name == name else _with_fault(worker, fault)
 
 
 def _by_name_and_url(engines: list[Engine]) -> dict[str, Engine]:

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from kvhome.cluster import records
+from kvhome.cluster.connection import MAX_QUOTA_SHARE, NAMESPACE, root_of, secret_check
 from kvhome.cluster.etcd import Access, Change, Compacted, Denied, Etcd, EtcdError, Space
-from kvhome.cluster.link import MAX_QUOTA_SHARE, NAMESPACE, root_of, secret_check
 from kvhome.cluster.settings import EtcdSettings
 from kvhome.doctor.finding import Finding
 from kvhome.insight.advice import duration

@@ -5,7 +5,6 @@ import random
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
-from kvhome.cli.admin_client import Admin
 from kvhome.doctor.caching import Caching, check_caching, measure_caching
 from kvhome.doctor.engines import Engine, check_descriptions, meet
 from kvhome.doctor.etcd import EtcdChecks
@@ -14,10 +13,10 @@ from kvhome.doctor.fleet import Fleet, attach, check_workers, is_named, named_fl
 from kvhome.doctor.pool import check_pool
 from kvhome.doctor.probe import Probe
 from kvhome.doctor.queueing import check_queueing
+from kvhome.edge.admin_client import Admin
 from kvhome.engines.client import EngineError, Engines
 from kvhome.errors import UserError
 from kvhome.placement.node import Node
-from kvhome.pools.choice import pool_for
 from kvhome.settings import Settings
 
 # Prompts go to so many nodes of each of so many models, drawn by lot, and to one at a time.
@@ -114,7 +113,7 @@ async def _measure(
         if len(usable) > 1:
             source, target = sorted(usable[:2], key=lambda caching: caching.reports)
             async for finding in check_pool(
-                source, target, settings.pool, pool_for(settings, client)
+                source, target, settings.pool, settings.pool_client(client)
             ):
                 yield finding
         elif engines and settings.pool != "none":

@@ -1,10 +1,11 @@
 """The nodes to examine: those that the settings name, or those that a running router knows."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from kvhome.cli.admin_client import Admin
+from kvhome.cluster.workers import as_worker_of
 from kvhome.doctor.finding import Finding
+from kvhome.edge.admin_client import Admin
 from kvhome.edge.fleet_view import FleetView, NodeView
 from kvhome.placement.node import Node
 from kvhome.pools import PoolKind
@@ -33,13 +34,14 @@ def named_fleet(settings: Settings) -> Fleet:
 async def routers_fleet(admin: Admin) -> Fleet:
     view = await admin.call("GET", "nodes", FleetView)
     engines = {node.url: _engine(node) for node in view.nodes}
-    return Fleet(list(engines.values()), cast(PoolKind, view.pool), view.etcd_fault)
+    return Fleet(list(engines.values()), view.pool, view.etcd_fault)
 
 
 def attach(workers: Iterable[Worker], nodes: Iterable[Node]) -> None:
     known = {key: worker for worker in workers for key in (worker.name, worker.url)}
     for node in nodes:
-        node.worker = node.worker or known.get(node.name) or known.get(node.url)
+        if not node.worker and (worker := known.get(node.name) or known.get(node.url)):
+            node.worker = as_worker_of(node.name, worker)
 
 
 def check_workers(nodes: Iterable[Node]) -> Iterator[Finding]:

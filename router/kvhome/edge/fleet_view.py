@@ -8,6 +8,7 @@ import msgspec
 from kvhome.placement.node import Node
 from kvhome.placement.rates import Rates
 from kvhome.placement.state import PolicyName, SharedState
+from kvhome.pools import PoolKind
 
 
 class DrainView(msgspec.Struct):
@@ -66,7 +67,7 @@ class FleetView(msgspec.Struct):
     etcd_fault: str | None
     nodes: list[NodeView]
     policy: PolicyName = "priced"
-    pool: str = "none"
+    pool: PoolKind = "none"
 
 
 def view_node(node: Node, state: SharedState, in_touch: bool, now: float) -> NodeView:

@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvhome.v1.state_pb2 import Prefix
@@ -26,8 +26,8 @@ class AnchorMap:
         # Oldest first.
         self._holders: OrderedDict[int, Sole | dict[str, Anchored]] = OrderedDict()
 
-    def holders(self, anchor: int) -> Mapping[str, Anchored]:
-        """The latest to join comes last."""
+    def holders(self, anchor: int) -> dict[str, Anchored]:
+        """To read only. The latest to join comes last."""
         held = self._holders.get(anchor) or {}
         return {held[0]: Anchored(*held[1:])} if isinstance(held, tuple) else held
 

@@ -257,7 +257,9 @@ class Eviction(_message.Message):
     turn: _builtins.int
     """The last turn that the worker saw. A later turn on that node outdates this record."""
     kept_tokens: _builtins.int
-    """The leading tokens that are still cached."""
+    """The leading tokens that are still cached, which may include output. The greatest value says
+    that the branch has been stored again, and nothing is lost.
+    """
     used_at: _builtins.float
     def __init__(
         self,

@@ -1,38 +1,30 @@
 """The agent's tie to etcd: its leased record and its evictions out, and drain reports in."""
 
 import asyncio
-import itertools
-import logging
 import time
 from contextlib import suppress
 
 from kvhome.cluster import records
-from kvhome.cluster.etcd import Access, Denied, Etcd, EtcdError
-from kvhome.cluster.link import MAX_QUOTA_SHARE, WrongSecret, root_of, secret_check
+from kvhome.cluster.connection import MAX_QUOTA_SHARE, Connection
+from kvhome.cluster.etcd import Access, Claim, Denied, Etcd, EtcdError
 from kvhome.cluster.publisher import Publisher
-from kvhome.errors import UserError
 from kvhome.placement.state import Record
 from kvhome.prompt.fingerprint import Key
 from kvhome.tasks import race
 from kvhome.v1.state_pb2 import Eviction, Worker
 
-log = logging.getLogger(__name__)
-
 LEASE_SECONDS = 10
 HEARTBEAT_SECONDS = 2
-RETRY_SECONDS = 0.5
 UPKEEP_SECONDS = 30
 
 
 class Registration:
     def __init__(self, access: Access, cluster: str, secret: str, worker: Worker) -> None:
-        self._access, self._worker = access, worker
-        self._root = root_of(cluster)
-        self._secret_check = secret_check(Key().within(secret))
+        self._connection = Connection(access, cluster, Key().within(secret))
+        self._root, self._worker = self._connection.root, worker
         self._publisher = Publisher(self._root)
         self._version = 0
         self._etcd: Etcd | None = None
-        self._was_connected = False
 
     @property
     def is_current(self) -> bool:
@@ -62,28 +54,12 @@ class Registration:
         return found
 
     async def run(self) -> None:
-        endpoints = self._access.endpoints
-        for attempt, endpoint in enumerate(itertools.cycle(endpoints), 1):
-            try:
-                async with Etcd.connect(endpoint, self._access) as etcd:
-                    await self._serve(etcd)
-            except EtcdError as error:
-                if isinstance(error, Denied | WrongSecret) and not self._was_connected:
-                    raise UserError(f"etcd at {endpoint}: {error}") from None
-                if self._etcd or attempt <= len(endpoints):
-                    log.warning("etcd at %s: %s; trying again", endpoint, error)
-                self._etcd = None
-            if attempt % len(endpoints) == 0:
-                await asyncio.sleep(RETRY_SECONDS)
+        await self._connection.run(self._serve)
 
-    async def _serve(self, etcd: Etcd) -> None:
-        claim = await etcd.claim(self._root + records.SECRET_KEY.encode(), self._secret_check)
-        if claim.value != self._secret_check:
-            raise WrongSecret("KVHOME_SECRET is not the one that this cluster was started with")
+    async def _serve(self, etcd: Etcd, _: Claim) -> None:
         lease = await etcd.grant(LEASE_SECONDS)
-        if self._was_connected:
-            log.info("etcd is back")
-        self._etcd, self._was_connected = etcd, True
+        self._etcd = etcd
+        self._connection.established()
         self._announce()
         try:
             await race(self._publisher.run(etcd, lease), _renew(etcd, lease), self._upkeep(etcd))
@@ -91,13 +67,15 @@ class Registration:
             with suppress(EtcdError):
                 await etcd.revoke(lease)
             raise
+        finally:
+            self._etcd = None
 
     async def _upkeep(self, etcd: Etcd) -> None:
         """Like the routers, it writes nothing about sessions to an etcd that is filling up."""
         while True:
             with suppress(Denied):  # from 3.6, only the root role may ask
                 space = await etcd.space()
-                self._publisher.paused = space.used_bytes > space.quota_bytes * MAX_QUOTA_SHARE
+                self._publisher.pause(space.used_bytes > space.quota_bytes * MAX_QUOTA_SHARE)
             await asyncio.sleep(UPKEEP_SECONDS)
             self._announce()  # in case a record with a later clock was in the way
 
