@@ -25,6 +25,7 @@ async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
 async def fair_timeout(seconds: float) -> AsyncIterator[None]:
     """As `asyncio.timeout`, but time that this process spent stalled is not held against others."""
     loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
 
     def tick(seconds_left: float) -> None:
         nonlocal timer

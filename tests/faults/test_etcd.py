@@ -9,7 +9,7 @@ from kvhome.cluster import etcd as client
 from tests.support.etcd import Member, etcd_cluster
 from tests.support.fleet import Conversation
 from tests.support.mirrors import ROOT, mirrors_equal_etcd, stored
-from tests.support.processes import until
+from tests.support.processes import free_port, until
 
 
 @pytest.fixture(autouse=True)
@@ -92,8 +92,8 @@ async def test_a_watch_that_fell_behind_a_compaction_reloads(fleet, etcd):
     traffic = await Traffic.start(fleet, etcd.endpoint)
     await mirrors_equal_etcd(etcd, *traffic.routers)
     etcd.kill()
-    port, url = etcd.port, etcd.url
-    etcd.url = url.replace(str(port), str(port + 20_000))  # out of the replicas' sight
+    url = etcd.url
+    etcd.url = f"http://127.0.0.1:{free_port()}"  # out of the replicas' sight
     await etcd.start()
     await fleet.say(elsewhere := await fleet.router(etcd=etcd.url), conversation := Conversation())
     await fleet.stop(elsewhere)

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import itertools
 import os
 import socket
 import subprocess
@@ -11,12 +12,15 @@ import time
 
 KVHOME = [sys.executable, "-m", "kvhome"]
 
-# Below the range that the kernel hands to clients, and apart for each pytest worker.
-_ports = iter(range(10000 + os.getpid() % 40 * 500, 32000))
+# Below the range that the kernel hands to clients. No two pytest workers ever try the same one.
+_worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+_workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+_own = range(10000 + _worker, 32000, _workers)
+_ports = itertools.islice(itertools.cycle(_own), os.getpid() % 40 * len(_own) // 40, None)
 
 
 def free_port():
-    for port in _ports:
+    for port in itertools.islice(_ports, len(_own)):
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))

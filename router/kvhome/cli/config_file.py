@@ -13,14 +13,15 @@ Values = dict[str, str | list[str] | None]
 
 
 def _config_file(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    by_flag = {argument.name: argument for argument in arguments}
     for token in arguments["--config"].tokens:
         path = Path(token.value).expanduser()
         values: Values = load_yaml(path, Values | None) or {}
         given = {key.replace("_", "-"): value for key, value in values.items() if value}
         for key, value in given.items():
-            if f"--{key}" not in arguments:
+            if f"--{key}" not in by_flag:
                 raise UserError(f"{path}: there is no setting {key!r}")
-            if isinstance(value, list) and not arguments[f"--{key}"].token_count()[1]:
+            if isinstance(value, list) and not by_flag[f"--{key}"].token_count()[1]:
                 raise UserError(f"{path}: {key} takes one value, not a list")
         Dict(given, use_commands_as_keys=False, source=str(path))(app, commands, arguments)
 

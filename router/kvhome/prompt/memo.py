@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 def bookmarks(scope: bytes, parts: Outline) -> dict[int, bytes]:
     """By count of messages, never all of them: a digest of the very bytes up to there."""
-    head = b"".join(map(xxh3_128_digest, (parts.effort, memoryview(parts.tools), parts.system)))
+    head = b"".join(map(xxh3_128_digest, (parts.effort, bytes(parts.tools), parts.system)))
     digest = xxh3_128(scope + head, seed=int.from_bytes(scope[-8:]))
     marks, recent = {0: digest.digest()}, len(parts.messages) - LOOK_BACK_MESSAGES
     for count, message in enumerate(parts.messages[:-1], 1):
