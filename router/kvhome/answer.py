@@ -39,7 +39,7 @@ class Answer:
                     self._flowing(shortcut if streamed else None)
                 yield chunk
         except EngineError:
-            if not (streamed and flight and flight.finish()):
+            if not (streamed and flight and flight.finish(cut=True)):
                 raise
         if flight and not flight.finish() and streamed:
             raise Lost("the stream ended before the answer did")

@@ -74,17 +74,21 @@ class Flight:
         turn.call = replace(turn.call, body=b"")
         turn.ticket.release_body()
 
-    def finish(self) -> bool:
-        """Reads the end of what was fed, and says whether that was the whole answer."""
+    def finish(self, cut: bool = False) -> bool:
+        """Reads the end of what was fed, and says whether that was the whole answer.
+
+        If its connection was `cut`, a finished choice is not enough: there may have been others.
+        """
         reader, self.reader = self.reader, None
         if reader is None:
             return True
         reader.finish()
         self._note_response(reader)
         self.usage, self.failed = reader.usage, self.failed or reader.failed
-        if reader.ended and not self.failed:
+        whole = reader.ended or (reader.finished and not cut)
+        if whole and not self.failed:
             self.accepted()
-        return reader.ended
+        return whole
 
     def settle(self) -> Settled:
         self.finish()

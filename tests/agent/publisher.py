@@ -1,6 +1,7 @@
 """KV events in the engines' formats, and a publisher with the sockets and replay that they have."""
 
 import asyncio
+import time
 
 import msgspec
 import zmq
@@ -35,7 +36,7 @@ def removed(hashes, **fields):
 
 
 def batch(*events):
-    return msgspec.msgpack.encode([1767225600.5, events, 0])
+    return msgspec.msgpack.encode([time.time(), events, 0])
 
 
 class Publisher:

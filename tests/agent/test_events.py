@@ -64,7 +64,9 @@ def test_other_tiers_and_unknown_kinds_are_left_out(event):
     assert decode(batch(event)).events == []
 
 
-@pytest.mark.parametrize("payload", [b"", b"words", batch([]), batch(stored(["words"])), batch({})])
+@pytest.mark.parametrize(
+    "payload", [b"", b"words", batch([]), batch(stored(["words"])), batch({})], ids=range(5)
+)
 def test_what_is_not_a_batch_is_refused_without_being_quoted(payload):
     with pytest.raises(ValueError, match=r"^not a batch of KV events$"):
         decode(payload)

@@ -9,7 +9,7 @@ import anthropic
 import openai
 import pytest
 
-from kvhome.engines import attempts, health
+from kvhome.engines import attempts, health, watchdog
 from kvhome.engines.health import SILENT, STUCK
 from tests.support.fleet import PATHS, Conversation, idle, state_of, words
 from tests.support.meddling import Holding, answers, begin_stream, dies_after, on_posts
@@ -167,9 +167,15 @@ async def test_a_hung_engine_with_green_health_is_out_until_it_works_again(fleet
 async def test_a_frozen_engine_gives_up_its_requests_long_before_their_limit(fleet, monkeypatch):
     router, conversation, home = await at_home(fleet, first_token_seconds=1000)
     monkeypatch.setattr(health, "ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(watchdog, "HUNG_SECONDS", 0.2)
+    home.meddle = Holding(1)
+    begun = await fleet.stream(router, conversation)
     home.meddle = lambda request, handler: asyncio.Event().wait()
+    conversation.turn_bytes = 600_000
     assert (await fleet.say(router, conversation)).node != home.name
-    assert state_of(router).nodes[home.name].fault in (SILENT, STUCK)
+    assert state_of(router).nodes[home.name].fault == SILENT
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await begun.read()
 
 
 async def test_a_long_prefill_is_no_hang_nor_is_a_short_one_behind_it(fleet):
@@ -224,6 +230,32 @@ async def test_a_prompt_that_kills_engines_gets_two_however_it_is_retried(
         assert (await fleet.post(router, PATHS["chat"], body)).status == 422
         await fleet.say(router, Conversation())
     assert len(stopping) == 2
+
+
+async def test_one_death_or_a_few_resets_bar_no_prompt(fleet):
+    router, conversation, home = await at_home(fleet)
+    home.meddle, body = (holding := Holding()), conversation.next_body()
+    same = asyncio.gather(*(fleet.post(router, conversation.path, body) for _ in range(4)))
+    await until(lambda: holding.open > 1)
+    await home.stop()
+    assert [reply.status for reply in await same] == [200] * 4
+    for meddle, status in ((dies_after(None), 502), (None, 200)):
+        for engine in fleet.engines.values():
+            engine.meddle = meddle
+        assert (await fleet.post(router, conversation.path, body)).status == status
+
+
+async def test_a_stream_is_cut_even_if_one_of_its_choices_had_finished(fleet):
+    async def one_of_two(request):
+        response = await begin_stream(request, 2)
+        await response.write(b'data: {"choices":[{"index":1,"finish_reason":"stop"}]}\n\n')
+        request.transport.close()
+        return response
+
+    router, conversation, home = await at_home(fleet)
+    home.meddle = on_posts(one_of_two)
+    with pytest.raises(aiohttp.ClientPayloadError):
+        await (await fleet.stream(router, conversation, n=2)).read()
 
 
 async def test_retries_stay_within_their_budget(fleet, monkeypatch):

@@ -146,6 +146,8 @@ def test_once_everything_has_expired_the_map_holds_nothing_of_it():
     for _ in range(2):
         rig.state.expire(rig.now + 1e5)
     known = rig.state.prefixes
-    assert not (known.branches or known.residents or known.working_set or list(known.anchors()))
+    assert not (
+        known.branches or known.residents or known.working_set or list(known.anchors.records())
+    )
     assert {name for name, cache in known.survival.items() if cache.empty} == set("abc")
     assert "d" not in known.survival.keys() | rig.state.rates.models["sim"].keys()

@@ -1,5 +1,6 @@
 """Finds the subcommands, runs one, and turns a `UserError` into one line."""
 
+import os
 import sys
 from importlib.metadata import entry_points
 
@@ -24,3 +25,6 @@ def main() -> None:
         build_app()()
     except UserError as error:
         sys.exit(f"kvhome: {error}")
+    except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

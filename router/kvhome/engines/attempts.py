@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from kvhome.engines.health import HealthChecks
-from kvhome.engines.relay import EngineError, Lost, Stale, Unreachable
+from kvhome.engines.relay import EngineError, Stale, Unreachable
 from kvhome.engines.suspects import Suspects
 from kvhome.engines.watchdog import TimedOut
 from kvhome.errors import Refusal
@@ -36,6 +36,8 @@ class Failover:
 
 
 class Attempts(Generic[T]):
+    _choice: T
+
     def __init__(
         self,
         failover: Failover,
@@ -44,7 +46,7 @@ class Attempts(Generic[T]):
         prompt: int = 0,
     ) -> None:
         """`choose` is given the nodes already tried, and raises `Refusal` if none is left."""
-        if prompt and failover.suspects.is_barred(prompt):
+        if prompt and failover.suspects.is_barred(prompt, time.time()):
             raise Refusal(422, "Two engines have died on this prompt, so it is refused for now.")
         saved = failover.saved_retries + RETRIES_PER_REQUEST
         failover.saved_retries = min(MAX_SAVED_RETRIES, saved)
@@ -60,10 +62,13 @@ class Attempts(Generic[T]):
         return self._stale_on is None
 
     def choose(self) -> T:
-        try:
-            return self._choose(self._tried)
-        except Refusal as refusal:
-            raise (self._failures[-1] if self._failures else refusal) from None
+        """After a stale connection it is the same node again, which may yet prove to have died."""
+        if self._stale_on is None or self._stale_on in self._tried:
+            try:
+                self._choice = self._choose(self._tried)
+            except Refusal as refusal:
+                raise (self._failures[-1] if self._failures else refusal) from None
+        return self._choice
 
     @contextmanager
     def on(self, node: Node) -> Iterator[None]:
@@ -78,7 +83,7 @@ class Attempts(Generic[T]):
             unreachable = isinstance(error, Unreachable)
             # If its connection had only just ended, it died with the request and was not just down.
             if not unreachable or node is self._stale_on:
-                self.blame(node, died=unreachable or isinstance(error, Lost))
+                self.blame(node)
             if unreachable:
                 self._failover.health.take_out(node, str(error))
             if not unreachable or node is self._stale_on:
@@ -93,16 +98,15 @@ class Attempts(Generic[T]):
             self.blame(node)
         self.answered = True
 
-    def blame(self, node: Node, died: bool = False) -> None:
+    def blame(self, node: Node) -> None:
         """Either the node or the prompt is at fault. Each is judged by what it does next."""
         self._failover.health.failed(node)
-        if self._prompt and died:
-            self._failover.suspects.died(self._prompt, time.time())
-        elif self._prompt:
+        if self._prompt:
             self._failover.suspects.failed(self._prompt, node, time.time())
 
     def acquit(self, node: Node) -> None:
         """The node has computed the prompt."""
+        self._failover.suspects.clear(self._prompt)
         self._prompt = 0
         self._failover.health.succeeded(node)
 

@@ -7,6 +7,7 @@ import random
 import time
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 import msgspec
 
@@ -24,6 +25,8 @@ CHECK_SECONDS = 2
 # A busy engine can be slow to answer, so only a refusal takes it out at once.
 ANSWER_SECONDS = 3
 MISSES_ALLOWED = 2
+# A failed request is followed up this soon, which is before its client tries again.
+DOUBT_SECONDS = 0.1
 # Models and metrics cost more to fetch.
 INSPECT_EVERY_CHECKS = 3
 # /health can be green on an engine that does no work. After this many failures, it has to show one.
@@ -45,18 +48,23 @@ class HealthChecks:
         self.engines, self.state, self.roster = engines, state, roster
         # Requests that have failed in a row, other than by their client's fault.
         self.failures: dict[Node, int] = {}
+        # By URL. Setting one brings that engine's next check forward.
+        self.doubts: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         # Nodes that pass before this is set were there from the start, and need no gradual fill.
         self.started = False
 
     def take_out(self, node: Node, fault: str) -> None:
         if node.fault in (None, UNCHECKED):
             log.warning("node %s is out: %s", node.name, fault)
-        if node.fault != STUCK or fault != SILENT:
-            node.fault = fault
+        if node.fault == STUCK:  # whatever it is called now, it must pass a probe to come back
+            self.failures[node] = FAILURES_BEFORE_PROBE
+        node.fault = fault
 
     def failed(self, node: Node) -> None:
         if self.state.nodes.get(node.name) is node:
             self.failures[node] = self.failures.get(node, 0) + 1
+            if doubt := self.doubts.get(node.url):
+                doubt.set()
 
     def succeeded(self, node: Node) -> None:
         self.failures.pop(node, None)
@@ -85,6 +93,7 @@ class _EngineWatch:
     def __init__(self, health: HealthChecks, member: Member) -> None:
         self._health, self._engines, self._state = health, health.engines, health.state
         self._name, self._url = member.name, member.url
+        self._doubt = health.doubts[member.url] = asyncio.Event()
         self._misses = MISSES_ALLOWED
         self._models: dict[str, dict[str, Any]] | None = None
         self._key_refused = False
@@ -101,7 +110,11 @@ class _EngineWatch:
         for count in itertools.count():
             out = any(node.fault for node in self._nodes)
             await self._check(inspect=out or count % INSPECT_EVERY_CHECKS == 0)
-            await asyncio.sleep(CHECK_SECONDS * random.uniform(0.75, 1.25))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CHECK_SECONDS * random.uniform(0.75, 1.25)):
+                    await self._doubt.wait()
+                    await asyncio.sleep(DOUBT_SECONDS)
+            self._doubt.clear()
 
     async def _check(self, inspect: bool) -> None:
         try:
@@ -111,7 +124,9 @@ class _EngineWatch:
                     await self._list_models()
         except (EngineError, TimeoutError) as error:
             self._misses += 1
-            if isinstance(error, Unreachable) or self._misses > MISSES_ALLOWED:
+            failing = any(node in self._health.failures for node in self._nodes)
+            certain = isinstance(error, Unreachable) or (failing and isinstance(error, EngineError))
+            if certain or self._misses > MISSES_ALLOWED:
                 for node in self._nodes:
                     self._health.take_out(node, str(error) or SILENT)
             return

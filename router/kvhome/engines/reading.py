@@ -88,8 +88,7 @@ class Event(_Whole):
 
     @property
     def ends_answer(self) -> bool:
-        finished = any(choice.finish_reason for choice in self.choices)
-        return finished or self.failed or self.type in ENDINGS
+        return self.failed or self.type in ENDINGS
 
     @property
     def has_output(self) -> bool:
@@ -116,8 +115,8 @@ class ReplyReader:
         self.streamed = streamed
         self.has_output = False
         self.failed = False
-        # The answer was whole. Known after `finish`.
-        self.ended = False
+        # Known after `finish`: whether the last event came, and whether at least a choice finished.
+        self.ended = self.finished = False
         self.response_id: str | None = None
         self.usage = Usage()
         self._splitter = EventSplitter()
@@ -151,6 +150,7 @@ class ReplyReader:
         for data in events:
             self._note(event := parse_event(data))
             self.ended |= event.ends_answer or data == b"[DONE]"
+            self.finished |= any(choice.finish_reason for choice in event.choices)
         self.ended |= self._unparsed_bytes > 0
 
     def _last_events(self) -> bytes:

@@ -62,7 +62,7 @@ class Reply:
         # Called in place of a waiting `read`. False leaves the chunk to `read` after all.
         self.shortcut: Callable[[bytes], bool] | None = None
         self.chunks_received = 0
-        self.paused = False
+        self._paused = False
         self._connection = connection
         self._stale_until = time.monotonic() + STALE_SECONDS if reused else 0.0
         self._unread: list[bytes] = []
@@ -77,6 +77,11 @@ class Reply:
     def streamed(self) -> bool:
         return self.headers.get("content-type", "").startswith("text/event-stream")
 
+    @property
+    def paused(self) -> bool:
+        """Whether any delay is its reader's, since nothing is expected of the engine."""
+        return self._paused or self._parser is None
+
     async def begun(self) -> None:
         """Waits for the first of the body, or its end. Headers alone come even before prefill."""
         while not (self._unread or self._ended):
@@ -90,9 +95,9 @@ class Reply:
         await self.begun()
         chunk = b"".join(self._unread)
         self._unread.clear()
-        if self.paused and not (self._ended or self._error):
+        if self._paused and not (self._ended or self._error):
             self._connection.transport.resume_reading()
-        self.paused = False
+        self._paused = False
         return chunk
 
     def fail(self, error: EngineError) -> None:
@@ -156,7 +161,7 @@ class Reply:
     def _hold(self, chunk: bytes) -> None:
         self._unread.append(chunk)
         if self._parser and sum(map(len, self._unread)) > MAX_UNREAD_BYTES:
-            self.paused = True
+            self._paused = True
             self._connection.transport.pause_reading()
         self._wake()
 

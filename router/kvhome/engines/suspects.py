@@ -1,6 +1,6 @@
 """Prompts that engines have died on. Clients retry, so one such prompt could kill a whole fleet."""
 
-from collections import deque
+from xxhash import xxh32_intdigest
 
 from kvhome.placement.node import Node
 from kvhome.placement.state import SharedState
@@ -13,42 +13,51 @@ REMEMBER_SECONDS = 300
 DYING_SECONDS = 10
 # They are written in this replica's record, for the other replicas to count too.
 MAX_SUSPECTS = 128
+# A death is named by the prompt's hash with these last bits of it standing for the engine. So one
+# death counts once, however many requests and replicas met it.
+ENGINE_BITS = 16
 
 
 class Suspects:
     def __init__(self, state: SharedState) -> None:
         self._state = state
-        self._deaths: deque[tuple[float, int]] = deque(maxlen=MAX_SUSPECTS)
-        self._errors: deque[tuple[float, int, Node]] = deque(maxlen=MAX_SUSPECTS)
+        # By name, oldest first, each with its time.
+        self._deaths: dict[int, float] = {}
+        self._failures: dict[int, tuple[float, Node]] = {}
 
-    def is_barred(self, prompt: int) -> bool:
-        lists = [each.suspects for each in self._state.replicas.values() if each.suspects]
-        return sum(list(each).count(prompt) for each in lists) >= DEATHS_ALLOWED
-
-    def died(self, prompt: int, now: float) -> None:
-        self._deaths.append((now, prompt))
-        self._publish(now)
+    def is_barred(self, prompt: int, now: float) -> bool:
+        if self._failures:
+            self.review(now)
+        deaths = {name for each in self._state.replicas.values() for name in each.suspects}
+        return sum(_is_of(prompt, name) for name in deaths) >= DEATHS_ALLOWED
 
     def failed(self, prompt: int, node: Node, now: float) -> None:
         """It counts as a death if the node goes down next."""
-        if node.fault is None:
-            self._errors.append((now, prompt, node))
+        if node.fault is None and len(self._failures) < MAX_SUSPECTS:
+            engine = xxh32_intdigest(node.url.encode(), node.state.epoch) % 2**ENGINE_BITS
+            self._failures[prompt >> ENGINE_BITS << ENGINE_BITS | engine] = now, node
+
+    def clear(self, prompt: int) -> None:
+        """An engine has computed it."""
+        for kept in (self._deaths, self._failures):
+            for name in [name for name in kept if _is_of(prompt, name)]:
+                del kept[name]
 
     def review(self, now: float) -> None:
-        for error in list(self._errors):
-            at, prompt, node = error
-            if node.fault or now - at > DYING_SECONDS:
-                self._errors.remove(error)
+        for name, (at, node) in list(self._failures.items()):
             if node.fault:
-                self._deaths.append((now, prompt))
-        while self._deaths and now - self._deaths[0][0] > REMEMBER_SECONDS:
-            self._deaths.popleft()
-        self._publish(now)
+                self._deaths[name] = now
+            if node.fault or now - at > DYING_SECONDS:
+                del self._failures[name]
+        latest = list(self._deaths.items())[-MAX_SUSPECTS:]
+        self._deaths = {name: at for name, at in latest if now - at < REMEMBER_SECONDS}
 
-    def _publish(self, now: float) -> None:
-        prompts = [prompt for _, prompt in self._deaths]
         published = self._state.replicas.get(self._state.replica)
-        if prompts != (list(published.suspects) if published else []):
+        if list(self._deaths) != (list(published.suspects) if published else []):
             own = self._state.own_replica()
-            own.suspects[:] = prompts
+            own.suspects[:] = list(self._deaths)
             self._state.write(own, now)
+
+
+def _is_of(prompt: int, name: int) -> bool:
+    return prompt >> ENGINE_BITS == name >> ENGINE_BITS

@@ -17,6 +17,8 @@ SLOWEST_PREFILL_TOKENS_PER_SECOND = 200
 SLOWEST_OUTPUT_TOKENS_PER_SECOND = 2
 # And the wait may be this many times what was expected.
 SLACK = 10
+# Once a node is out as hung, its requests get this much longer, in case it was a pause.
+HUNG_SECONDS = 5
 # For a reply that is not streamed, since nothing shows until it is whole.
 MAX_OUTPUT_SECONDS = 3600
 
@@ -29,8 +31,10 @@ class Progress(Protocol):
     """A reply, whether we relay it or a gateway shows it to us."""
 
     chunks_received: int
-    # Its reader is not keeping up.
-    paused: bool
+
+    @property
+    def paused(self) -> bool:
+        """Its reader is not keeping up."""
 
     def fail(self, error: EngineError) -> None: ...
 
@@ -64,6 +68,7 @@ class Watchdog:
         self._open: dict[Watch[Any], bool] = {}
         # When each node with open requests last sent output, for any of them.
         self._heard_at: dict[Node, float] = {}
+        self._hung_at: dict[Node, float] = {}
         self.longest_wait_seconds = 0.0
 
     @contextmanager
@@ -105,6 +110,7 @@ class Watchdog:
                 self._give_up(watch, now)
         nodes = {watch.node for watch in self._open}
         self._heard_at = {node: at for node, at in self._heard_at.items() if node in nodes}
+        self._hung_at = {n: at for n, at in self._hung_at.items() if n in nodes and n.fault}
 
     def _prefill_deadline(self, watch: Watch[Any]) -> float:
         slowest = watch.prompt_tokens / SLOWEST_PREFILL_TOKENS_PER_SECOND
@@ -112,10 +118,14 @@ class Watchdog:
         return watch.started_at + allowed
 
     def _is_stranded(self, watch: Watch[Any], now: float) -> bool:
-        """Its node has been found hung, and it can still go to another."""
-        found_hung = self._open[watch] and watch.node.fault in (SILENT, STUCK)
-        overdue = now - watch.started_at > SLACK * watch.expected_seconds
-        return found_hung and overdue and not watch.heard_at and self._is_mute(watch)
+        """Its node has been found hung since it was sent, and has stayed so."""
+        node = watch.node
+        if not (self._open[watch] and node.fault in (SILENT, STUCK)):
+            return False
+        since = max(self._hung_at.setdefault(node, now), self._heard_at.get(node, 0.0))
+        # A probe also goes unanswered behind a long prefill, so that alone is less certain.
+        overdue = now - watch.started_at > SLACK * watch.expected_seconds and not watch.heard_at
+        return now - since > HUNG_SECONDS and (node.fault == SILENT or overdue)
 
     def _is_mute(self, watch: Watch[Any]) -> bool:
         """Nothing has come from its node since it was sent or last heard from."""
@@ -128,7 +138,7 @@ class Watchdog:
         seconds = now - (watch.heard_at if watch.has_output else watch.started_at)
         what = "no more output" if watch.has_output else "no first token"
         watch.reply.fail(TimedOut(f"{what} in {seconds:.0f} s"))
-        if self._is_mute(watch):
+        if self._is_mute(watch) and watch.node.fault is None:
             self._health.take_out(watch.node, STUCK)
 
 

@@ -179,10 +179,15 @@ def fingerprint(body: Body, key: Key, memo: Memo[Chain] | None = None) -> Finger
     known, found = memo.recall(marks) if memo else (0, None)
     chain = found.copy() if found else Chain.of_head(parts, state, dialogue, key)
     last, states, to_keep = Message(b""), [], {0, max(known, len(parts.messages) - UNSETTLED)}
+    said = chain
     for count in range(known, len(parts.messages)):
         if memo and count in to_keep and count in marks:
             memo.keep(marks[count], chain.copy(), ENTRY_BYTES + 24 * len(chain.hashes))
-        states = chain.add_message(last := read_message(parts.messages[count]))
+        last = read_message(parts.messages[count])
+        if last.from_assistant and count == len(parts.messages) - 1:
+            # A prefill is no reply: strangers end with the same `{`, and the next turn replaces it.
+            said = chain.copy()
+        states = chain.add_message(last)
 
     plain = body.prompt if isinstance(body, CompletionsBody) else None
     is_open = bool(last.text) and (plain is not None or len(last.text) > PIECE_BYTES)
@@ -192,12 +197,12 @@ def fingerprint(body: Body, key: Key, memo: Memo[Chain] | None = None) -> Finger
         sizes=chain.sizes,
         head=chain.head,
         head_piece=chain.head_piece,
-        opening=_shown(chain.opening),
-        replies=chain.replies,
-        messages=chain.messages,
-        last_message=_alone(key, chain.last_digest),
-        answered=_alone(key, chain.answered_digest),
-        answered_size=chain.answered_size,
+        opening=_shown(said.opening),
+        replies=said.replies,
+        messages=said.messages,
+        last_message=_alone(key, said.last_digest),
+        answered=_alone(key, said.answered_digest),
+        answered_size=said.answered_size,
         tool_marks=chain.tool_marks,
         open_end=OpenEnd(last.text, states) if is_open else None,
         tokens=len(plain) if isinstance(plain, list) and plain and type(plain[0]) is int else None,

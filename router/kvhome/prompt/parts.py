@@ -33,7 +33,10 @@ MEDIA_TYPES = (
     *("audio_url", "input_audio", "video_url", "file", "input_file", "document"),
 )
 # Keys of a message or a content block that no template writes out.
-UNRENDERED = frozenset({"cache_control", "id", "status", "signature", "annotations", "type"})
+UNRENDERED = frozenset(
+    {"cache_control", "id", "status", "signature", "annotations", "type"}
+    | {"provider_specific_fields"}  # LiteLLM's
+)
 
 
 class Message(NamedTuple):

@@ -442,7 +442,7 @@ class Replica(_message.Message):
 
     @_builtins.property
     def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The hashes of prompts that an engine died on lately, once for each death."""
+        """Recent deaths of engines: 48 bits of the hash of a prompt in prefill, and 16 for the engine."""
 
     @_builtins.property
     def prefills(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prefill]:

@@ -40,7 +40,7 @@ class Relay:
             log.warning(
                 "node %s failed: %s", node.name, error, extra={"request_id": self.request_id}
             )
-            self.attempts.blame(node, died=isinstance(error, Lost))
+            self.attempts.blame(node)
             status = 504 if isinstance(error, TimedOut) else 502
             raise Refusal(status, f"Node {node.name} failed: {error}.") from None
 
