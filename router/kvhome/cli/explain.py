@@ -12,8 +12,9 @@ from kvhome.cli.request_file import read_requests
 from kvhome.cli.tables import Page, counted
 from kvhome.errors import UserError
 from kvhome.insight.advice import fix, what_happened
+from kvhome.insight.hindsight import Explained
 from kvhome.insight.record import Kind
-from kvhome.insight.request_log import Explained, explain_log
+from kvhome.insight.request_log import explain_log
 
 
 def explain(

@@ -48,7 +48,7 @@ def compare(prompt: Fingerprint, lineage: Lineage, branches: Collection[Branch])
     if prompt.previous_response:
         return Change(Kind.APPEND)
     if not extends(prompt, previous):
-        return _changed(prompt, previous)
+        return _changed(prompt, previous, _is_interrupted(previous, branches))
 
     later = [
         branch
@@ -64,7 +64,13 @@ def compare(prompt: Fingerprint, lineage: Lineage, branches: Collection[Branch])
     return Change(Kind.BRANCH if later else Kind.APPEND, previous, shared_size=size, old_size=size)
 
 
-def _changed(prompt: Fingerprint, before: Branch) -> Change:
+def _is_interrupted(branch: Branch, branches: Collection[Branch]) -> bool:
+    """Whether another conversation under the same id has gone on since it last spoke."""
+    others = (b for b in branches if b.opening != branch.opening and not b.side_call)
+    return any(other.replies and other.used_at > branch.used_at for other in others)
+
+
+def _changed(prompt: Fingerprint, before: Branch, interrupted: bool = False) -> Change:
     now, then = (prompt.model, *prompt.head), (before.model, *head_of(before))
     causes = [cause for cause, a, b in zip(SETTINGS, now, then, strict=True) if a != b]
     shared = shared_size(prompt, before)
@@ -74,10 +80,11 @@ def _changed(prompt: Fingerprint, before: Branch) -> Change:
     if not prompt.replies and Cause.TOOLS in causes and Cause.SYSTEM in causes:
         return Change(Kind.FIRST)  # another agent, though it may have been given the same task
     if keeps_messages(prompt, before):
-        pass
+        if grew and not causes:  # the reply has taken the place of its prefill
+            return Change(Kind.APPEND, before, shared_size=shared, old_size=shared)
     elif _rewinds(prompt, before):
         old_size = prompt.answered_size if causes else shared
-    elif _is_stranger(prompt, before):
+    elif _is_stranger(prompt, before) or (interrupted and not prompt.replies):
         return Change(Kind.FIRST)
     else:
         causes.append(Cause.COMPACTION if _compacts(prompt, before) else Cause.HISTORY_EDIT)
@@ -107,6 +114,8 @@ def _is_stranger(prompt: Fingerprint, before: Branch) -> bool:
         before.tools or prompt.head.system == before.system
     ):
         return True
+    if (before.replies, len(prompt.replies)) == (0, 1):
+        return False  # a second turn, which has edited the only message of the first
     if len(prompt.replies) < before.replies:
         return before.replies < 2  # there was nothing to compact
     return not (prompt.replies and keeps_tail(prompt, before))

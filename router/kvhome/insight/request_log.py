@@ -1,15 +1,15 @@
 """The router's analysis of a client's requests, with no router and no engine."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from kvhome.insight.changes import Change, compare
+from kvhome.insight.hindsight import Explained, Reading, with_hindsight
 from kvhome.insight.names import client_of
-from kvhome.insight.record import Cause, Kind, Part, ToolChange
-from kvhome.insight.text_diff import Difference, first_difference
+from kvhome.insight.record import Kind
+from kvhome.insight.text_diff import first_difference, has_other_system
 from kvhome.placement.branches import describe
 from kvhome.placement.lineage import Lineage, identify
 from kvhome.placement.prefix_map import PrefixMap
@@ -32,45 +32,57 @@ class Logged(NamedTuple):
     body: Body
 
 
-class Explained(Struct, kw_only=True):
-    """Token counts are estimates."""
+class _Seen(PrefixMap):
+    """A log is small, so it can also be searched by the message that a prompt answers."""
 
-    line: int
-    # Sessions are numbered from 1, as they appear.
-    session: str
-    kind: Kind
-    causes: tuple[Cause, ...] = ()
-    tool_changes: tuple[ToolChange, ...] = ()
-    # The line that it was compared with.
-    follows_line: int | None = None
-    prompt_tokens: int
-    reread_tokens: int = 0
-    differs_in: Part | None = None
-    differs_at_token: int | None = None
-    difference: Difference | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_ends: dict[tuple[int, int], tuple[int, int]] = {}
+
+    def put_branch(self, branch: Branch, now: float) -> None:
+        super().put_branch(branch, now)
+        if not branch.side_call:
+            self._by_ends[branch.opening, branch.last_message] = branch.session, branch.branch
+
+    def relative(self, prompt: Fingerprint) -> Branch | None:
+        """With no id and no reply in common, a turn still knows the one just before it."""
+        key = self._by_ends.get((prompt.opening, prompt.answered))
+        last = self.branches.get(key) if key else None
+        if last is None or last.replies + 1 != len(prompt.replies):
+            last = None
+        return super().relative(prompt) or last
 
 
 def explain_log(requests: Iterable[Logged], own_headers: Iterable[str] = ()) -> list[Explained]:
-    known, own_headers = PrefixMap(), tuple(own_headers)
-    tips: dict[tuple[int, int], Logged] = {}
+    known, own_headers = _Seen(), tuple(own_headers)
+    # By branch, its last request and that request's place in the log.
+    tips: dict[tuple[int, int], tuple[Logged, int]] = {}
     sessions: dict[int, str] = {}
-    explained: list[Explained] = []
-    # By line, the client and whether it sent tools.
-    senders: dict[int, tuple[str, bool]] = {}
-    for number, request in enumerate(requests, 1):
-        now, prompt = number * SECONDS_PER_REQUEST, fingerprint(request.body, KEY)
+    readings: list[Reading] = []
+
+    def explained(request: Logged, prompt: Fingerprint, lineage: Lineage) -> Explained:
+        change = compare(prompt, lineage, known.branches_of(lineage.session))
+        before = change.before and tips[change.before.session, change.before.branch][0]
+        session = sessions.setdefault(lineage.session, str(len(sessions) + 1))
+        return _explained(request, prompt, session, change, before)
+
+    for place, request in enumerate(requests):
+        now, prompt = (place + 1) * SECONDS_PER_REQUEST, fingerprint(request.body, KEY)
         client = client_id(request.headers, request.body, KEY, own_headers)
         lineage = identify(prompt, client, known, now)
-        change = compare(prompt, lineage, known.branches_of(lineage.session))
-        before = change.before and tips[change.before.session, change.before.branch]
-        session = sessions.setdefault(lineage.session, str(len(sessions) + 1))
-        explained.append(_explained(request, prompt, session, change, before))
+        seen = as_a_turn = explained(request, prompt, lineage)
+        if lineage.side_call:
+            as_a_turn = explained(request, prompt, lineage._replace(side_call=False))
+        last = lineage.previous
+        repeats = last is not None and last.hashes[-1] == prompt.hashes[-1]
+        related = repeats or seen.follows_line is not None
+        follows = tips[last.session, last.branch][1] if last and related else None
+        name, _ = client_of(request.headers.get("user-agent", ""))
+        readings.append(Reading(seen, as_a_turn, name, bool(prompt.head.tools), follows, repeats))
 
         known.put_branch(_branch(prompt, lineage, client.hash, now), now)
-        tips[lineage.session, lineage.branch] = request
-        name, _ = client_of(request.headers.get("user-agent", ""))
-        senders[request.line] = name, bool(prompt.head.tools)
-    return list(_with_hindsight(explained, senders))
+        tips[lineage.session, lineage.branch] = request, place
+    return list(with_hindsight(readings))
 
 
 def _branch(prompt: Fingerprint, lineage: Lineage, client: int, now: float) -> Branch:
@@ -93,6 +105,8 @@ def _explained(
     )
     if change.kind is not Kind.BREAK or before is None:
         return plain
+    if prompt.head.tools and not prompt.replies and has_other_system(before.body, request.body):
+        return replace(plain, kind=Kind.FIRST, follows_line=None)  # a sub-agent with the same tools
     shared_size, difference = first_difference(before.body, request.body)
     return replace(
         plain,
@@ -103,23 +117,3 @@ def _explained(
         differs_at_token=shared_size // BYTES_PER_TOKEN,
         difference=difference,
     )
-
-
-def _with_hindsight(
-    explained: list[Explained], senders: Mapping[int, tuple[str, bool]]
-) -> Iterator[Explained]:
-    """What a router cannot know at the time, the rest of a log can tell."""
-    agents = {name for name, has_tools in senders.values() if has_tools}
-    followed = {each.follows_line for each in explained}
-    extended = {each.follows_line for each in explained if each.kind is Kind.APPEND}
-    for each in explained:
-        name, has_tools = senders[each.line]
-        lone = each.kind is Kind.FIRST and each.line not in followed
-        if lone and name in agents and not has_tools:
-            yield replace(each, kind=Kind.SIDE_CALL)  # such as a title, asked for ahead of the turn
-        elif Cause.COMPACTION in each.causes and each.follows_line in extended:
-            # The whole history went on after it, so this was a sub-agent under the same id.
-            line, session, tokens = each.line, each.session, each.prompt_tokens
-            yield Explained(line=line, session=session, kind=Kind.FIRST, prompt_tokens=tokens)
-        else:
-            yield each

@@ -7,10 +7,12 @@ from itertools import zip_longest
 from msgspec import Struct
 
 from kvhome.prompt.body import Body
-from kvhome.prompt.parts import split
+from kvhome.prompt.parts import outline, split
 
 SAME_BYTES = 40
 DIFFERENT_BYTES = 60
+# Long enough that two prompts in one language have few in common by chance.
+PHRASE_BYTES = 12
 SEPARATORS = dict.fromkeys(b"\x1d\x1e\x1f", " ")
 
 
@@ -37,6 +39,18 @@ def first_difference(before: Body, after: Body) -> tuple[int, Difference | None]
                 return size + at, Difference(place or old_place, same, *rest)
             size += len(new)
     return size, None
+
+
+def has_other_system(before: Body, after: Body) -> bool:
+    """Whether the system prompt is another one altogether, and not an edit of the same."""
+    old, new = _phrases(before), _phrases(after)
+    return len(old & new) < min(len(old), len(new)) / 2
+
+
+def _phrases(body: Body) -> set[bytes]:
+    """By bytes, since not every language has spaces."""
+    text = outline(body).system
+    return {text[at : at + PHRASE_BYTES] for at in range(len(text) - PHRASE_BYTES + 1)}
 
 
 def _sections(body: Body) -> Iterator[list[tuple[str, bytes]]]:

@@ -51,6 +51,8 @@ def identify(prompt: Fingerprint, client: ClientId, known: PrefixMap, now: float
 
     main = previous or _main(prompt, branches)
     side_call = _is_side_call(prompt, main, related=previous is not None)
+    if prompt.previous_response and not (side_call or client.may_be_shared):
+        return Lineage(session, main.branch, main)  # the engine has the history, not the prompt
     if previous is not None and not side_call:
         if len(prompt.replies) > previous.replies and _same_settings(prompt, previous):
             return Lineage(session, previous.branch, previous)
