@@ -154,3 +154,33 @@ async def test_ctrl_c_prints_what_was_measured():
 def test_bad_flags_are_refused_with_their_cause(flags, message):
     with pytest.raises(UserError, match=message):
         build_app()(["loadtest", *flags.format(port=free_port()).split()])
+
+
+async def test_requests_that_duration_cuts_off_are_counted_in_a_note_and_name_the_tester():
+    agents, ended = [], asyncio.Event()
+
+    async def handler(request):
+        agents.append(request.headers["user-agent"])
+        if len(agents) > 1:
+            await ended.wait()
+        return web.json_response({"choices": [{"finish_reason": "stop"}]})
+
+    async with peer(handler) as url:
+        report, _ = await report_of(
+            "--url", url, "--model", "m", "--context", 4096, "--duration", 1
+        )
+        ended.set()
+    assert report["requests"] == 1
+    assert any(note.startswith("4 requests were still in flight") for note in report["notes"])
+    assert set(agents) == {"kvhome-loadtest"}
+
+
+async def test_a_run_that_ends_within_its_warmup_fails():
+    async with engine() as only:
+        _, errors = await report_of("--url", only.url, "--warmup", 1000, status=1)
+    assert "the run ended within --warmup 1000" in errors
+
+
+def test_gaps_without_a_sweep_are_refused():
+    with pytest.raises(UserError, match="--gaps needs --gap-sweep"):
+        build_app()(["loadtest", "--dry-run", "--gaps", "1,2"])

@@ -1,10 +1,11 @@
 import pytest
 
+from kvhome_loadtest.cli import report_options
 from kvhome_loadtest.report.cost import Prices
 from kvhome_loadtest.report.figures import Percentiles
 from kvhome_loadtest.report.page import page
 from kvhome_loadtest.report.result import Result
-from kvhome_loadtest.report.rows import sections
+from kvhome_loadtest.report.rows import percent, sections
 from kvhome_loadtest.report.summary import summarize
 from kvhome_loadtest.report.terminal import print_sections
 
@@ -91,3 +92,19 @@ def test_an_endpoints_words_stay_text_on_the_page_and_in_the_terminal(capsys):
 
 def test_a_run_with_no_results_still_has_a_page():
     assert "0, of which 0 failed" in page(summarize([]), "nothing")
+
+
+def test_a_part_never_shows_as_all():
+    shares = (0.5, 0.999_96, 1)
+    assert list(map(percent, shares)) == ["50.00%", "99.996%", "100.00%"]
+
+
+def test_a_closed_pipe_does_not_lose_the_page(tmp_path, monkeypatch):
+    def closed(_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(report_options, "print_json", closed)
+    options = report_options.ReportOptions(json=True, html=tmp_path / "page")
+    with pytest.raises(BrokenPipeError):
+        options.publish(summarize([result()]), "a run")
+    assert "<svg" in (tmp_path / "page").read_text()

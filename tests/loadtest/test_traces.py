@@ -119,9 +119,11 @@ def test_recordings_in_a_folder_or_an_archive_share_no_ids(tmp_path):
         (json.dumps(RECORDING, indent=1).replace('"local"', "local"), "line 3: not JSON"),
         (json.dumps(RECORDING).replace('"in"', '"on"'), r"line 1: .*needs `in`.*requests\[0\]"),
         (json.dumps(RECORDING).replace("330", "64"), "line 1: .*more `hash_ids`"),
+        (json.dumps(RECORDING, indent=1).replace("64", "NaN"), "line 2: NaN is not a number"),
+        (json.dumps(LINES, indent=1), "line 1: a JSON array"),
         ("\n", "holds no requests"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_broken_trace_is_reported_with_its_file_and_line(tmp_path, text, message):
     with pytest.raises(UserError, match=rf"bad\.jsonl.*{message}"):
@@ -132,3 +134,9 @@ def test_a_cut_off_download_is_reported_with_its_file(tmp_path):
     (tmp_path / "cut.jsonl.gz").write_bytes(gzip.compress(LINES_TEXT.encode())[:-20])
     with pytest.raises(UserError, match=r"cannot read .*cut\.jsonl\.gz"):
         hits(tmp_path)
+
+
+def test_gzip_is_told_by_content_and_not_by_name(tmp_path):
+    (tmp_path / "unpacked.jsonl.gz").write_text(LINES_TEXT)
+    (tmp_path / "packed.jsonl").write_bytes(gzip.compress(LINES_TEXT.encode()))
+    assert hits(tmp_path) == LINES_HITS * 2

@@ -98,7 +98,11 @@ def loadtest(
         gap_sweep=test.workload.gap_sweep,
     )
     if failure or not whole:
-        report.notes.append("The run was cut short. Requests still in flight are not counted.")
+        report.notes.append("The run was cut short.")
+    if test.unanswered:
+        report.notes.append(
+            f"{test.unanswered:,} requests were still in flight at the end, and are in no figure."
+        )
     if oversized := test.shape.oversized_turns:
         report.notes.append(f"{oversized:,} requests were left out: they exceed the context.")
     if report.errors and test.shape.max_tokens == math.inf and not test.workload.gap_sweep:
@@ -113,6 +117,8 @@ def loadtest(
     if report.errors == report.requests:
         cause = test.results[0].error if test.results else "none was sent and answered"
         raise UserError(f"no request succeeded: {cause}")
+    if not report.measured.requests:
+        raise UserError(f"nothing was measured: the run ended within --warmup {output.warmup:g}")
     return output.enforce(report)
 
 
@@ -126,6 +132,10 @@ class _Test:
     @property
     def results(self) -> list[Result]:
         return [result for player in self._players for result in player.results]
+
+    @property
+    def unanswered(self) -> int:
+        return sum(player.in_flight for player in self._players)
 
     async def run(self) -> None:
         target = self.target

@@ -54,15 +54,17 @@ class ReportOptions:
         return Prices(self.input_price, self.cached_price, self.output_price)
 
     def publish(self, report: Report, subject: str) -> None:
-        if self.json:
-            print_json(report)
-        else:
-            print_sections(sections(report), report.notes)
-        if self.html:
-            try:
+        """A closed pipe does not lose the page, nor a full disk the tables."""
+        try:
+            if self.html:
                 self.html.write_text(page(report, subject), encoding="utf-8", errors="replace")
-            except OSError as error:
-                raise UserError(f"cannot write {self.html}: {error.strerror}") from None
+        except OSError as error:
+            raise UserError(f"cannot write {self.html}: {error.strerror}") from None
+        finally:
+            if self.json:
+                print_json(report)
+            else:
+                print_sections(sections(report), report.notes)
 
     def enforce(self, report: Report) -> None:
         """Raises `UserError` if a limit was not met. An unknown figure meets none."""

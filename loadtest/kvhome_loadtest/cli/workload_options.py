@@ -19,6 +19,7 @@ from kvhome_loadtest.workloads.session import Event, Session, Shape
 DEFAULT_SESSIONS = 16
 DEFAULT_TURNS = 10
 DEFAULT_CONTEXT_TOKENS = 128_000  # for endpoints that do not say; most models have this much
+DEFAULT_GAPS = "1,10,30,60,120,330,630"
 SESSIONS_PER_GAP = 3  # so that one unlucky eviction does not decide
 MIXES = {"strong-prefix": [STRONG], "weak-prefix": [WEAK], "mixed": [STRONG, WEAK]}
 
@@ -32,7 +33,7 @@ class WorkloadOptions:
     """Replay a Claude Code or Mooncake trace: a file, a folder or a tar archive."""
     gap_sweep: bool = False
     """Find how long the cache survives idleness."""
-    gaps: str = "1,10,30,60,120,330,630"
+    gaps: str = DEFAULT_GAPS
     """The idle times that --gap-sweep tries, in seconds."""
     sessions: Count = None
     """How many sessions to play. The default is 16 or all of a trace, and no limit if simulated."""
@@ -63,6 +64,8 @@ class WorkloadOptions:
             raise UserError("--inject and --shared-system need --workload agent")
         self._events()
         self._gaps_seconds()
+        if self.gaps != DEFAULT_GAPS and not self.gap_sweep:
+            raise UserError("--gaps needs --gap-sweep")
 
     @property
     def name(self) -> str:

@@ -18,6 +18,7 @@ from kvhome_loadtest.live.reply import BadReply, Reply, error_message, printable
 CONNECT_SECONDS = 10
 KEEPALIVE_SECONDS = 2  # under uvicorn's 5 s, so that no request meets a closing connection
 ERROR_BYTES = 65_536
+USER_AGENT = "kvhome-loadtest"  # so that a router's reports tell this load from real clients
 NODE_HEADER = "x-kvhome-node"
 REASON_HEADER = "x-kvhome-reason"
 
@@ -60,14 +61,15 @@ async def connect(text: str, access: Access) -> AsyncIterator[Endpoint]:
     url = _parse(text)
     if url.scheme == "grpc":
         limits = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
-        async with grpc.aio.insecure_channel(url.raw_authority, limits) as channel:
+        options = [*limits, ("grpc.primary_user_agent", USER_AGENT)]
+        async with grpc.aio.insecure_channel(url.raw_authority, options) as channel:
             yield _Grpc(url, channel, access)
     else:
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),  # a balancer's cookie would pin every session
-            headers=access.headers | {"content-type": "application/json"},
+            headers=access.headers | {"content-type": "application/json", "user-agent": USER_AGENT},
         ) as client:
             yield _Http(url, client, access)
 

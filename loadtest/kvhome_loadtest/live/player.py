@@ -37,6 +37,7 @@ class Player:
     def __init__(self, endpoints: Sequence[Endpoint], client: Client) -> None:
         self.endpoints = endpoints  # requests take them in rotation
         self.results: list[Result] = []
+        self.in_flight = 0  # after a cancelled run, the requests that it gave up on
         self._client = client
         self._words = Words()
         self._ideal = IdealCache()
@@ -78,7 +79,9 @@ class Player:
         for turn in session.turns:
             due += turn.pause_seconds
             await asyncio.sleep(due - perf_counter())
+            self.in_flight += 1
             self.results.append(await self._turn(session, turn, history, due))
+            self.in_flight -= 1
             due = perf_counter()
 
     async def _turn(self, session: Session, turn: Turn, history: History, due: float) -> Result:

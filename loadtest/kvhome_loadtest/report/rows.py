@@ -1,6 +1,7 @@
 """The report as tables of text, shared by the terminal and the web page."""
 
 from collections.abc import Mapping
+from itertools import count
 from typing import NamedTuple
 
 from kvhome_loadtest.report.figures import Figures, Percentiles
@@ -17,7 +18,11 @@ class Section(NamedTuple):
 
 
 def percent(share: float | None) -> str:
-    return UNKNOWN if share is None else f"{share:.2%}"
+    """With two decimals, or as many as keep a part from showing as all."""
+    if share is None:
+        return UNKNOWN
+    spellings = (f"{share:.{decimals}%}" for decimals in count(2))
+    return next(text for text in spellings if share >= 1 or not text.startswith("100"))
 
 
 def duration(seconds: float) -> str:
@@ -35,7 +40,7 @@ def sections(report: Report) -> list[Section]:
         rounds["control"] = report.control
     totals = [[name, *spread(each.total_seconds)] for name, each in rounds.items() if each.requests]
     gaps = report.gaps.by_seconds if report.gaps else {}
-    errors = [[message, f"{count:,}"] for message, count in run.error_counts.items()]
+    errors = [[message, f"{times:,}"] for message, times in run.error_counts.items()]
     found = [
         Section("Summary", [], _summary(report)),
         _breakdown("Hit rate and first-token time", "Turns", rounds),

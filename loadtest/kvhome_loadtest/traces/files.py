@@ -3,12 +3,14 @@
 import gzip
 import json
 import lzma
+import re
 import tarfile
 import zlib
 from collections.abc import Iterator
+from io import BufferedReader
 from itertools import chain
 from pathlib import Path, PurePath
-from typing import IO
+from typing import IO, cast
 
 import msgspec
 from xxhash import xxh64_intdigest
@@ -19,6 +21,7 @@ from kvhome_loadtest.workloads.session import Session
 
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz")
+GZIP_MARK = b"\x1f\x8b"  # browsers unpack some downloads, and keep their names
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 
@@ -62,9 +65,12 @@ def _is_trace(path: PurePath) -> bool:
 def _sessions(
     name: str, file_number: int, file: IO[bytes], arrivals: mooncake.Arrivals
 ) -> Iterator[Session]:
-    lines = gzip.GzipFile(fileobj=file) if name.lower().endswith(".gz") else file
+    gzipped = cast(BufferedReader, file).peek(2).startswith(GZIP_MARK)
+    lines = gzip.GzipFile(fileobj=file) if gzipped else file
     for line_number, document in _documents(name, enumerate(lines, 1)):
         label = f"trace-{file_number}-{line_number}"
+        if isinstance(document, list):
+            raise UserError(f"{name}, line {line_number}: a JSON array; give each item a line")
         try:
             if isinstance(document, dict) and "requests" in document:
                 recording = msgspec.convert(document, claude_code.Recording, strict=False)
@@ -94,6 +100,10 @@ def _documents(name: str, lines: Iterator[tuple[int, bytes]]) -> Iterator[tuple[
 
 def _syntax_error(name: str, line_number: int, text: bytes) -> UserError:
     cause = "not plain JSON in UTF-8"
+    if found := re.search(rb"[:,[]\s*(NaN|-?Infinity)", text):
+        cause = f"{found[1].decode()} is not a number that JSON allows"
+        line_number += text.count(b"\n", 0, found.end())
+        return UserError(f"{name}, line {line_number}: {cause}")
     try:
         json.loads(text.decode().rstrip())  # slower, but it knows the line and the column
     except json.JSONDecodeError as error:
