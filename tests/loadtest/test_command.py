@@ -156,7 +156,7 @@ def test_bad_flags_are_refused_with_their_cause(flags, message):
         build_app()(["loadtest", *flags.format(port=free_port()).split()])
 
 
-async def test_requests_that_duration_cuts_off_are_counted_in_a_note_and_name_the_tester():
+async def test_requests_left_in_flight_are_counted_in_a_note_and_name_the_tester():
     agents, ended = [], asyncio.Event()
 
     async def handler(request):
@@ -166,9 +166,13 @@ async def test_requests_that_duration_cuts_off_are_counted_in_a_note_and_name_th
         return web.json_response({"choices": [{"finish_reason": "stop"}]})
 
     async with peer(handler) as url:
-        report, _ = await report_of(
-            "--url", url, "--model", "m", "--context", 4096, "--duration", 1
+        flags = map(str, ("--url", url, "--model", "m", "--context", 4096, *SMALL))
+        process = await asyncio.create_subprocess_exec(
+            *KVHOME, "loadtest", *flags, stdout=asyncio.subprocess.PIPE
         )
+        await until(lambda: len(agents) == 5)
+        process.send_signal(signal.SIGINT)
+        report = json.loads((await process.communicate())[0])
         ended.set()
     assert report["requests"] == 1
     assert any(note.startswith("4 requests were still in flight") for note in report["notes"])

@@ -63,6 +63,8 @@ def test_a_looser_limit_allows_more_sessions(capsys):
         ("--rule sticky:w=2", "takes no settings"),
         ("--incident drain@5", "drain:2@600"),
         ("--incident pool-down@5", "need --pool"),
+        ("--warmup 0 --incident drain:1@900", "before --incident drain:1@900"),
+        ("--gap-sweep --gaps 1,100", "a gap of 100 s needs a longer --duration"),
         ("--capacity 5 --sessions 4", "sets the load"),
         ("--sessions 1 --turns 1 --warmup 900", "no request was sent after the warm-up"),
         ("--warmup 0 --min-hit-rate 1", "--min-hit-rate is 1"),

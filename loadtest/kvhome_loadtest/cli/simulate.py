@@ -92,6 +92,9 @@ class _Runs:
         self._context_tokens = min(workload.context or most_tokens, most_tokens)
         self._shape = workload.shape(self._context_tokens)
         self._shape.subagents = subagents
+        longest_seconds = workload.gaps_seconds()[-1] / workload.speed
+        if workload.gap_sweep and longest_seconds >= self._warmup_seconds() + fleet.duration:
+            raise UserError(f"a gap of {longest_seconds:g} s needs a longer --duration")
 
     def report(self, rule: str, sessions_per_node: int | None = None) -> Report:
         seats, output = sessions_per_node or self.fleet.sessions_per_node, self.output
@@ -118,6 +121,11 @@ class _Runs:
             report.notes.append("The run was cut short. Requests still in flight are not counted.")
         elif not floor:
             raise UserError("no request was sent after the warm-up")
+        for text, incident in zip(self.fleet.incident, self.fleet.incidents(), strict=True):
+            if incident.at_seconds > run.clock.now and not self.interrupted:
+                raise UserError(
+                    f"the run ended at {run.clock.now:,.0f} s, before --incident {text}"
+                )
         if self.workload.trace and (oversized := self._shape.oversized_turns):
             report.notes.append(f"{oversized:,} requests were left out: they exceed the context.")
         return report

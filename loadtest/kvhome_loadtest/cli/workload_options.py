@@ -63,7 +63,7 @@ class WorkloadOptions:
         if self.name != "agent" and (self.inject or self.shared_system):
             raise UserError("--inject and --shared-system need --workload agent")
         self._events()
-        self._gaps_seconds()
+        self.gaps_seconds()
         if self.gaps != DEFAULT_GAPS and not self.gap_sweep:
             raise UserError("--gaps needs --gap-sweep")
 
@@ -74,7 +74,7 @@ class WorkloadOptions:
     @property
     def session_count(self) -> int | None:
         if self.gap_sweep:
-            return (self.sessions or SESSIONS_PER_GAP) * len(self._gaps_seconds())
+            return (self.sessions or SESSIONS_PER_GAP) * len(self.gaps_seconds())
         return self.sessions or (None if self.trace else DEFAULT_SESSIONS)
 
     @property
@@ -106,7 +106,7 @@ class WorkloadOptions:
         if context_tokens < MIN_CONTEXT_TOKENS:
             raise UserError(f"workloads need a context of {MIN_CONTEXT_TOKENS} tokens or more")
         if self.gap_sweep:
-            return idle_gaps(self._gaps_seconds(), context_tokens, self.seed)
+            return idle_gaps(self.gaps_seconds(), context_tokens, self.seed)
         if self.workload in MIXES:
             return fixed_prefixes(MIXES[self.workload], turns, context_tokens, self.seed)
         events = self._events()
@@ -120,7 +120,7 @@ class WorkloadOptions:
             raise UserError(f"--inject takes {', '.join(Event)} or all, not {unknown[0]!r}")
         return [event for event in Event if event in names or "all" in names]
 
-    def _gaps_seconds(self) -> list[float]:
+    def gaps_seconds(self) -> list[float]:
         try:
             gaps = sorted({float(gap) for gap in self.gaps.replace(",", " ").split()})
         except ValueError:
