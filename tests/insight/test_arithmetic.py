@@ -119,12 +119,19 @@ def test_bad_prices_are_refused_with_the_cause(tmp_path, old, new, complaint):
         ("opencode/latest/2.2.5/cli", ("opencode", "2.2.5")),
         ("OpenAI/Python 3.77.0", ("OpenAI/Python", "3.77.0")),
         ("node (linux 6.1)", ("node", "")),
+        ("my-agent grpc-python/1.86.1", ("my-agent", "")),
         ("<script>", ("unknown", "")),
         ("", ("unknown", "")),
     ],
 )
 def test_a_client_is_named_by_its_first_product(user_agent, client):
     assert client_of(user_agent) == client
+
+
+@pytest.mark.parametrize("rates", ["{cached: 1, input: 2}", "{hit: $1}", "{hit: 0,3}"])
+def test_prices_in_another_spelling_are_refused_with_the_right_one(tmp_path, rates):
+    with pytest.raises(UserError, match=r"model 'm'.*\{hit: 0\.30, miss: 3\.00, output"):
+        prices(tmp_path, f"models: {{m: {rates}}}")
 
 
 def test_history_is_bounded_and_its_totals_forget_nothing(monkeypatch):

@@ -170,6 +170,16 @@ async def test_a_last_line_may_be_cut_at_any_byte(tmp_path, capsys):
         assert json.loads(capsys.readouterr().out)["figures"]["turns"] == 1
 
 
+async def test_a_log_named_twice_counts_once_and_a_model_with_no_price_is_named(tmp_path, capsys):
+    log, prices = tmp_path / "log", tmp_path / "prices"
+    log.write_bytes(msgspec.json.encode(replace(TURN, prompt_tokens=9)))
+    prices.write_text("models: {other: {hit: 1, miss: 2, output: 3}}")
+    await report_command(log, tmp_path / ".." / tmp_path.name / "log", prices=prices, json=True)
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["figures"]["turns"] == 1
+    assert printed.err.endswith("has no price for m\n")
+
+
 def open_log(path):
     dropped = Counter("dropped", "", registry=CollectorRegistry())
     return turn_log.TurnLog(path, dropped), lambda: dropped.collect()[0].samples[0].value

@@ -16,11 +16,13 @@ from kvhome.edge.admin_client import LOCAL, Admin
 from kvhome.edge.insights.price_file import load_prices
 from kvhome.errors import UserError
 from kvhome.insight import views
+from kvhome.insight.names import printable
 from kvhome.insight.record import FORMAT_VERSION, TurnRecord
 from kvhome.insight.tally import Tally
 from kvhome.insight.totals import DEPTHS, SessionTotals, Totals, by_session, client_name
 
 PRINTED_SESSIONS = 10
+NAMED_MODELS = 5
 
 
 class _Versioned(msgspec.Struct):
@@ -47,8 +49,9 @@ async def report(
         Print JSON instead of tables.
     """
     if files:
-        turns: Iterable[TurnRecord] = (turn for file in files for turn in _read(file))
-        whole = _sum(map(load_prices(prices).priced, turns) if prices else turns)
+        once = {file.resolve(): file for file in files}.values()  # patterns may overlap
+        turns: Iterable[TurnRecord] = (turn for file in once for turn in _read(file))
+        whole = _sum(_priced(turns, prices) if prices else turns)
     elif prices:
         raise UserError("--prices is for turn logs; a running router takes `kvhome serve --prices`")
     else:
@@ -74,6 +77,17 @@ def _read(path: Path) -> Iterator[TurnRecord]:
     if cut:
         note = f"left out {counted(len(cut), 'line')} cut short, from line {cut[0]}"
         print(f"kvhome: {path}: {note}", file=sys.stderr)
+
+
+def _priced(turns: Iterable[TurnRecord], path: Path) -> Iterator[TurnRecord]:
+    prices, unpriced = load_prices(path), set()
+    for turn in turns:
+        if turn.prompt_tokens and prices.rate(turn.model, turn.started_at) is None:
+            unpriced.add(turn.model)
+        yield prices.priced(turn)
+    if unpriced:
+        models = printable(", ".join(sorted(unpriced)[:NAMED_MODELS]))
+        print(f"kvhome: {path} has no price for {models}", file=sys.stderr)
 
 
 def _is_cut_short(line: bytes, error: Exception) -> bool:

@@ -6,6 +6,7 @@ MAX_NAME_LENGTH = 120
 OTHER = "other"
 
 _PRODUCT = re.compile(r"\s*([A-Za-z][\w.+-]{0,39})(?:/(?:([A-Za-z]{1,12})\b)?)?", re.ASCII)
+_AFTER_PRODUCT = re.compile(r"\(|\s\S+/")
 _VERSION = re.compile(r"\d{1,4}(\.\d{1,4}){1,2}")
 
 
@@ -26,7 +27,8 @@ def client_of(user_agent: str) -> tuple[str, str]:
     # The official SDKs put their language where the version belongs.
     if flavour in ("Python", "JS", "Go", "Java", "Ruby"):
         name = f"{name}/{flavour}"
-    version = _VERSION.search(user_agent[:MAX_NAME_LENGTH].partition("(")[0], product.end(1))
+    first = _AFTER_PRODUCT.split(user_agent[:MAX_NAME_LENGTH].lstrip())[0]
+    version = _VERSION.search(first, len(product[1]))
     return name, version[0] if version else ""
 
 

@@ -11,6 +11,7 @@ from kvhome.errors import UserError
 from kvhome.insight.prices import Hours, Prices, Tariff
 from kvhome.yaml_file import load_yaml
 
+EXAMPLE = "{hit: 0.30, miss: 3.00, output: 15.00}"
 HOURS = re.compile(
     r"([01]?\d|2[0-3]):([0-5]\d) *[-\N{EN DASH}] *([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)"
 )
@@ -44,7 +45,7 @@ def _tariff(model: str, fields: Any) -> Tariff:
     try:
         return msgspec.convert(fields, Tariff, strict=False)
     except msgspec.ValidationError as error:
-        raise ValueError(f"model {model!r}: {error}") from None
+        raise ValueError(f"model {model!r}: {error}. Write it as {EXAMPLE}") from None
 
 
 def _zone(name: str) -> ZoneInfo:
