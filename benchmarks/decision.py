@@ -71,7 +71,9 @@ def _map_costs(sessions: int) -> tuple[float, float]:
         _turn(placer, replace(model, hashes=hashes, replies=replies, opening=salt, open_end=None))
     megabytes = (psutil.Process().memory_info().rss - before) / 1e6
     slices = []
-    while placer.state.prefixes.branches or next(placer.state.prefixes.anchors.records(), None):
+    while placer.state.prefixes.branches or any(
+        True for _ in placer.state.prefixes.anchors.records()
+    ):
         began = time.process_time()
         placer.state.expire(NOW + 2 * KEEP_SECONDS)
         slices.append(time.process_time() - began)

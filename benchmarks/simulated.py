@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import cyclopts
 
@@ -23,7 +24,7 @@ TUNED = "blocks:w=512:pool=0.75"
 CAPACITY_P95_SECONDS = 5
 
 
-def fleet(sessions: int, **settings: object) -> Scenario:
+def fleet(sessions: int, **settings: Any) -> Scenario:
     return replace(Scenario(sessions_per_node=sessions, duration=HOUR), **settings)
 
 
@@ -54,7 +55,7 @@ TIMES = "p95 / p99 / requests a second"
 
 
 def main(claude_code: Path, mooncake: Path, *, cache: Path | None = None) -> None:
-    """Rewrite the simulated tables and plots of docs/benchmarks.md. It takes half an hour.
+    """Rewrite the simulated tables and plots of docs/benchmarks.md. It takes under an hour.
 
     Example: `python -m benchmarks.simulated kv-cache-tester/traces conversation_trace.jsonl`
 
@@ -169,6 +170,7 @@ def _extras(drained: list[Result], calm: list[Result]) -> Iterator[float]:
         for (before, turn), twin in zip(pairwise(turns), undisturbed[session][1:], strict=False):
             left = before.node in leaving and turn.node not in leaving
             if left and turn.sent_seconds > WARMUP_SECONDS:
+                assert turn.first_token_seconds and twin.first_token_seconds  # none fails
                 yield turn.first_token_seconds - twin.first_token_seconds
 
 

@@ -69,16 +69,22 @@ class Runs:
         sessions, warmup_seconds = endless(self._agents, seed), WARMUP_SECONDS
         if chat:
             seconds = len(self._chats) / (MOONCAKE_REQUESTS_PER_NODE_SECOND * fleet.nodes)
-            sessions = Shape(speed=self._chats[-1].start_seconds / seconds).apply(self._chats)
+            recorded_seconds = self._chats[-1].start_seconds
+            assert recorded_seconds, f"{self._mooncake} is not a timed trace"
+            sessions = Shape(speed=recorded_seconds / seconds).apply(self._chats)
             warmup_seconds = MOONCAKE_WARMUP_SECONDS
             fleet = replace(fleet, duration=seconds - warmup_seconds)
         began, simulation = time.process_time(), Simulation(fleet, rule, seed)
         results = simulation.play(sessions, warmup_seconds)
         run = summarize(results, warmup_seconds=warmup_seconds).measured
         measured = (result for result in results if result.sent_seconds >= warmup_seconds)
+        times, floor = (
+            run.first_token_seconds,
+            Percentiles.of(map(simulation.floor_seconds, measured)),
+        )
+        assert times and floor and run.hit_rate and run.ideal_hit_rate and run.home_token_share
         return Outcome(
-            *msgspec.structs.astuple(run.first_token_seconds),
-            Percentiles.of(map(simulation.floor_seconds, measured)).p95,
+            *(times.p50, times.p95, times.p99, floor.p95),
             run.requests / fleet.duration,
             run.hit_rate,
             run.ideal_hit_rate,

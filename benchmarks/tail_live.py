@@ -31,7 +31,7 @@ def main(*, seconds: float = 60, seed: int = 0) -> None:
     rows = []
     for name, speed in SPEEDS.items():
         ours, theirs = (_small(each, seconds) for each in uvloop.run(_both(speed, seconds, seed)))
-        times = [Percentiles.of(r.first_token_seconds for r in each) for each in (theirs, ours)]
+        times = [_times(theirs), _times(ours)]
         cells = [f"{t.p50 * 1e3:,.0f} / {t.p95 * 1e3:,.0f} / {t.p99 * 1e3:,.0f}" for t in times]
         ratio = f"{times[0].p95 / times[1].p95:.1f} times"
         rows.append([f"{name}, `--speed {speed:g}`", *cells, ratio, f"{len(theirs)}, {len(ours)}"])
@@ -83,8 +83,14 @@ def _workload(speed: float, seconds: float, seed: int) -> tuple[list[Session], l
     return warm, cold
 
 
+def _times(results: list[Result]) -> Percentiles:
+    times = Percentiles.of(result.first_token_seconds for result in results)
+    assert times, f"--seconds must be over {LEARNING_SECONDS}"
+    return times
+
+
 def _by_start(sessions: list[Session]) -> list[Session]:
-    return sorted(sessions, key=lambda session: session.start_seconds)
+    return sorted(sessions, key=lambda session: session.start_seconds or 0)
 
 
 def _small(results: list[Result], seconds: float) -> list[Result]:
