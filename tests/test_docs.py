@@ -21,7 +21,7 @@ async def test_the_generated_pages_are_current():
 
 @pytest.mark.parametrize("command", [each.name for each in entry_points(group="kvhome.commands")])
 def test_every_commands_help_has_an_example(command, capsys):
-    build_app().help_print([command])
+    build_app(command).help_print([command])
     assert re.search(rf"Example:.*kvhome {command}", capsys.readouterr().out, re.DOTALL)
 
 

@@ -14,7 +14,7 @@ from tests.support.fleet import PATHS, Conversation
 from tests.support.meddling import Holding
 from tests.support.processes import until
 
-FILE = "red:\n  keys: [red-key]\n  max-requests: 2\nblue:\n  keys: [blue-key, 007]\n"
+FILE = "red:\n  keys: red-key\n  max_requests: 2\nblue:\n  keys: [blue-key, 007]\n"
 RED, BLUE = {"authorization": "Bearer red-key"}, {"x-api-key": "007"}
 
 
@@ -130,7 +130,7 @@ async def test_a_tenants_session_is_carried_under_its_salt(fleet, path):
         ("red: {keys: [a]}\nred: {keys: [s3cret]}", ":2: not valid YAML: a key is given twice"),
         ("red: {keys: [s3cret}", ":1: not valid YAML"),
         ("red: {keys: [*s3cret]}", ":1: not valid YAML"),
-        ("red: {key: s3cret}", "unknown field `key`"),
+        ("red: {key: s3cret}", "'red': Object contains unknown field `key`"),
         ("red: {keys: [s3cret], max-requests: 0}", "max-requests"),
     ],
 )

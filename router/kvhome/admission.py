@@ -44,6 +44,8 @@ class Ticket:
 
     def hold(self, body_bytes: int) -> None:
         admission = self.admission
+        if self.body_bytes + body_bytes > admission.limits.body_bytes:
+            raise Refusal(413, "The body is larger than this router's --body-memory-mb.")
         if admission.body_bytes + body_bytes > admission.limits.body_bytes:
             raise Full(503, "This router holds too many request bodies. Try again shortly.")
         admission.body_bytes += body_bytes

@@ -29,5 +29,6 @@ class Full(Refusal):
 def needing_extra(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
-    except ModuleNotFoundError as error:
-        raise UserError(f"{feature} needs {error.name}: install the `{extra}` extra") from None
+    except ModuleNotFoundError:
+        advice = f"run `pip install '.[{extra}]'` in kvhome's checkout"
+        raise UserError(f"{feature} needs an extra: {advice}") from None

@@ -1,6 +1,7 @@
 """A replica's traffic ports, opened together and closed gently."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -14,6 +15,8 @@ from kvhome.edge.http_server import HttpServer
 from kvhome.errors import needing_extra
 from kvhome.settings import Settings
 from kvhome.turn import Router
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.02
 
@@ -67,4 +70,6 @@ async def _close(
     closing = asyncio.create_task(close_http())
     # Health watches never end by themselves, so gRPC's own grace would always run out.
     await until(lambda: not tickets)
+    if tickets:
+        log.warning("cutting %d requests that are still open at the deadline", len(tickets))
     await asyncio.gather(closing, *(server.stop(POLL_SECONDS) for server in servers))

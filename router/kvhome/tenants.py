@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from kvhome.errors import Refusal, UserError
 from kvhome.prompt.fingerprint import Key
-from kvhome.yaml_file import load_yaml
+from kvhome.yaml_file import convert, load_yaml
 
 CREDENTIALS = ("authorization", "x-api-key")
 MAX_NAME_CHARACTERS = 200
@@ -85,10 +85,18 @@ class Tenants:
 
 
 def _load(path: Path) -> dict[str, _Entry]:
-    named = load_yaml(path, dict[Annotated[str, msgspec.Meta(min_length=1)], _Entry | None] | None)
+    named = load_yaml(path, dict[Annotated[str, msgspec.Meta(min_length=1)], Any] | None)
     if not named:
         raise UserError(f"{path} names no tenants")
-    return {name: entry or _Entry() for name, entry in named.items()}
+    return {name: _entry(written, f"{path}: tenant {name!r}") for name, written in named.items()}
+
+
+def _entry(written: Any, where: str) -> _Entry:
+    given = convert(written, dict[str, Any] | None, where) or {}
+    if isinstance(given.get("keys"), str):
+        given["keys"] = [given["keys"]]
+    entry: _Entry = convert({k.replace("_", "-"): v for k, v in given.items()}, _Entry, where)
+    return entry
 
 
 def _digest(api_key: str) -> bytes:

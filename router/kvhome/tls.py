@@ -29,9 +29,8 @@ class TlsSettings:
         try:
             context.load_cert_chain(self.tls_cert, self.tls_key, password="")
         except OSError as error:
-            cause = (
-                "they are not a pair in PEM" if isinstance(error, ssl.SSLError) else error.strerror
-            )
+            unusable = isinstance(error, ssl.SSLError)
+            cause = "they are not an unencrypted pair in PEM" if unusable else error.strerror
             raise UserError(f"cannot use {self.tls_cert} and {self.tls_key}: {cause}") from None
         return context
 

@@ -25,7 +25,7 @@ from kvhome.prompt.call import Call
 from kvhome.prompt.study import salted
 
 # Of 10 ms each, before a request that could otherwise only fail.
-RESPONSE_WAITS = 25
+RESPONSE_WAITS = 50
 
 
 @dataclass(kw_only=True)
@@ -46,7 +46,7 @@ class Router:
         studied = await self.intake.study(api, body, headers, tenant.key)
         if tenant.name:
             body = salted(body, studied.cache_salt, tenant.key)
-        await self._await_stored_response(studied.prompt.previous_response)
+        await self.await_stored_response(studied.prompt.previous_response)
         return Turn(ticket, Call(api, body, headers, query), studied)
 
     def locate(self, turn: Turn, tried: Collection[Node] = ()) -> Decision:
@@ -97,18 +97,18 @@ class Router:
             decision, held_seconds = choose(), held_seconds + seconds
         return decision
 
-    async def _send(self, flight: Flight, reuse: bool) -> Reply:
-        call, node = flight.turn.call, flight.decision.node
-        headers = passed_headers(call.headers) | engine_headers(flight.decision)
-        return await self.engines.send("POST", node.url + call.target, headers, call.body, reuse)
-
-    async def _await_stored_response(self, named: int) -> None:
+    async def await_stored_response(self, named: int) -> None:
         """A quick client can name a response before the replica that served it has told us."""
         state = self.placer.state
         for _ in range(RESPONSE_WAITS):
             if not named or named in state.responses or len(state.replicas) < 2:
                 return
             await asyncio.sleep(0.01)
+
+    async def _send(self, flight: Flight, reuse: bool) -> Reply:
+        call, node = flight.turn.call, flight.decision.node
+        headers = passed_headers(call.headers) | engine_headers(flight.decision)
+        return await self.engines.send("POST", node.url + call.target, headers, call.body, reuse)
 
 
 def watch_for(flight: Flight, reply: R) -> Watch[R]:

@@ -1,5 +1,6 @@
 """Reading a YAML file that may hold keys, so that no error quotes it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,9 @@ import msgspec
 import yaml
 
 from kvhome.errors import UserError
+
+# PyYAML quotes punctuation, which helps, and names from the file, which may be part of a key.
+QUOTED_NAME = re.compile(r" '\w[^']*'")
 
 
 class _Loader(yaml.BaseLoader):
@@ -29,14 +33,21 @@ class _Loader(yaml.BaseLoader):
 
 def load_yaml(path: Path, shape: Any) -> Any:
     try:
-        return msgspec.convert(yaml.load(path.read_bytes(), _Loader), shape, strict=False)
+        loaded = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        cause = (error.problem or "").split(" '")[0].removesuffix(", but found")
+        cause = QUOTED_NAME.sub("", error.problem or "")
         raise UserError(f"{path}:{line}: not valid YAML: {cause}") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text") from None
+    return convert(loaded, shape, str(path))
+
+
+def convert(value: Any, shape: Any, where: str) -> Any:
+    """For one entry of a mapping at a time, since msgspec's errors do not name the key."""
+    try:
+        return msgspec.convert(value, shape, strict=False)
     except msgspec.ValidationError as error:
-        raise UserError(f"{path}: {error}") from None
+        raise UserError(f"{where}: {error}") from None

@@ -6,12 +6,14 @@ import resource
 import signal
 import socket
 from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from kvhome.address import Address
+from kvhome.cli.config_file import misspelt_variables
 from kvhome.cli.serve import serve
 from kvhome.errors import UserError
 from kvhome.v1 import router_pb2 as pb
@@ -81,6 +83,8 @@ def test_flags_win_over_variables_and_those_over_the_file(tmp_path, monkeypatch)
         ("secret: [s3cret", "c.yaml:1: not valid YAML"),
         ("secret: [s3cret, b]", "one value"),
         ("- s3cret", "Expected `object"),
+        ("node: [{url: s3cret}]", "node: Expected `str`"),
+        ("a:\n\tb: s3cret", r"c.yaml:2: .* '\\t'"),
     ],
 )
 def test_a_bad_file_gets_its_cause_and_never_its_secrets(tmp_path, text, cause):
@@ -88,6 +92,21 @@ def test_a_bad_file_gets_its_cause_and_never_its_secrets(tmp_path, text, cause):
     with pytest.raises(UserError, match=cause) as raised:
         settings_from(f"--config={path}")
     assert "s3cret" not in str(raised.value)
+
+
+def test_a_list_of_etcd_members_and_a_home_folder_read_as_people_write_them(tmp_path):
+    (path := tmp_path / "c.yaml").write_text("etcd: [a:1, b:2]\nprices: ~/p.yaml")
+    settings = settings_from(f"--config={path}")
+    assert (settings.etcd, settings.prices) == ("a:1,b:2", Path.home() / "p.yaml")
+
+
+def test_a_misspelt_variable_is_noticed_and_those_of_kubernetes_are_not(monkeypatch):
+    for name in ("TENANT", "NODES", "PORT", "SERVICE_HOST", "ETCD_PORT", "ADMIN"):
+        monkeypatch.setenv(f"KVHOME_{name}", "a")
+    assert dict(misspelt_variables()) == {
+        "KVHOME_TENANT": "KVHOME_TENANTS",
+        "KVHOME_NODES": "KVHOME_NODE",
+    }
 
 
 async def test_nodes_tenants_and_prices_reload_and_a_bad_file_changes_nothing(fleet, tmp_path):

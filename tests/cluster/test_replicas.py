@@ -68,6 +68,14 @@ async def not_ready(fleet, router):
     return (await fleet.request("GET", router.http, "/readyz")).status == 503
 
 
+async def test_a_response_can_be_fetched_through_another_replica_at_once(fleet, etcd):
+    await fleet.add_engines(2)
+    one, other = await replicas(fleet, etcd, 2)
+    await until(lambda: len(other.state.replicas) == 2)
+    id = (await fleet.say(one, Conversation("responses"))).json["id"]
+    assert (await fleet.request("GET", other.http, f"/v1/responses/{id}")).status == 200
+
+
 async def test_records_are_small_and_leased_and_a_drain_is_not(fleet, etcd):
     engine = await fleet.engine(speed=2000)
     [router] = await replicas(fleet, etcd, 1)

@@ -121,6 +121,7 @@ async def test_a_stored_response_is_continued_and_fetched_where_it_is_kept(fleet
         (b'{"model": "sim"}', "missing required field `messages`"),
         (b'{"model": "sim", "messages": "hi"}', "$.messages"),
         (b'{"model": "sim", "messages": [{"content": "\xff"}]}', "UTF-8"),
+        (rb'{"model": "sim", "messages": [{"content": "cut \ud83d"}]}', "surrogate"),
     ],
 )
 @pytest.mark.parametrize("api", ["chat", "messages"])
@@ -164,6 +165,9 @@ async def test_a_compressed_body_is_passed_on_plain(fleet, router):
     assert (reply.status, seen(fleet)[0].body) == (200, body)
     broken = await fleet.post(router, PATHS["chat"], body, {"content-encoding": "gzip"})
     assert broken.status == 400
+    unknown = await fleet.post(router, PATHS["chat"], body, {"content-encoding": "zstd"})
+    assert unknown.status in (400, 415)  # by whether Python has zstd
+    assert b"HTTP" not in unknown.body
 
 
 async def test_an_http_1_0_client_gets_its_stream_without_chunk_marks(fleet, router):

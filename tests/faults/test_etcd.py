@@ -70,6 +70,14 @@ async def test_the_queue_stays_bounded_and_what_it_dropped_is_written_later(
     await traffic.has_recovered(etcd)
 
 
+async def test_a_drain_that_etcd_has_not_taken_is_no_success(fleet, etcd):
+    engine = await fleet.engine()
+    router = await fleet.router(etcd=etcd.endpoint)
+    etcd.freeze()
+    reply = await fleet.request("PUT", router.admin, f"/api/v1/nodes/{engine.name}/drain")
+    assert reply.status == 503
+
+
 async def test_the_leader_of_three_members_dies(fleet):
     async with etcd_cluster() as members:
         statuses = [

@@ -28,7 +28,11 @@ async def mirrors_equal_etcd(member, *replicas):
     async def equal():
         if any(replica.link.fault for replica in replicas):
             return False
-        theirs = lasting((k, records.version(v)) for k, (v, _) in (await stored(member)).items())
+        try:
+            listing = await stored(member)
+        except AssertionError:  # it is choosing a leader
+            return False
+        theirs = lasting((key, records.version(value)) for key, (value, _) in listing.items())
         return theirs and all(
             theirs == lasting((records.key_of(r), r.version) for r in replica.state.records())
             for replica in replicas

@@ -9,20 +9,22 @@ from cyclopts import App, Parameter
 from kvhome.errors import UserError
 
 
-def build_app() -> App:
+def build_app(wanted: str) -> App:
     app = App(
         name="kvhome",
         help="A cache-affinity router for LLM fleets.",
         default_parameter=Parameter(negative=()),
     )
-    for command in entry_points(group="kvhome.commands"):
-        app.command(command.value, name=command.name)  # imported only if it is run
+    commands = entry_points(group="kvhome.commands")
+    # To run one, only it is imported. To list them, each must say what it does.
+    for command in commands.select(name=wanted) or commands:
+        app.command(command.load(), name=command.name)
     return app
 
 
 def main() -> None:
     try:
-        build_app()()
+        build_app("".join(sys.argv[1:2]))()
     except UserError as error:
         sys.exit(f"kvhome: {error}")
     except BrokenPipeError:  # as in `| head`; Python would complain again when it flushes

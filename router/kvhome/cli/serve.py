@@ -10,7 +10,7 @@ import sys
 import uvloop
 from cyclopts import App, CycloptsError
 
-from kvhome.cli.config_file import SOURCES
+from kvhome.cli.config_file import SOURCES, misspelt_variables
 from kvhome.errors import UserError
 from kvhome.logs import json_logs
 from kvhome.replica import running
@@ -33,6 +33,8 @@ def _serve(*, settings: Settings = Settings()) -> None:  # noqa: B008
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most_files))
     gc.freeze()  # what imports made stays, so the collector need not look at it again
     with json_logs(settings.log_level):
+        for variable, meant in misspelt_variables():
+            log.warning("%s is not a setting; did you mean %s?", variable, meant)
         uvloop.run(_until_stopped(settings))
 
 

@@ -17,6 +17,9 @@ from etcd3aio import auth, kv, lease, maintenance, watch
 
 from kvhome.tasks import fair_timeout
 
+# Its generated classes come without types.
+_watch_protos: Any = watch
+
 CALL_SECONDS = 3
 PAGE_KEYS = 2000
 UNSPLIT_KEYS = 10 * PAGE_KEYS
@@ -81,6 +84,8 @@ def _translated() -> Iterator[None]:
         yield
     except TimeoutError:
         raise EtcdError("no answer") from None
+    except asyncio.InvalidStateError:  # a write to a call that has ended
+        raise EtcdError("the connection was lost") from None
     except (grpc.aio.AioRpcError, etcd3aio.EtcdError) as error:
         cause = error.__cause__ or error
         said = str(cause.details() if isinstance(cause, grpc.aio.AioRpcError) else cause)
@@ -95,7 +100,8 @@ class Etcd:
         self._kv = kv.KVService(channel, max_attempts=1)
         self._lease = lease.LeaseService(channel, max_attempts=1)
         self._maintenance = maintenance.MaintenanceService(channel, max_attempts=1)
-        self._watch = watch.WatchService(channel)
+        self._watch = _watch_protos.WatchStub(channel)
+        self._credentials: list[tuple[str, str]] = []
 
     @classmethod
     @asynccontextmanager
@@ -108,8 +114,9 @@ class Etcd:
             etcd = cls(channel)
             if access.user:
                 login = await _call(etcd._auth.authenticate(access.user, access.password))
-                for service in (etcd._kv, etcd._lease, etcd._maintenance, etcd._watch):
+                for service in (etcd._kv, etcd._lease, etcd._maintenance):
                     service.set_token(login.token)
+                etcd._credentials = [("token", login.token)]
             yield etcd
 
     async def claim(self, key: bytes, value: bytes) -> Claim:
@@ -146,20 +153,21 @@ class Etcd:
             asked.cancel()
 
     async def changes(self, prefix: bytes, after_revision: int) -> AsyncIterator[Iterable[Change]]:
-        """Never ends, and never skips: it raises where the library would resume and lose events."""
-        responses = self._watch.watch(prefix, kv.prefix_range_end(prefix), after_revision + 1)
-        watching = False
-        with _translated():
-            async for response in responses:
-                if response.compact_revision:
-                    raise Compacted("the watch fell behind a compaction")
-                if response.canceled or (response.created and watching):
-                    break
-                watching = True
-                yield (
-                    Change(e.kv.key, None if e.type == e.DELETE else e.kv.value, e.kv.mod_revision)
-                    for e in response.events
-                )
+        """Never ends, and never skips. The library's own watch loses events when it resumes."""
+        end = kv.prefix_range_end(prefix)
+        create = {"key": prefix, "range_end": end, "start_revision": after_revision + 1}
+        call = self._watch.Watch(metadata=self._credentials)
+        try:
+            with _translated():
+                await call.write(_watch_protos.WatchRequest(create_request=create))
+                while (response := await call.read()) is not grpc.aio.EOF:
+                    if response.compact_revision:
+                        raise Compacted("the watch fell behind a compaction")
+                    if response.canceled:
+                        break
+                    yield map(_change, response.events)
+        finally:
+            call.cancel()
         raise EtcdError("the watch was interrupted")
 
     async def put_unless_greater(self, puts: Sequence[Put]) -> None:
@@ -204,6 +212,11 @@ class Etcd:
         status = await _call(self._maintenance.status())
         quota = status.dbSizeQuota if status.dbSizeQuota > 0 else DEFAULT_QUOTA_BYTES
         return Space(status.dbSizeInUse, quota, status.header.revision)
+
+
+def _change(event: Any) -> Change:
+    value = None if event.type == event.DELETE else event.kv.value
+    return Change(event.kv.key, value, event.kv.mod_revision)
 
 
 async def _call(pending: Any) -> Any:

@@ -1,5 +1,6 @@
 """The admin port: metrics, and JSON under /api/v1/."""
 
+import asyncio
 import re
 import secrets
 import time
@@ -65,17 +66,25 @@ class AdminEdge:
             if not node.draining:
                 drain = secrets.randbits(63) + 1
                 self._state.change_node(node, time.time(), drain=drain, drain_seconds=seconds)
+        await self._published(nodes)
         return _json(self._view(nodes[0]))
 
     async def _undrain(self, request: web.Request) -> web.Response:
         for node in (nodes := self._changeable(request)):
             self._state.change_node(node, time.time(), drain=0)
+        await self._published(nodes)
         return _json(self._view(nodes[0]))
 
     async def _set_policy(self, request: web.Request) -> web.Response:
         """It holds here at once even with etcd down, since it is meant for a bad night."""
         self._state.set_policy(cast(PolicyName, request.match_info["name"]), time.time())
         return await self._nodes(request)
+
+    async def _published(self, nodes: Iterable[Node]) -> None:
+        while (link := self._link) and not all(link.publisher.is_published(n.state) for n in nodes):
+            if link.fault:
+                raise Refusal(503, f"only this replica knows, until etcd is back: {link.fault}")
+            await asyncio.sleep(0.01)
 
     def _changeable(self, request: web.Request) -> list[Node]:
         """An engine's name or URL stands for all of its ranks."""

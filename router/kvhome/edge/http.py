@@ -63,6 +63,7 @@ class HttpEdge:
     async def _stored(self, request: web.Request) -> web.StreamResponse:
         with self._router.admission.admit(_headers(request)) as ticket:
             response = ticket.tenant.key.hash("response", request.match_info["id"])
+            await self._router.await_stored_response(response)
             keeper = partial(self._router.placer.keeper, response)
             return await self._errand(request, ticket, b"", Reason.PINNED, lambda n: keeper(n)[0])
 

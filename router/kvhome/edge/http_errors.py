@@ -43,4 +43,7 @@ async def shaped_errors(request: web.Request, handler: Handler) -> web.StreamRes
         refusal = Refusal(error.status, error.text or error.reason)
     headers = {"retry-after": str(refusal.retry_seconds)} if refusal.retry_seconds else None
     body = error_body(request.path, refusal)
-    return web.json_response(body, status=refusal.status, headers=headers)
+    response = web.json_response(body, status=refusal.status, headers=headers)
+    if request.content.exception():  # nothing more can be read, and the client should know
+        response.force_close()
+    return response

@@ -4,6 +4,7 @@ import asyncio
 import ssl
 
 from aiohttp import web
+from aiohttp.http_exceptions import ContentEncodingError
 
 from kvhome.address import Address, naming_the_cause
 from kvhome.edge.http_errors import error_body
@@ -31,9 +32,14 @@ class _Connection(web.RequestHandler):
         message: str | None = None,
     ) -> web.StreamResponse:
         """aiohttp's own answer quotes the bytes that it could not parse."""
-        super().handle_error(request, status, exc)
-        refusal = Refusal(status, NOT_HTTP if status == 400 else "Internal error.")
-        response = web.json_response(error_body(request.path, refusal), status=status)
+        if isinstance(exc, ContentEncodingError):
+            refusal = Refusal(415, "The body may be compressed only with gzip or deflate.")
+        elif status == 400:
+            refusal = Refusal(status, NOT_HTTP)
+        else:
+            super().handle_error(request, status, exc)  # logs it
+            refusal = Refusal(status, "Internal error.")
+        response = web.json_response(error_body(request.path, refusal), status=refusal.status)
         response.force_close()
         return response
 

@@ -1,5 +1,6 @@
 """The fields of a request body that the router reads. The rest is skipped, never parsed."""
 
+import re
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -11,6 +12,8 @@ MAX_BODY_BYTES = 64 * 2**20
 # A million tokens of an agent's history are about a quarter of this.
 MAX_MESSAGES = 20_000
 TOO_DEEP = "Invalid request body: it is nested too deeply"
+# JavaScript leaves this when it cuts a string inside an emoji, and msgspec calls it truncated.
+HALF_PAIR = re.compile(rb"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])")
 
 Json = dict[str, Any]
 # Each is parsed only if it is new.
@@ -106,7 +109,8 @@ def parse(data: bytes | msgspec.Raw, shape: Any, where: str = "") -> Any:
     try:
         return msgspec.json.decode(data, type=shape)
     except msgspec.DecodeError as error:
-        raise Refusal(400, f"Invalid request body: {error}{where}") from None
+        cause = "it holds half of a surrogate pair" if HALF_PAIR.search(memoryview(data)) else error
+        raise Refusal(400, f"Invalid request body: {cause}{where}") from None
     except UnicodeDecodeError:
         raise Refusal(400, "Invalid request body: it is not UTF-8") from None
     except RecursionError:
