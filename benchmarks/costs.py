@@ -24,6 +24,7 @@ MEMORY_SESSIONS = 1000
 # By default the peers forget all but 64M characters, which is about 200 of these sessions.
 KEEP_ALL = f"--max-tree-size {2**30}"
 PEER_FLAGS = {"smg": f"{SMG} {KEEP_ALL}", "sglang-router": f"--policy cache_aware {KEEP_ALL}"}
+NO_ETCD = "kvhome without etcd"
 
 
 class Row(NamedTuple):
@@ -47,7 +48,7 @@ async def _bench(names: Sequence[str], pace: Pace, pool: str = "warmup") -> Asyn
         routers: dict[str, Router] = {
             name: Peer(name, urls, *PEER_FLAGS[name].split())
             if name in PEER_FLAGS
-            else Kvhome(urls, f"--etcd={etcd.endpoint}", f"--pool={pool}")
+            else Kvhome(urls, f"--pool={pool}", *[f"--etcd={etcd.endpoint}"] * (name != NO_ETCD))
             for name in names
         }
         for name, router in routers.items():
@@ -60,8 +61,9 @@ async def cpu(names: Sequence[str], rounds: int) -> list[Row]:
     """In a round, each router in turn serves the next turn of every conversation."""
     spent: dict[str, float] = defaultdict(float)
     warm: dict[str, list[bool]] = defaultdict(list)
-    conversations = {name: [Conversation(PROMPT_BYTES) for _ in range(STREAMS)] for name in names}
-    async with _bench(names, PACED) as bench:
+    running = [*names, NO_ETCD] if "kvhome" in names else names
+    conversations = {name: [Conversation(PROMPT_BYTES) for _ in range(STREAMS)] for name in running}
+    async with _bench(running, PACED) as bench:
         for measured in [False] + [True] * rounds:
             for name, router in bench.routers.items():
                 bodies = [conversation.next_body() for conversation in conversations[name]]
@@ -76,7 +78,11 @@ async def cpu(names: Sequence[str], rounds: int) -> list[Row]:
     return [
         Row("CPU for a turn, ms", alone, 1.0),
         Row("... with etcd's", _with_etcd(alone, turn_ms.get("etcd kvhome", 0.0))),
-        _stayed_home(warm),
+        Row(
+            "... run without etcd",
+            {name: turn_ms[NO_ETCD if name == "kvhome" else name] for name in names},
+        ),
+        _stayed_home({name: warm[name] for name in names}),
     ]
 
 

@@ -168,6 +168,7 @@ async def test_a_frozen_engine_gives_up_its_requests_long_before_their_limit(fle
     router, conversation, home = await at_home(fleet, first_token_seconds=1000)
     monkeypatch.setattr(health, "ANSWER_SECONDS", 0.5)
     monkeypatch.setattr(watchdog, "HUNG_SECONDS", 0.2)
+    monkeypatch.setattr(watchdog, "HUNG_STREAM_SECONDS", 0.4)
     home.meddle = Holding(1)
     begun = await fleet.stream(router, conversation)
     home.meddle = lambda request, handler: asyncio.Event().wait()

@@ -18,7 +18,7 @@ from kvhome.tasks import race
 log = logging.getLogger(__name__)
 
 REPLICA_LEASE_SECONDS = 6
-HEARTBEAT_SECONDS = 1
+HEARTBEAT_SECONDS = 2
 # History is kept for between one and two of these, which is ample for a watch to resume.
 UPKEEP_SECONDS = 30
 FLUSH_SECONDS = 2

@@ -17,7 +17,7 @@ BATCH_RECORDS = 100
 MAX_WAITING_RECORDS = 100_000
 # A transaction costs as much CPU as all the rest of routing a turn, whatever its size. So sessions'
 # records wait this long for company, which also keeps them out of the way of a quick first token.
-LINGER_SECONDS = 0.012
+LINGER_SECONDS = 0.02
 # When a lease ends, etcd deletes all its keys at once and blocks other writes meanwhile.
 LEASE_KEYS = 2000
 LEASE_OPEN_SECONDS = 300

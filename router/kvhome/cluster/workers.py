@@ -8,7 +8,7 @@ from kvhome.cluster.roster import Member, Roster
 from kvhome.placement.state import SharedState
 from kvhome.v1.state_pb2 import Worker
 
-REFRESH_SECONDS = 0.1
+REFRESH_SECONDS = 0.25
 # Long enough for a crashed agent to be started again, or for etcd to be restored.
 REMEMBER_SECONDS = 600
 
@@ -30,6 +30,8 @@ class Workers:
             await asyncio.sleep(REFRESH_SECONDS)
 
     def refresh(self, now: float) -> None:
+        if not (self._known or self._state.workers):
+            return
         self._remember(now)
         offers = [offer for source, offer in self._roster.offers.items() if source != "workers"]
         theirs = _by_name_and_url([member for offer in offers for member in offer])

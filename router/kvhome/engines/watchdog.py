@@ -19,6 +19,8 @@ SLOWEST_OUTPUT_TOKENS_PER_SECOND = 2
 SLACK = 10
 # Once a node is out as hung, its requests get this much longer, in case it was a pause.
 HUNG_SECONDS = 5
+# One whose reply has begun can only be cut, so it waits out a longer pause.
+HUNG_STREAM_SECONDS = 45
 # For a reply that is not streamed, since nothing shows until it is whole.
 MAX_OUTPUT_SECONDS = 3600
 
@@ -125,7 +127,8 @@ class Watchdog:
         since = max(self._hung_at.setdefault(node, now), self._heard_at.get(node, 0.0))
         # A probe also goes unanswered behind a long prefill, so that alone is less certain.
         overdue = now - watch.started_at > SLACK * watch.expected_seconds and not watch.heard_at
-        return now - since > HUNG_SECONDS and (node.fault == SILENT or overdue)
+        grace_seconds = HUNG_STREAM_SECONDS if watch.heard_at else HUNG_SECONDS
+        return now - since > grace_seconds and (node.fault == SILENT or overdue)
 
     def _is_mute(self, watch: Watch[Any]) -> bool:
         """Nothing has come from its node since it was sent or last heard from."""
