@@ -18,6 +18,9 @@ from kvhome.settings import Settings
 
 log = logging.getLogger(__name__)
 
+# Python's own make it walk every open stream's objects again and again as their number grows.
+COLLECTION_THRESHOLDS = 5000, 5, 50
+
 serve = App(name="serve", config=SOURCES)
 
 
@@ -32,6 +35,7 @@ def _serve(*, settings: Settings = Settings()) -> None:  # noqa: B008
     wanted = 2**20 if most_files == resource.RLIM_INFINITY else most_files
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most_files))
     gc.freeze()  # what imports made stays, so the collector need not look at it again
+    gc.set_threshold(*COLLECTION_THRESHOLDS)
     with json_logs(settings.log_level):
         for variable, meant in misspelt_variables():
             log.warning("%s is not a setting; did you mean %s?", variable, meant)

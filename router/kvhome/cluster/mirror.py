@@ -13,7 +13,7 @@ from kvhome.placement.state import SharedState
 from kvhome.v1.state_pb2 import Replica, Worker
 
 # A few milliseconds of work, after which streams get their turn.
-SLICE_RECORDS = 200
+SLICE_RECORDS = 100
 # etcd's lease ends a record. A time from a slow clock must not end it sooner.
 OLDEST_SECONDS = KEEP_SECONDS / 2
 
@@ -71,8 +71,8 @@ class Mirror:
                 self._state.drop(records.named_by(name))
                 return
             record, now = records.decode(name, value), time.time()
-            if not just_written and hasattr(record, "used_at"):
-                record.used_at = max(record.used_at, now - OLDEST_SECONDS)
+            if getattr(record, "used_at", now) < now - OLDEST_SECONDS:
+                record.used_at = now - OLDEST_SECONDS  # type: ignore[union-attr]
             self._state.merge(record, now, just_written)
         except ValueError:
             self.unreadable += 1

@@ -46,22 +46,20 @@ class PrefixMap:
 
     def deepest_tip(self, prompt: Fingerprint) -> Branch | None:
         """The longest branch that the prompt extends."""
+        by_hash, open_sizes = self._by_hash, self._open_sizes if prompt.open_end else {}
         for prefix in reversed(prompt.hashes):
-            if prompt.open_end and prefix in self._open_sizes:
-                for size in sorted(self._open_sizes[prefix], reverse=True):
-                    branch = self._by_hash.get(prompt.hash_at(size) or 0)
+            if prefix in open_sizes:
+                for size in sorted(open_sizes[prefix], reverse=True):
+                    branch = by_hash.get(prompt.hash_at(size) or 0)
                     if branch is not None and extends(prompt, branch):
                         return branch
-            if (branch := self._by_hash.get(prefix)) is not None and extends(prompt, branch):
-                return branch
+            if prefix in by_hash and extends(prompt, by_hash[prefix]):
+                return by_hash[prefix]
         return None
 
     def relative(self, prompt: Fingerprint) -> Branch | None:
         """A branch that shares its messages up to one of the assistant's replies."""
-        for reply in reversed(prompt.replies):
-            if (branch := self._by_hash.get(reply)) is not None:
-                return branch
-        return None
+        return next(filter(None, map(self._by_hash.get, reversed(prompt.replies))), None)
 
     def put_branch(self, branch: Branch, now: float) -> None:
         key = branch.session, branch.branch
