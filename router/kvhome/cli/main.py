@@ -9,7 +9,7 @@ from cyclopts import App, Parameter
 from kvhome.errors import UserError
 
 
-def build_app(wanted: str) -> App:
+def build_app(wanted: str = "") -> App:
     app = App(
         name="kvhome",
         help="A cache-affinity router for LLM fleets.",

@@ -1,8 +1,9 @@
 """The prefix-hash -> node map: branches by their tips, and anchors that sessions may share."""
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
+from kvhome.placement.aging import SHARDS, Aging
 from kvhome.placement.anchor_map import AnchorMap
 from kvhome.placement.branches import extends
 from kvhome.placement.survival import Survival
@@ -22,18 +23,18 @@ BranchKey = tuple[int, int]
 
 class PrefixMap:
     def __init__(self) -> None:
-        # Oldest first. A record is never changed once it is here; another replaces it.
-        self.branches: OrderedDict[BranchKey, Branch] = OrderedDict()
+        # A record is never changed once it is here; another replaces it.
+        self.branches: Aging[BranchKey, Branch] = Aging()
         self.anchors = AnchorMap()
         # By home: the bytes of the branches in `_live`, and the count of their sessions.
         self.working_set: Counter[str] = Counter()
         self.residents: Counter[str] = Counter()
         self.survival: defaultdict[str, Survival] = defaultdict(Survival)
-        self._live: OrderedDict[BranchKey, Branch] = OrderedDict()
+        self._live: Aging[BranchKey, Branch] = Aging()
 
         self._sessions: dict[int, dict[int, Branch]] = {}
         # By tip, and by its first and last replies. Where branches share one, the newest has it.
-        self._by_hash: dict[int, Branch] = {}
+        self._by_hash: list[dict[int, Branch]] = [{} for _ in range(SHARDS)]
         # The sizes of open-ended tips, by the hash before their last piece.
         self._open_sizes: dict[int, Counter[int]] = {}
 
@@ -50,37 +51,37 @@ class PrefixMap:
         for prefix in reversed(prompt.hashes):
             if prefix in open_sizes:
                 for size in sorted(open_sizes[prefix], reverse=True):
-                    branch = by_hash.get(prompt.hash_at(size) or 0)
+                    branch = self._with_hash(prompt.hash_at(size) or 0)
                     if branch is not None and extends(prompt, branch):
                         return branch
-            if prefix in by_hash and extends(prompt, by_hash[prefix]):
-                return by_hash[prefix]
+            if prefix in (shard := by_hash[prefix % SHARDS]) and extends(prompt, shard[prefix]):
+                return shard[prefix]
         return None
 
     def relative(self, prompt: Fingerprint) -> Branch | None:
         """A branch that shares its messages up to one of the assistant's replies."""
-        return next(filter(None, map(self._by_hash.get, reversed(prompt.replies))), None)
+        return next(filter(None, map(self._with_hash, reversed(prompt.replies))), None)
 
     def put_branch(self, branch: Branch, now: float) -> None:
         key = branch.session, branch.branch
         self.drop_branch(key)
-        self.branches[key] = branch
+        self.branches.add(key, branch)
         if not branch.copies:
             return
         self._count_copies(branch, 1)
         self._sessions.setdefault(branch.session, {})[branch.branch] = branch
         for indexed in _indexed(branch):
-            self._by_hash[indexed] = branch
+            self._by_hash[indexed % SHARDS][indexed] = branch
         if branch.open_ended:
             self._open_sizes.setdefault(branch.hashes[-2], Counter())[branch.sizes[-1]] += 1
         if now - branch.used_at < LIVE_SECONDS and not branch.side_call:
             self._count_resident(branch, 1)
-            self._live[key] = branch
+            self._live.add(key, branch)
         if len(self.branches) > MAX_BRANCHES:
-            self.drop_branch(next(iter(self.branches)))
+            self.drop_branch(self.branches.oldest_beside(key))
 
     def drop_branch(self, key: BranchKey) -> None:
-        branch = self.branches.pop(key, None)
+        branch = self.branches.pop(key)
         if branch is None or not branch.copies:
             return
         self._retire(key)
@@ -89,8 +90,8 @@ class PrefixMap:
         if not self._sessions[branch.session]:
             del self._sessions[branch.session]
         for indexed in _indexed(branch):
-            if self._by_hash.get(indexed) is branch:
-                del self._by_hash[indexed]
+            if self._with_hash(indexed) is branch:
+                del self._by_hash[indexed % SHARDS][indexed]
         if branch.open_ended:
             sizes, size = self._open_sizes[branch.hashes[-2]], branch.sizes[-1]
             sizes[size] -= 1
@@ -101,20 +102,17 @@ class PrefixMap:
 
     def expire(self, now: float, most: int = 1000) -> None:
         """Forgets at most so many of each kind at once, so that no caller is held up."""
-        for _ in range(min(most, len(self._live))):
-            key, branch = next(iter(self._live.items()))
-            if now - branch.used_at < LIVE_SECONDS:
-                break
+        for key in self._live.expired(lambda branch: now - branch.used_at >= LIVE_SECONDS, most):
             self._retire(key)
-        for _ in range(min(most, len(self.branches))):
-            key, branch = next(iter(self.branches.items()))
-            if now - branch.used_at < KEEP_SECONDS:
-                break
+        for key in self.branches.expired(lambda branch: now - branch.used_at >= KEEP_SECONDS, most):
             self.drop_branch(key)
         self.anchors.expire(now - KEEP_SECONDS, most)
 
+    def _with_hash(self, indexed: int) -> Branch | None:
+        return self._by_hash[indexed % SHARDS].get(indexed)
+
     def _retire(self, key: BranchKey) -> None:
-        if (branch := self._live.pop(key, None)) is not None:
+        if (branch := self._live.pop(key)) is not None:
             self._count_resident(branch, -1)
 
     def _count_resident(self, branch: Branch, sign: int) -> None:

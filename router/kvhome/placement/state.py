@@ -149,7 +149,7 @@ class SharedState:
         yield from list(self.node_states.values())
         yield from list(self.replicas.values())
         yield from list(self.workers.values())
-        yield from list(self.prefixes.branches.values())
+        yield from filter(None, map(self.prefixes.branches.get, self.prefixes.branches))
         yield from list(self.responses.values())
         yield from self.prefixes.anchors.records()
 
