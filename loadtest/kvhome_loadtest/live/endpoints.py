@@ -69,7 +69,7 @@ async def connect(text: str, access: Access) -> AsyncIterator[Endpoint]:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),  # a balancer's cookie would pin every session
-            headers=access.headers | {"content-type": "application/json", "user-agent": USER_AGENT},
+            headers={"content-type": "application/json", "user-agent": USER_AGENT} | access.headers,
         ) as client:
             yield _Http(url, client, access)
 
