@@ -4,7 +4,8 @@ import asyncio
 import logging
 import time
 from collections import OrderedDict
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 from kvhome.engines.client import EngineError
@@ -56,11 +57,8 @@ class Carrier:
         """Asks the pool for a turn that is moving now. The turn does not wait."""
 
         async def ask(pool: Pool) -> None:
-            try:
-                async with asyncio.timeout(LOAD_SECONDS):
-                    await pool.hint(node, call)
-            except (EngineError, TimeoutError) as error:
-                log.warning("pool load on %s failed: %s", node.name, str(error) or "timed out")
+            async with _loading(node):
+                await pool.hint(node, call)
 
         if self._pool is not None:
             self._own(asyncio.create_task(ask(self._pool)))
@@ -82,10 +80,8 @@ class Carrier:
         assert self._pool is not None  # nothing is kept without one
         found_share = 0.0
         try:
-            async with asyncio.timeout(LOAD_SECONDS):
+            async with _loading(move.home):
                 found_share = await self._pool.load(move.home, kept.call)
-        except (EngineError, TimeoutError) as error:
-            log.warning("pool load on %s failed: %s", move.home.name, str(error) or "timed out")
         finally:
             self._rehoming.finish(move, kept.size, found_share, time.time())
             self._wake.set()
@@ -93,3 +89,13 @@ class Carrier:
     def _own(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+@asynccontextmanager
+async def _loading(node: Node) -> AsyncIterator[None]:
+    """A load that fails or takes too long is logged, and no more."""
+    try:
+        async with asyncio.timeout(LOAD_SECONDS):
+            yield
+    except (EngineError, TimeoutError) as error:
+        log.warning("pool load on %s failed: %s", node.name, str(error) or "timed out")

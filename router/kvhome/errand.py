@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
+from functools import partial
 
 from kvhome.admission import Ticket
 from kvhome.answer import Answer
@@ -9,6 +10,7 @@ from kvhome.engines.attempts import Attempts
 from kvhome.engines.client import node_headers, passed_headers
 from kvhome.engines.watchdog import Watch
 from kvhome.placement.node import Node
+from kvhome.prompt.study import salted
 from kvhome.turn import Router
 
 # For its time limit only, which is generous.
@@ -16,6 +18,14 @@ BYTES_PER_TOKEN = 4
 
 # Picks a node other than those tried, or raises `Refusal`.
 Chooser = Callable[[Collection[Node]], Node]
+
+
+async def by_load(router: Router, ticket: Ticket, body: bytes) -> tuple[bytes, Chooser]:
+    """The body as the engine is to get it, and what picks the least busy node with its model."""
+    fields = await router.intake.address(body)
+    if ticket.tenant.name:
+        body = salted(body, fields.cache_salt, ticket.tenant.key)
+    return body, partial(router.placer.idlest, fields.model)
 
 
 @asynccontextmanager

@@ -9,12 +9,11 @@ from kvhome.answer import Answer
 from kvhome.edge.http_body import read_body
 from kvhome.edge.http_errors import shaped_errors
 from kvhome.edge.http_reply import pass_on
-from kvhome.edge.labels import REQUEST_ID, labels, request_id
-from kvhome.errand import Chooser, forward_errand
+from kvhome.edge.labels import REQUEST_ID, labels, node_labels, request_id
+from kvhome.errand import Chooser, by_load, forward_errand
 from kvhome.errors import Refusal
 from kvhome.placement.decision import Reason
 from kvhome.prompt.api import Api
-from kvhome.prompt.study import salted
 from kvhome.turn import Router
 
 ROUTED_BY_LOAD = (
@@ -53,11 +52,7 @@ class HttpEdge:
     async def _by_load(self, request: web.Request) -> web.StreamResponse:
         router = self._router
         with router.admission.admit(_headers(request)) as ticket:
-            body = await read_body(request, ticket)
-            fields = await router.intake.address(body)
-            if ticket.tenant.name:
-                body = salted(body, fields.cache_salt, ticket.tenant.key)
-            choose = partial(router.placer.idlest, fields.model)
+            body, choose = await by_load(router, ticket, await read_body(request, ticket))
             return await self._errand(request, ticket, body, Reason.LOAD, choose)
 
     async def _stored(self, request: web.Request) -> web.StreamResponse:
@@ -71,7 +66,7 @@ class HttpEdge:
         self, request: web.Request, ticket: Ticket, body: bytes, reason: Reason, choose: Chooser
     ) -> web.StreamResponse:
         def said(answer: Answer) -> dict[str, str]:
-            return {"x-kvhome-node": answer.watch.node.name, "x-kvhome-reason": reason.value}
+            return node_labels(answer.watch.node, reason)
 
         target = request.rel_url.raw_path_qs
         answering = forward_errand(self._router, ticket, request.method, target, body, choose)

@@ -1,6 +1,7 @@
 """Reads a request's body, within the limits."""
 
 import asyncio
+from collections.abc import AsyncIterable
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -12,22 +13,28 @@ from kvhome.prompt.body import MAX_BODY_BYTES
 # The largest body at 5 Mbit/s.
 BODY_SECONDS = 120
 TOO_LARGE = f"The body is over {MAX_BODY_BYTES // 2**20} MiB, once decompressed."
+UNKNOWN_ENCODING = "The body may be compressed only with gzip or deflate."
 
 
 async def read_body(request: web.Request, ticket: Ticket) -> bytes:
     """Unlike `request.read`, this leaves no copy behind for as long as the stream lasts."""
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise Refusal(413, TOO_LARGE)
-    chunks = []
+    try:
+        return await collect(request.content.iter_any(), ticket)
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise Refusal(400, "The body does not match its Content-Encoding or its length.") from None
+
+
+async def collect(chunks: AsyncIterable[bytes], ticket: Ticket) -> bytes:
+    kept = []
     try:
         async with asyncio.timeout(BODY_SECONDS):
-            while chunk := await request.content.readany():
+            async for chunk in chunks:
                 if ticket.body_bytes + len(chunk) > MAX_BODY_BYTES:
                     raise Refusal(413, TOO_LARGE)
                 ticket.hold(len(chunk))
-                chunks.append(chunk)
+                kept.append(chunk)
     except TimeoutError:
         raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise Refusal(400, "The body does not match its Content-Encoding or its length.") from None
-    return b"".join(chunks)
+    return b"".join(kept)

@@ -24,6 +24,10 @@ def error_body(path: str, refusal: Refusal) -> dict[str, object]:
     return {"error": error | {"param": None, "code": refusal.status}}
 
 
+def error_headers(refusal: Refusal) -> dict[str, str]:
+    return {"retry-after": str(refusal.retry_seconds)} if refusal.retry_seconds else {}
+
+
 def error_event(path: str, refusal: Refusal) -> bytes:
     """For a stream that has begun. It starts by ending any event that was cut short."""
     body = error_body(path, refusal)
@@ -41,9 +45,8 @@ async def shaped_errors(request: web.Request, handler: Handler) -> web.StreamRes
         refusal = raised
     except web.HTTPClientError as error:
         refusal = Refusal(error.status, error.text or error.reason)
-    headers = {"retry-after": str(refusal.retry_seconds)} if refusal.retry_seconds else None
     body = error_body(request.path, refusal)
-    response = web.json_response(body, status=refusal.status, headers=headers)
+    response = web.json_response(body, status=refusal.status, headers=error_headers(refusal))
     if request.content.exception():  # nothing more can be read, and the client should know
         response.force_close()
     return response

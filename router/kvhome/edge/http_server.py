@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.http_exceptions import ContentEncodingError
 
 from kvhome.address import Address, naming_the_cause
+from kvhome.edge.http_body import UNKNOWN_ENCODING
 from kvhome.edge.http_errors import error_body
 from kvhome.errors import Refusal
 
@@ -33,7 +34,7 @@ class _Connection(web.RequestHandler):
     ) -> web.StreamResponse:
         """aiohttp's own answer quotes the bytes that it could not parse."""
         if isinstance(exc, ContentEncodingError):
-            refusal = Refusal(415, "The body may be compressed only with gzip or deflate.")
+            refusal = Refusal(415, UNKNOWN_ENCODING)
         elif status == 400:
             refusal = Refusal(status, NOT_HTTP)
         else:

@@ -4,7 +4,8 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from kvhome.placement.decision import Decision
+from kvhome.placement.decision import Decision, Reason
+from kvhome.placement.node import Node
 
 REQUEST_ID = "x-request-id"
 _USABLE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
@@ -15,9 +16,9 @@ def request_id(headers: Mapping[str, str]) -> str:
     return given if _USABLE_ID.fullmatch(given) else secrets.token_hex(12)
 
 
+def node_labels(node: Node, reason: Reason) -> dict[str, str]:
+    return {"x-kvhome-node": node.name, "x-kvhome-reason": reason.value}
+
+
 def labels(decision: Decision) -> dict[str, str]:
-    return {
-        "x-kvhome-node": decision.node.name,
-        "x-kvhome-reason": decision.reason.value,
-        "x-kvhome-session": decision.session,
-    }
+    return node_labels(decision.node, decision.reason) | {"x-kvhome-session": decision.session}

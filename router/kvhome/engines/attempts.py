@@ -35,6 +35,12 @@ class Failover:
     retries: int = 0
 
 
+def refusal_for(node: Node, error: EngineError) -> Refusal:
+    return Refusal(
+        504 if isinstance(error, TimedOut) else 502, f"Node {node.name} failed: {error}."
+    )
+
+
 class Attempts(Generic[T]):
     _choice: T
 
@@ -82,13 +88,13 @@ class Attempts(Generic[T]):
             self._tried.append(node)
             unreachable = isinstance(error, Unreachable)
             # If its connection had only just ended, it died with the request and was not just down.
-            if not unreachable or node is self._stale_on:
+            had_request = not unreachable or node is self._stale_on
+            if had_request:
                 self.blame(node)
             if unreachable:
                 self._failover.health.take_out(node, str(error))
-            if not unreachable or node is self._stale_on:
-                status = 504 if isinstance(error, TimedOut) else 502
-                self._spend_retry(Refusal(status, f"Node {node.name} failed: {error}."))
+            if had_request:
+                self._spend_retry(refusal_for(node, error))
 
     def judge(self, node: Node, status: int) -> None:
         """Takes the reply, unless it is the node's own error and another node can be tried."""

@@ -80,7 +80,7 @@ class HealthChecks:
             while True:
                 self.roster.changed.clear()
                 members = {(each.name, each.url): each for each in self.roster.members.values()}
-                for key in [key for key in watches if key not in members or watches[key].done()]:
+                for key in watches.keys() - members.keys():
                     watches.pop(key).cancel()
                 for key in members.keys() - watches.keys():
                     watches[key] = tasks.create_task(_EngineWatch(self, members[key]).run())

@@ -38,10 +38,6 @@ class PrefixMap:
         # The sizes of open-ended tips, by the hash before their last piece.
         self._open_sizes: dict[int, Counter[int]] = {}
 
-    @property
-    def live_branches(self) -> int:
-        return len(self._live)
-
     def branches_of(self, session: int) -> Collection[Branch]:
         return self._sessions.get(session, {}).values()
 

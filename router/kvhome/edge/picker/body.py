@@ -5,10 +5,9 @@ import zlib
 from collections.abc import AsyncIterator
 
 from kvhome.admission import Ticket
-from kvhome.edge.http_body import BODY_SECONDS, TOO_LARGE
+from kvhome.edge.http_body import UNKNOWN_ENCODING, collect
 from kvhome.edge.picker.gateway import Gateway
 from kvhome.errors import Refusal
-from kvhome.prompt.body import MAX_BODY_BYTES
 
 # A millisecond or two of work, after which streams get their turn.
 INFLATE_BYTES = 2**20
@@ -22,20 +21,11 @@ async def read_body(gateway: Gateway, ticket: Ticket) -> bytes:
     if encoding.lower() in ("gzip", "deflate"):
         chunks = _inflated(chunks)
     elif encoding.lower() not in ("", "identity"):
-        raise Refusal(415, "The body may be compressed only with gzip or deflate.")
-    kept = []
+        raise Refusal(415, UNKNOWN_ENCODING)
     try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for chunk in chunks:
-                if ticket.body_bytes + len(chunk) > MAX_BODY_BYTES:
-                    raise Refusal(413, TOO_LARGE)
-                ticket.hold(len(chunk))
-                kept.append(chunk)
-    except TimeoutError:
-        raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
+        return await collect(chunks, ticket)
     except zlib.error:
         raise Refusal(400, MISMATCH) from None
-    return b"".join(kept)
 
 
 async def _inflated(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from kvhome.admission import Ticket
-from kvhome.edge.labels import REQUEST_ID, labels
+from kvhome.edge.labels import REQUEST_ID, labels, node_labels
 from kvhome.edge.picker.endpoints import endpoint_of, fallback_for, is_at, outside
 from kvhome.edge.picker.gateway import Gateway
 from kvhome.edge.picker.progress import Progress, tracked
@@ -65,8 +65,7 @@ class Exchange:
                     await self._send([node], node_headers(node), body)
                     head = await self._gateway.read_response_head()
                     if head.served is None or is_at(node, head.served):
-                        said = {"x-kvhome-node": node.name, "x-kvhome-reason": reason.value}
-                        await relay.pass_on(head, said, watch, None)
+                        await relay.pass_on(head, node_labels(node, reason), watch, None)
                         return
         await relay.pass_unread(head)
 

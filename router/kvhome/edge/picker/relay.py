@@ -9,11 +9,10 @@ from typing import Any
 from kvhome.edge.labels import REQUEST_ID
 from kvhome.edge.picker.gateway import Gateway, Head
 from kvhome.edge.picker.progress import Progress
-from kvhome.engines.attempts import Attempts
+from kvhome.engines.attempts import Attempts, refusal_for
 from kvhome.engines.health import HealthChecks
 from kvhome.engines.relay import EngineError, Lost
-from kvhome.engines.watchdog import TimedOut, Watch
-from kvhome.errors import Refusal
+from kvhome.engines.watchdog import Watch
 from kvhome.flight import Flight
 from kvhome.placement.node import Node
 
@@ -41,8 +40,7 @@ class Relay:
                 "node %s failed: %s", node.name, error, extra={"request_id": self.request_id}
             )
             self.attempts.blame(node)
-            status = 504 if isinstance(error, TimedOut) else 502
-            raise Refusal(status, f"Node {node.name} failed: {error}.") from None
+            raise refusal_for(node, error) from None
 
     async def pass_on(
         self, head: Head, labels: Mapping[str, str], watch: Watch[Progress], flight: Flight | None

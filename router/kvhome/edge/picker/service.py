@@ -12,15 +12,15 @@ import grpc
 from kvhome.admission import Ticket
 from kvhome.edge.grpc import Context
 from kvhome.edge.http import ROUTED_BY_LOAD
-from kvhome.edge.http_errors import error_body, error_event
+from kvhome.edge.http_errors import error_body, error_event, error_headers
 from kvhome.edge.labels import REQUEST_ID, request_id
 from kvhome.edge.picker.body import read_body
 from kvhome.edge.picker.exchange import Exchange
 from kvhome.edge.picker.gateway import Gateway, Gone
+from kvhome.errand import by_load
 from kvhome.errors import Refusal
 from kvhome.placement.decision import Reason
 from kvhome.prompt.api import Api
-from kvhome.prompt.study import salted
 from kvhome.turn import Router
 
 log = logging.getLogger(__name__)
@@ -67,11 +67,8 @@ class PickerService:
             turn = await router.begin(ticket, TURNS[path], await read_body(gateway, ticket))
             await exchange.turn(turn, self._with_fallback)
         elif gateway.method == "POST" and path in ROUTED_BY_LOAD:
-            body = await read_body(gateway, ticket)
-            fields = await router.intake.address(body)
-            if ticket.tenant.name:
-                body = salted(body, fields.cache_salt, ticket.tenant.key)
-            await exchange.errand(body, Reason.LOAD, partial(router.placer.idlest, fields.model))
+            body, choose = await by_load(router, ticket, await read_body(gateway, ticket))
+            await exchange.errand(body, Reason.LOAD, choose)
         elif stored := STORED.fullmatch(route):
             await read_body(gateway, ticket)
             keeper = partial(
@@ -97,5 +94,6 @@ class PickerService:
 async def _refuse(gateway: Gateway, refusal: Refusal, label: dict[str, str]) -> None:
     if gateway.streaming:
         await gateway.send_chunk("response", error_event(gateway.path, refusal))
-    retry = {"retry-after": str(refusal.retry_seconds)} if refusal.retry_seconds else {}
-    await gateway.answer(refusal.status, label | retry, error_body(gateway.path, refusal))
+    await gateway.answer(
+        refusal.status, label | error_headers(refusal), error_body(gateway.path, refusal)
+    )
