@@ -11,7 +11,7 @@ from kvhome.cluster import records
 from kvhome.cluster.etcd import Etcd
 from kvhome.cluster.publisher import Publisher
 from kvhome.placement.state import Record
-from kvhome.tasks import in_background
+from kvhome.plumbing.tasks import in_background
 from tests.support.processes import until
 
 ROOT = b"/kvhome/v1/default/"

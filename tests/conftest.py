@@ -1,7 +1,8 @@
 import pytest
 from hypothesis import settings
 
-from kvhome.engines import health, watchdog
+from kvhome.fleet import checks as health
+from kvhome.request import watchdog
 from tests.support.etcd import Member
 from tests.support.fleet import Fleet
 

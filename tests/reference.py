@@ -5,10 +5,10 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from kvhome.app.replica import Replica
+from kvhome.app.settings import Settings
 from kvhome.cli.serve import serve
 from kvhome.placement.node import Node
-from kvhome.replica import Replica
-from kvhome.settings import Settings
 
 DOCS = Path(__file__).parents[1] / "docs"
 

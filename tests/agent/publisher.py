@@ -7,7 +7,7 @@ import msgspec
 import zmq
 import zmq.asyncio
 
-from kvhome.tasks import in_background
+from kvhome.plumbing.tasks import in_background
 from kvhome_workers.agent.sources import Source
 from tests.support.processes import free_port
 

@@ -2,7 +2,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from kvhome.tasks import in_background
+from kvhome.plumbing.tasks import in_background
 from kvhome_workers.agent import stream
 from tests.agent.publisher import Publisher, stored
 from tests.support.processes import until

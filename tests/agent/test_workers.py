@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvhome.cluster.roster import Member, Roster
-from kvhome.cluster.workers import REMEMBER_SECONDS, Workers
+from kvhome.fleet.membership import Member, Membership
+from kvhome.fleet.workers import REMEMBER_SECONDS, Workers
 from kvhome.placement.state import SharedState
 from kvhome.v1.state_pb2 import Worker
 
@@ -13,8 +13,8 @@ URL = "http://a:8000"
 class Router:
     def __init__(self, join):
         self.state = SharedState("replica")
-        self.roster = Roster(self.state)
-        self.workers, self.nodes = Workers(self.state, self.roster, join), self.state.nodes
+        self.membership = Membership(self.state)
+        self.workers, self.nodes = Workers(self.state, self.membership, join), self.state.nodes
 
     def sees(self, *records, at=0):
         self.state.workers = {record.name: record for record in records}
@@ -44,7 +44,7 @@ def test_new_uid_is_a_new_epoch_and_the_same_uid_is_not():
 def test_every_rank_has_the_worker_and_is_drained():
     router = Router(join=True)
     router.sees(worker())
-    router.roster.split("a", [0, 1])
+    router.membership.split("a", [0, 1])
     router.sees(worker(leaving=True))
     assert [(n.worker.name, n.draining) for n in router.nodes.values()] == [("a", True)] * 2
 
@@ -70,7 +70,7 @@ def test_engine_leaves_once_its_worker_has_vanished_and_it_is_down():
 @pytest.mark.parametrize("member", [Member("a", "http://other:1"), Member("other", URL)])
 def test_named_node_stays_drained_after_its_worker_ends_until_a_new_one_starts(join, member):
     router = Router(join)
-    router.roster.offer("settings", [member])
+    router.membership.offer("settings", [member])
     router.sees(worker(leaving=True))
     router.sees()
     [node] = router.nodes.values()
@@ -81,24 +81,24 @@ def test_named_node_stays_drained_after_its_worker_ends_until_a_new_one_starts(j
 
 def test_worker_under_another_name_is_a_fault_that_says_what_to_do():
     router = Router(join=False)
-    router.roster.offer("settings", [Member("gpu-1", URL)])
+    router.membership.offer("settings", [Member("gpu-1", URL)])
     router.sees(worker())
     assert router.nodes["gpu-1"].worker.events_fault.endswith("--name gpu-1")
 
 
 def test_leaving_worker_keeps_no_deleted_pod_in_the_fleet():
     router = Router(join=False)
-    router.roster.offer("kubernetes", [Member("a", URL, uid="pod")])
+    router.membership.offer("kubernetes", [Member("a", URL, uid="pod")])
     router.sees(worker(leaving=True))
-    router.roster.offer("kubernetes", [])
+    router.membership.offer("kubernetes", [])
     router.sees(worker(leaving=True))
     assert not router.nodes
 
 
 def test_new_pod_is_not_drained_for_the_ended_worker_of_the_last():
     router = Router(join=False)
-    router.roster.offer("kubernetes", [Member("a", URL, uid="old")])
+    router.membership.offer("kubernetes", [Member("a", URL, uid="old")])
     router.sees(worker(leaving=True))
-    router.roster.offer("kubernetes", [Member("a", URL, uid="new")])
+    router.membership.offer("kubernetes", [Member("a", URL, uid="new")])
     router.sees()
     assert not router.nodes["a"].draining

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
-from kvhome.address import Address
 from kvhome.cli.config_file import misspelt_variables
 from kvhome.cli.serve import serve
 from kvhome.errors import UserError
+from kvhome.plumbing.address import Address
 from kvhome.v1 import router_pb2 as pb
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import PATHS, SECRET, Conversation

@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 import trustme
 
-from kvhome.cluster import link
-from kvhome.cluster.roster import Member as Engine
+from kvhome.cluster import sync as link
 from kvhome.errors import UserError
+from kvhome.fleet.membership import Member as Engine
 from kvhome.v1.state_pb2 import Branch
 from tests.support.etcd import Member
 from tests.support.fleet import Conversation, words
@@ -100,8 +100,8 @@ async def test_a_late_write_never_replaces_a_later_turn(fleet, etcd):
     await mirrors_equal_etcd(etcd, one, other)
     await fleet.say(other, conversation)
     await mirrors_equal_etcd(etcd, one, other)
-    one.link.publisher.add(late)
-    await until(lambda: not one.link.publisher.backlog)
+    one.sync.publisher.add(late)
+    await until(lambda: not one.sync.publisher.backlog)
     [new] = await replicas(fleet, etcd, 1)
     assert [branch.turn for branch in new.state.prefixes.branches.values()] == [2]
 
@@ -142,9 +142,9 @@ async def test_the_record_of_a_pod_long_gone_is_deleted(fleet, etcd, monkeypatch
     monkeypatch.setattr(link, "KEEP_SECONDS", 0)
     engine = await fleet.engine()
     [router] = await replicas(fleet, etcd, 1)
-    router.roster.offer("kubernetes", [Engine("pod", engine.url + "/pod", uid="u")])
+    router.membership.offer("kubernetes", [Engine("pod", engine.url + "/pod", uid="u")])
     await until(lambda: etcd.ctl("get", f"{ROOT}nodes/pod"))
-    router.roster.offer("kubernetes", [])
+    router.membership.offer("kubernetes", [])
     await until(lambda: "pod" not in router.state.node_states)
 
 
@@ -174,4 +174,4 @@ async def test_etcd_with_client_certificates(fleet, tmp_path):
         one, other = await replicas(fleet, etcd, 2, etcd_ca=ca, etcd_cert=pem, etcd_key=pem)
         await fleet.say(one, Conversation())
         await until(lambda: other.state.prefixes.branches)
-        assert (await replicas(fleet, etcd, 1, etcd_ca=ca))[0].link.fault
+        assert (await replicas(fleet, etcd, 1, etcd_ca=ca))[0].sync.fault

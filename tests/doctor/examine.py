@@ -1,8 +1,8 @@
 """Runs the checks in the test's own process."""
 
+from kvhome.admin.client import LOCAL
+from kvhome.app.settings import Settings
 from kvhome.doctor.examination import examine
-from kvhome.edge.admin_client import LOCAL
-from kvhome.settings import Settings
 
 
 class Findings(list):

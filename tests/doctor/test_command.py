@@ -1,6 +1,6 @@
 import json
 
-from kvhome.edge.admin_client import Admin
+from kvhome.admin.client import Admin
 from kvhome_workers.simulated.pool import SharedPool
 from tests.doctor.examine import examined
 from tests.support.processes import free_port, kvhome

@@ -2,9 +2,9 @@
 
 import pytest
 
+from kvhome.admin.client import Admin
 from kvhome.cluster.etcd import Access, Etcd, EtcdError, Put
 from kvhome.cluster.records import encode, key_of
-from kvhome.edge.admin_client import Admin
 from kvhome.v1.state_pb2 import Worker
 from tests.doctor.examine import examined
 from tests.support.etcd import Member

@@ -9,8 +9,9 @@ import anthropic
 import openai
 import pytest
 
-from kvhome.engines import attempts, health, watchdog
-from kvhome.engines.health import SILENT, STUCK
+from kvhome.fleet import checks as health
+from kvhome.fleet.checks import SILENT, STUCK
+from kvhome.request import attempts, watchdog
 from tests.support.fleet import PATHS, Conversation, idle, state_of, words
 from tests.support.meddling import Holding, answers, begin_stream, dies_after, on_posts
 from tests.support.processes import until

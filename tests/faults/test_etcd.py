@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from kvhome.cluster import connection, link, publisher
+from kvhome.cluster import connection, publisher
 from kvhome.cluster import etcd as client
+from kvhome.cluster import sync as link
 from tests.support.etcd import Member, etcd_cluster
 from tests.support.fleet import Conversation
 from tests.support.mirrors import ROOT, mirrors_equal_etcd, stored
@@ -50,7 +51,7 @@ async def test_etcd_fails_and_returns(fleet, etcd, fault):
     traffic = await Traffic.start(fleet, etcd.endpoint)
     etcd.freeze() if fault == "frozen" else etcd.kill()
     await traffic.round()
-    await until(lambda: all(router.link.fault for router in traffic.routers))
+    await until(lambda: all(router.sync.fault for router in traffic.routers))
     await traffic.round()
     if fault == "restored empty":
         etcd.wipe()
@@ -65,7 +66,7 @@ async def test_the_queue_stays_bounded_and_what_it_dropped_is_written_later(
     traffic = await Traffic.start(fleet, etcd.endpoint)
     etcd.kill()
     await traffic.round(new=40)
-    assert all(router.link.publisher.backlog < 10 for router in traffic.routers)
+    assert all(router.sync.publisher.backlog < 10 for router in traffic.routers)
     await etcd.start()
     await traffic.has_recovered(etcd)
 
@@ -89,9 +90,9 @@ async def test_the_leader_of_three_members_dies(fleet):
         traffic = await Traffic.start(fleet, ",".join(each.endpoint for each in (leader, *members)))
         leader.kill()
         await traffic.round()
-        await until(lambda: all(router.link.fault for router in traffic.routers))
+        await until(lambda: all(router.sync.fault for router in traffic.routers))
         await until(
-            lambda: not any(r.link.fault or r.link.publisher.backlog for r in traffic.routers)
+            lambda: not any(r.sync.fault or r.sync.publisher.backlog for r in traffic.routers)
         )
         await traffic.has_recovered(members[0])
 
@@ -121,7 +122,7 @@ async def test_etcd_fills_up_and_is_cleared(fleet):
             for number in range(500):
                 await etcd.ctl("put", f"/other/{number}", "a" * 100_000)
         await traffic.round()
-        await until(lambda: all(router.link.fault for router in traffic.routers))
+        await until(lambda: all(router.sync.fault for router in traffic.routers))
         await traffic.round()
         deleted = json.loads(await etcd.ctl("del", "--prefix", "/other/", "-w", "json"))
         await etcd.ctl("compact", "--physical", str(deleted["header"]["revision"]))
@@ -154,7 +155,7 @@ async def test_records_that_cannot_be_read_are_skipped_and_counted(fleet, etcd):
         await etcd.ctl("put", ROOT + key, "not a record")
     late = await fleet.router(etcd=etcd.endpoint)
     for router in (late, *traffic.routers):
-        await until(lambda: router.link.mirror.unreadable == 5)  # noqa: B023
+        await until(lambda: router.sync.mirror.unreadable == 5)  # noqa: B023
     metrics = await fleet.request("GET", late.admin, "/metrics")
     assert b"kvhome_etcd_unreadable_total 5" in metrics.body
     await traffic.round()

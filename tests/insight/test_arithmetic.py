@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvhome.edge.insights import load_prices
+from kvhome.admin.price_file import load_prices
 from kvhome.errors import UserError
 from kvhome.insight import history
 from kvhome.insight.counts import Counts

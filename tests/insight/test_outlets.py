@@ -11,13 +11,16 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvhome.admin import insight_api as api
+from kvhome.admin import insights as service
+from kvhome.admin import turn_log
+from kvhome.admin import turn_metrics as metrics
+from kvhome.admin.client import Admin
 from kvhome.cli.report import report as report_command
 from kvhome.cli.sessions import sessions
-from kvhome.edge.admin_client import Admin
-from kvhome.edge.insights import api, metrics, service, turn_log
 from kvhome.errors import UserError
 from kvhome.insight.record import Kind, Money, TurnRecord
-from kvhome.tasks import in_background
+from kvhome.plumbing.tasks import in_background
 from tests.insight.admin import get, report, session
 from tests.insight.agent import Agent
 from tests.support.fleet import state_of

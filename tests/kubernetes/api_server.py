@@ -5,7 +5,7 @@ import json
 
 from aiohttp import web
 
-from kvhome.address import Address, listen
+from kvhome.plumbing.address import Address, listen
 
 
 def pod(name, address, uid=None, ready=True, terminating=False):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from kvhome.edge.insights import load_prices
+from kvhome.admin.price_file import load_prices
 from tests.kubernetes.commands import parse
 from tests.support.programs import ROOT, program
 

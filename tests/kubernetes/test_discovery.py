@@ -3,11 +3,11 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from kvhome.cluster.kubernetes import Discovery
-from kvhome.cluster.roster import Roster
 from kvhome.errors import UserError
+from kvhome.fleet.kubernetes import Discovery
+from kvhome.fleet.membership import Membership
 from kvhome.placement.state import SharedState
-from kvhome.tasks import in_background
+from kvhome.plumbing.tasks import in_background
 from tests.kubernetes.api_server import endpoint_slice, pod
 from tests.support.processes import until
 
@@ -18,7 +18,7 @@ EXPIRED = {"kind": "Status", "metadata": {}, "status": "Failure", "reason": "Exp
 @asynccontextmanager
 async def following(service="vllm"):
     state = SharedState("replica")
-    discovery = Discovery(service, Roster(state), None)
+    discovery = Discovery(service, Membership(state), None)
     async with in_background(discovery.run()) as running:
         await until(lambda: discovery.ready.is_set() or running.done())
         yield discovery, state.nodes
@@ -27,7 +27,7 @@ async def following(service="vllm"):
 
 async def start_fails(service="vllm"):
     with pytest.raises(UserError) as raised:
-        await Discovery(service, Roster(SharedState("replica")), None).run()
+        await Discovery(service, Membership(SharedState("replica")), None).run()
     return str(raised.value)
 
 
@@ -62,8 +62,8 @@ async def test_what_a_watch_missed_is_found_once_it_expires_ends_or_breaks(api, 
 
 
 async def test_a_watch_that_falls_silent_is_given_up(api, monkeypatch):
-    monkeypatch.setattr("kvhome.cluster.kubernetes.WATCH_SECONDS", 0)
-    monkeypatch.setattr("kvhome.cluster.kubernetes.ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr("kvhome.fleet.kubernetes.WATCH_SECONDS", 0)
+    monkeypatch.setattr("kvhome.fleet.kubernetes.ANSWER_SECONDS", 0.5)
     async with following() as (_, nodes):
         api.slices = {"vllm-1": endpoint_slice(A)}
         await until(lambda: list(nodes) == ["a"])
@@ -85,7 +85,7 @@ async def test_an_outage_keeps_the_fleet_and_is_logged_once(api, status, caplog)
 
 async def test_an_outage_at_the_start_is_waited_out(api):
     api.status = 503
-    discovery = Discovery("vllm", Roster(SharedState("replica")), None)
+    discovery = Discovery("vllm", Membership(SharedState("replica")), None)
     async with in_background(discovery.run()):
         await until(lambda: len(api.asked) > 1)
         assert not discovery.ready.is_set()

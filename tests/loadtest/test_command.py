@@ -7,10 +7,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from kvhome.app.replica import running
+from kvhome.app.settings import Settings
 from kvhome.cli.main import build_app
 from kvhome.errors import UserError
-from kvhome.replica import running
-from kvhome.settings import Settings
 from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings
 from tests.support.processes import KVHOME, free_port, kvhome, until

@@ -1,9 +1,9 @@
 import json
 from dataclasses import replace
 
-from kvhome.edge.admin_client import Admin
+from kvhome.admin.client import Admin
 from kvhome.insight.views import Report
-from kvhome.tasks import in_background
+from kvhome.plumbing.tasks import in_background
 from kvhome_loadtest.cli import demo
 from kvhome_loadtest.demo.showroom import keep_running
 from tests.support.processes import until

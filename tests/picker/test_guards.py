@@ -8,7 +8,7 @@ import zlib
 import grpc
 import pytest
 
-from kvhome.logs import JsonFormatter
+from kvhome.app.logs import JsonFormatter
 from tests.picker.gateway import answer, gateway_for, head
 from tests.support.fleet import PATHS, Conversation, idle, state_of
 from tests.support.processes import until

@@ -149,5 +149,5 @@ def test_once_everything_has_expired_the_map_holds_nothing_of_it():
     assert not (
         known.branches or known.residents or known.working_set or list(known.anchors.records())
     )
-    assert {name for name, cache in known.survival.items() if cache.empty} == set("abc")
-    assert "d" not in known.survival.keys() | rig.state.rates.models["sim"].keys()
+    assert {name for name, cache in known.retention.items() if cache.empty} == set("abc")
+    assert "d" not in known.retention.keys() | rig.state.rates.models["sim"].keys()

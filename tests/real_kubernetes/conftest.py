@@ -4,7 +4,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 
-from kvhome.tasks import in_background
+from kvhome.plumbing.tasks import in_background
 from tests.real_kubernetes.control_plane import KUBECTL, ControlPlane
 from tests.real_kubernetes.kubelet import Kubelet
 from tests.real_kubernetes.network import make_bridge

@@ -6,7 +6,7 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
-from kvhome.tasks import in_background
+from kvhome.plumbing.tasks import in_background
 from tests.real_kubernetes.control_plane import PATIENCE_SECONDS
 from tests.real_kubernetes.load import hit_rate, moves, replay, talking
 from tests.real_kubernetes.release import agent, finish

@@ -9,9 +9,9 @@ import aiohttp
 import grpc
 from aiohttp import web
 
-from kvhome.address import Address
-from kvhome.replica import running
-from kvhome.settings import Settings
+from kvhome.app.replica import running
+from kvhome.app.settings import Settings
+from kvhome.plumbing.address import Address
 from kvhome.v1.router_pb2_grpc import RouterStub
 from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings

@@ -26,7 +26,7 @@ async def mirrors_equal_etcd(member, *replicas):
         return {k: v for k, v in versions if k.startswith(("branches/", "prefixes/", "nodes/"))}
 
     async def equal():
-        if any(replica.link.fault for replica in replicas):
+        if any(replica.sync.fault for replica in replicas):
             return False
         try:
             listing = await stored(member)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import asdict, replace
 from rich.console import Console
 
-from kvhome.address import Address
+from kvhome.plumbing.address import Address
 from kvhome_loadtest.cli.running import INTERRUPTED_STATUS, run_interruptibly, with_progress
 from kvhome_loadtest.demo.fleets import ANY_PORT, Fleet, fresh_fleet
 from kvhome_loadtest.demo.showroom import keep_running

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
-from kvhome.edge.admin_client import Admin
-from kvhome.edge.fleet_view import FleetView, NodeView
-from kvhome.replica import running
-from kvhome.settings import Settings
+from kvhome.admin.client import Admin
+from kvhome.admin.fleet_view import FleetView, NodeView
+from kvhome.app.replica import running
+from kvhome.app.settings import Settings
 from kvhome_loadtest.live.apis import CHAT
 from kvhome_loadtest.live.endpoints import Access, connect
 from kvhome_loadtest.live.player import Client, Player

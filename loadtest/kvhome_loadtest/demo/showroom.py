@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple, NoReturn
 
-from kvhome.edge.admin_client import Admin
-from kvhome.edge.fleet_view import NodeView
+from kvhome.admin.client import Admin
+from kvhome.admin.fleet_view import NodeView
 from kvhome_loadtest.demo.fleets import Fleet, fresh_fleet
 from kvhome_loadtest.live.apis import CHAT, MESSAGES, Api
 from kvhome_loadtest.live.endpoints import Access, connect

@@ -15,12 +15,12 @@ from kvhome.errors import Refusal
 from kvhome.placement.decision import Decision, Placer
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
-from kvhome.placement.rehoming import DRAIN_SECONDS, STEP_SECONDS, Move, Rehoming
 from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
 from kvhome.placement.reservation import Reservation
 from kvhome.placement.state import Record, SharedState
 from kvhome.placement.usage import Usage
 from kvhome.prompt.client_id import ClientId
+from kvhome.scheduling.drains import DRAIN_SECONDS, STEP_SECONDS, DrainPlanner, Move
 from kvhome_loadtest.simulation.clock import Clock
 from kvhome_loadtest.simulation.machine import Machine, Request, Watcher
 from kvhome_loadtest.simulation.scenario import Scenario
@@ -67,7 +67,7 @@ class Replica:
         self._machines: dict[str, Machine] = {}
         self._down: list[Node] = []
         self._kept: dict[BranchKey, Request] = {}
-        self._rehoming = Rehoming(self.state, self._kept)
+        self._planner = DrainPlanner(self.state, self._kept)
         self._reporter = Reporter(self.state)
         self._reporting = self._carrying = False
         self._report_after = 0.0
@@ -139,10 +139,10 @@ class Replica:
         if self._scenario.pool and not side_call:
             self._kept.pop((session, branch), None)
             self._kept[session, branch] = request
-            self._rehoming.served((session, branch), decision.node)
+            self._planner.served((session, branch), decision.node)
 
     def _carry(self) -> None:
-        for move in self._rehoming.step(self._clock.now):
+        for move in self._planner.step(self._clock.now):
             request = self._kept[move.key]
             done = partial(self._carried, move, request.fingerprint.size)
             self._machines[move.home.name].prefetch(request.prompt, done)
@@ -152,7 +152,7 @@ class Replica:
             self._clock.after(STEP_SECONDS, self._carry)
 
     def _carried(self, move: Move, size: int, found_share: float) -> None:
-        self._rehoming.finish(move, size, found_share, self._clock.now)
+        self._planner.finish(move, size, found_share, self._clock.now)
 
     def _report_soon(self) -> None:
         if not self._reporting:

@@ -10,9 +10,9 @@ from typing import Any, get_args
 from cyclopts import App, Argument, ArgumentCollection
 from cyclopts.config import Dict, Env
 
+from kvhome.app.settings import Settings
 from kvhome.errors import UserError
-from kvhome.settings import Settings
-from kvhome.yaml_file import convert, load_yaml
+from kvhome.plumbing.yaml_file import convert, load_yaml
 
 # Kubernetes sets variables such as KVHOME_PORT, so only a near miss is taken for a slip.
 LIKENESS = 0.85

@@ -7,13 +7,13 @@ from pathlib import Path
 import msgspec
 from cyclopts import App
 
-from kvhome.address import Address
+from kvhome.admin.client import Admin
+from kvhome.app.settings import Settings
 from kvhome.cli.config_file import SOURCES
 from kvhome.cli.tables import Page, counted
 from kvhome.doctor.examination import examine
 from kvhome.doctor.finding import Finding
-from kvhome.edge.admin_client import Admin
-from kvhome.settings import Settings
+from kvhome.plumbing.address import Address
 
 STYLES = {"ok": "", "skip": "dim", "warn": "yellow", "fail": "bold red"}
 VERDICT_COLUMNS = 6

@@ -9,11 +9,11 @@ from cyclopts.types import NonNegativeFloat
 from rich.console import Console
 from rich.table import Table
 
-from kvhome.edge.admin_client import LOCAL, Admin
-from kvhome.edge.fleet_view import DrainView, FleetView, NodeView, RatesView
+from kvhome.admin.client import LOCAL, Admin
+from kvhome.admin.fleet_view import DrainView, FleetView, NodeView, RatesView
 from kvhome.errors import UserError
-from kvhome.placement.rehoming import DRAIN_SECONDS
 from kvhome.placement.state import PolicyName
+from kvhome.scheduling.drains import DRAIN_SECONDS
 
 POLL_SECONDS = 0.1
 # etcd elects a new leader in less than this.

@@ -9,11 +9,11 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
+from kvhome.admin.client import LOCAL, Admin
+from kvhome.admin.price_file import load_prices
 from kvhome.cli.json_lines import text_lines
 from kvhome.cli.sessions import print_json, print_sessions
 from kvhome.cli.tables import Page, counted, number, percent, seconds
-from kvhome.edge.admin_client import LOCAL, Admin
-from kvhome.edge.insights.price_file import load_prices
 from kvhome.errors import UserError
 from kvhome.insight import views
 from kvhome.insight.names import printable

@@ -10,11 +10,11 @@ import sys
 import uvloop
 from cyclopts import App, CycloptsError
 
+from kvhome.app.logs import json_logs
+from kvhome.app.replica import running
+from kvhome.app.settings import Settings
 from kvhome.cli.config_file import SOURCES, misspelt_variables
 from kvhome.errors import UserError
-from kvhome.logs import json_logs
-from kvhome.replica import running
-from kvhome.settings import Settings
 
 log = logging.getLogger(__name__)
 

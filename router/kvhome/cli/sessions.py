@@ -6,8 +6,8 @@ from urllib.parse import quote
 
 import msgspec
 
+from kvhome.admin.client import LOCAL, Admin
 from kvhome.cli.tables import Page, amount, number, percent, seconds
-from kvhome.edge.admin_client import LOCAL, Admin
 from kvhome.insight.views import Report, SessionRow, SessionView, TurnView
 
 

@@ -15,7 +15,7 @@ import etcd3aio
 import grpc
 from etcd3aio import auth, kv, lease, maintenance, watch
 
-from kvhome.tasks import fair_timeout
+from kvhome.plumbing.tasks import fair_timeout
 
 # Its generated classes come without types.
 _watch_protos: Any = watch
@@ -53,7 +53,7 @@ class Access:
     tls: grpc.ChannelCredentials | None = None
 
 
-class Change(NamedTuple):
+class KeyChange(NamedTuple):
     key: bytes
     # None if the key was deleted.
     value: bytes | None
@@ -129,7 +129,7 @@ class Etcd:
 
     async def pages(
         self, prefix: bytes, revision: int, splits: Sequence[bytes] = ()
-    ) -> AsyncIterator[Iterable[Change]]:
+    ) -> AsyncIterator[Iterable[KeyChange]]:
         """Each is asked for while the last is being used. `splits` cut up a range that is long."""
 
         def ask(start: bytes) -> asyncio.Task[Any]:
@@ -148,11 +148,13 @@ class Etcd:
                 start = page.kvs[-1].key + b"\0" if page.more else ends[bisect_right(ends, start)]
                 if start < ends[-1]:
                     asked = ask(start)
-                yield (Change(each.key, each.value, each.mod_revision) for each in page.kvs)
+                yield (KeyChange(each.key, each.value, each.mod_revision) for each in page.kvs)
         finally:
             asked.cancel()
 
-    async def changes(self, prefix: bytes, after_revision: int) -> AsyncIterator[Iterable[Change]]:
+    async def changes(
+        self, prefix: bytes, after_revision: int
+    ) -> AsyncIterator[Iterable[KeyChange]]:
         """Never ends, and never skips. The library's own watch loses events when it resumes."""
         end = kv.prefix_range_end(prefix)
         create = {"key": prefix, "range_end": end, "start_revision": after_revision + 1}
@@ -214,9 +216,9 @@ class Etcd:
         return Space(status.dbSizeInUse, quota, status.header.revision)
 
 
-def _change(event: Any) -> Change:
+def _change(event: Any) -> KeyChange:
     value = None if event.type == event.DELETE else event.kv.value
-    return Change(event.kv.key, value, event.kv.mod_revision)
+    return KeyChange(event.kv.key, value, event.kv.mod_revision)
 
 
 async def _call(pending: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import time
 from collections.abc import AsyncIterator, Iterable
 from typing import TypeVar
 
@@ -10,6 +9,7 @@ from kvhome.cluster import records
 from kvhome.cluster.etcd import Etcd
 from kvhome.placement.prefix_map import KEEP_SECONDS
 from kvhome.placement.state import SharedState
+from kvhome.plumbing import clock
 from kvhome.v1.state_pb2 import Replica, Worker
 
 # A few milliseconds of work, after which streams get their turn.
@@ -70,7 +70,7 @@ class Mirror:
             if value is None:
                 self._state.drop(records.named_by(name))
                 return
-            record, now = records.decode(name, value), time.time()
+            record, now = records.decode(name, value), clock.now()
             if getattr(record, "used_at", now) < now - OLDEST_SECONDS:
                 record.used_at = now - OLDEST_SECONDS  # type: ignore[union-attr]
             self._state.merge(record, now, just_written)

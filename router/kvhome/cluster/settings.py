@@ -8,9 +8,9 @@ from typing import Annotated
 import grpc
 from cyclopts import Parameter
 
-from kvhome.address import Address
 from kvhome.cluster.etcd import Access
 from kvhome.errors import UserError
+from kvhome.plumbing.address import Address
 
 # Names go into headers, URLs and etcd's keys.
 NAME = re.compile(r"[\w.:\[\]-]{1,253}", re.ASCII)

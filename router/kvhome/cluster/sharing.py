@@ -1,11 +1,11 @@
 """Tells the other replicas what this one has under way, and what it has learned."""
 
 import asyncio
-import time
 from contextlib import suppress
 
 from kvhome.placement.decision import Placer
 from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
+from kvhome.plumbing import clock
 
 
 async def share(placer: Placer) -> None:
@@ -16,4 +16,4 @@ async def share(placer: Placer) -> None:
             async with asyncio.timeout(COUNTS_SECONDS):
                 await news.wait()
         news.clear()
-        await asyncio.sleep(reporter.report(time.time()))
+        await asyncio.sleep(reporter.report(clock.now()))

@@ -11,8 +11,8 @@ import msgspec
 
 from kvhome.doctor.finding import Finding
 from kvhome.engines.client import EngineError, Engines
-from kvhome.engines.scrape import parse_metrics
-from kvhome.placement.lessons import MIN_TELLING_TOKENS
+from kvhome.engines.metrics import parse_metrics
+from kvhome.placement.learning import MIN_TELLING_TOKENS
 from kvhome.placement.node import Node
 
 ANSWER_SECONDS = 10

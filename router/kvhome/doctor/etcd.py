@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from kvhome.cluster import records
 from kvhome.cluster.connection import MAX_QUOTA_SHARE, NAMESPACE, root_of, secret_check
-from kvhome.cluster.etcd import Access, Change, Compacted, Denied, Etcd, EtcdError, Space
+from kvhome.cluster.etcd import Access, Compacted, Denied, Etcd, EtcdError, KeyChange, Space
 from kvhome.cluster.settings import EtcdSettings
 from kvhome.doctor.finding import Finding
 from kvhome.insight.advice import duration
@@ -87,7 +87,7 @@ class EtcdChecks:
         found = f"it is shared, so kvhome does not compact it, and revision {old:,} is still there"
         return Finding("etcd-compaction", "warn", "", found, COMPACT)
 
-    async def _read(self, etcd: Etcd, prefix: str, revision: int = 0) -> list[Change]:
+    async def _read(self, etcd: Etcd, prefix: str, revision: int = 0) -> list[KeyChange]:
         pages = etcd.pages(self._root + prefix.encode(), revision)
         return [change async for page in pages for change in page]
 

@@ -5,6 +5,8 @@ import random
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
+from kvhome.admin.client import Admin
+from kvhome.app.settings import Settings
 from kvhome.doctor.caching import Caching, check_caching, measure_caching
 from kvhome.doctor.engines import Engine, check_descriptions, meet
 from kvhome.doctor.etcd import EtcdChecks
@@ -13,11 +15,9 @@ from kvhome.doctor.fleet import Fleet, attach, check_workers, is_named, named_fl
 from kvhome.doctor.pool import check_pool
 from kvhome.doctor.probe import Probe
 from kvhome.doctor.queueing import check_queueing
-from kvhome.edge.admin_client import Admin
 from kvhome.engines.client import EngineError, Engines
 from kvhome.errors import UserError
 from kvhome.placement.node import Node
-from kvhome.settings import Settings
 
 # Prompts go to so many nodes of each of so many models, drawn by lot, and to one at a time.
 MEASURED_NODES = 4

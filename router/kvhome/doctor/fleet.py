@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kvhome.cluster.workers import as_worker_of
+from kvhome.admin.client import Admin
+from kvhome.admin.fleet_view import FleetView, NodeView
+from kvhome.app.settings import Settings
 from kvhome.doctor.finding import Finding
-from kvhome.edge.admin_client import Admin
-from kvhome.edge.fleet_view import FleetView, NodeView
+from kvhome.fleet.workers import as_worker_of
 from kvhome.placement.node import Node
 from kvhome.pools import PoolKind
-from kvhome.settings import Settings
 from kvhome.v1.state_pb2 import NodeState, Worker
 
 

@@ -8,20 +8,20 @@ from typing import Any
 
 import grpc
 
-from kvhome.admission import Ticket
-from kvhome.answer import Answer
 from kvhome.edge.grpc_messages import from_decision, from_usage, to_body, to_usage
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.labels import REQUEST_ID, labels, request_id
 from kvhome.engines.events import EventSplitter
 from kvhome.engines.reading import parse_event
 from kvhome.errors import Refusal
-from kvhome.flight import Flight, Turn, engine_headers
 from kvhome.placement.decision import Decision
 from kvhome.prompt.body import MAX_BODY_BYTES
 from kvhome.prompt.client_id import GRPC_SESSION
-from kvhome.prompt.study import tenant_salt
-from kvhome.turn import Router
+from kvhome.prompt.parsed import tenant_salt
+from kvhome.request.admission import Ticket
+from kvhome.request.flight import Flight, Turn, engine_headers
+from kvhome.request.response import Answer
+from kvhome.request.router import Router
 from kvhome.v1 import router_pb2 as pb
 from kvhome.v1 import router_pb2_grpc
 
@@ -160,7 +160,7 @@ def _for_gateway(turn: Turn, decision: Decision) -> pb.Decision:
     message, tenant = from_decision(decision), turn.ticket.tenant
     message.headers.update(engine_headers(decision))
     if tenant.name:
-        message.cache_salt = tenant_salt(turn.studied.cache_salt, tenant.key)
+        message.cache_salt = tenant_salt(turn.parsed.cache_salt, tenant.key)
     return message
 
 

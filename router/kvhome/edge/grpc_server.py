@@ -6,8 +6,8 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvhome.address import Address
 from kvhome.errors import UserError
+from kvhome.plumbing.address import Address
 from kvhome.prompt.body import MAX_BODY_BYTES
 
 OPTIONS = [

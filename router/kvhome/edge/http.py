@@ -4,17 +4,17 @@ from functools import partial
 
 from aiohttp import web
 
-from kvhome.admission import Ticket
-from kvhome.answer import Answer
 from kvhome.edge.http_body import read_body
 from kvhome.edge.http_errors import shaped_errors
 from kvhome.edge.http_reply import pass_on
 from kvhome.edge.labels import REQUEST_ID, labels, node_labels, request_id
-from kvhome.errand import Chooser, by_load, forward_errand
 from kvhome.errors import Refusal
 from kvhome.placement.decision import Reason
 from kvhome.prompt.api import Api
-from kvhome.turn import Router
+from kvhome.request.admission import Ticket
+from kvhome.request.errand import Chooser, by_load, forward_errand
+from kvhome.request.response import Answer
+from kvhome.request.router import Router
 
 ROUTED_BY_LOAD = (
     *("/v1/embeddings", "/v1/messages/count_tokens", "/tokenize", "/detokenize"),

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterable
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from kvhome.admission import Ticket
 from kvhome.errors import Refusal
 from kvhome.prompt.body import MAX_BODY_BYTES
+from kvhome.request.admission import Ticket
 
 # The largest body at 5 Mbit/s.
 BODY_SECONDS = 120

@@ -6,10 +6,10 @@ from contextlib import AbstractAsyncContextManager, suppress
 
 from aiohttp import web
 
-from kvhome.answer import Answer, Shortcut
 from kvhome.edge.http_errors import error_event
 from kvhome.engines.client import HOP_HEADERS
 from kvhome.errors import Refusal
+from kvhome.request.response import Answer, Shortcut
 
 # With this much unsent, events go by `response.write`, which waits for the client.
 MAX_UNSENT_BYTES = 64 * 1024

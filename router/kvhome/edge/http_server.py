@@ -6,10 +6,10 @@ import ssl
 from aiohttp import web
 from aiohttp.http_exceptions import ContentEncodingError
 
-from kvhome.address import Address, naming_the_cause
 from kvhome.edge.http_body import UNKNOWN_ENCODING
 from kvhome.edge.http_errors import error_body
 from kvhome.errors import Refusal
+from kvhome.plumbing.address import Address, naming_the_cause
 
 # Room for a large JWT.
 MAX_HEADER_BYTES = 32 * 1024

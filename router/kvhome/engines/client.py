@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from yarl import URL
 
-from kvhome.engines.relay import EngineError, Relay, Reply, Stale
+from kvhome.engines.connections import ConnectionPool, EngineError, Reply, Stale
 from kvhome.placement.node import Node
 
 __all__ = ["EngineError", "Engines"]
@@ -53,10 +53,10 @@ def node_headers(node: Node) -> dict[str, str]:
 class Engines:
     def __init__(self, key: str | None = None, tls: ssl.SSLContext | None = None) -> None:
         self._own_headers = {"authorization": f"Bearer {key}"} if key else {}
-        self._relay = Relay(tls or ssl.create_default_context())
+        self._connections = ConnectionPool(tls or ssl.create_default_context())
 
     async def close(self) -> None:
-        self._relay.close()
+        self._connections.close()
 
     def may_act_for(self, headers: Mapping[str, str]) -> bool:
         """The router's key does no work for a client that brought none."""
@@ -68,7 +68,7 @@ class Engines:
         """Sends with the caller's credentials alone."""
         if body:
             headers = headers | {"content-type": "application/json"}
-        return await self._relay.send(method, url, headers, body, reuse)
+        return await self._connections.send(method, url, headers, body, reuse)
 
     @asynccontextmanager
     async def ask(

@@ -20,7 +20,7 @@ from kvhome.v1.state_pb2 import Branch
 SETTINGS = (Cause.MODEL, Cause.EFFORT, Cause.TOOLS, Cause.SYSTEM)
 
 
-class Change(NamedTuple):
+class PromptChange(NamedTuple):
     kind: Kind
     # The request that it was compared with, if the two are of one conversation.
     before: Branch | None = None
@@ -38,15 +38,15 @@ class Change(NamedTuple):
         return Part(self.causes[0]) if self.causes[0] in SETTINGS else Part.MESSAGES
 
 
-def compare(prompt: Fingerprint, lineage: Lineage, branches: Collection[Branch]) -> Change:
+def compare(prompt: Fingerprint, lineage: Lineage, branches: Collection[Branch]) -> PromptChange:
     """`branches` are the session's."""
     previous = lineage.previous
     if lineage.side_call:
-        return Change(Kind.SIDE_CALL)
+        return PromptChange(Kind.SIDE_CALL)
     if previous is None or previous.session != lineage.session:
-        return Change(Kind.FIRST)
+        return PromptChange(Kind.FIRST)
     if prompt.previous_response:
-        return Change(Kind.APPEND)
+        return PromptChange(Kind.APPEND)
     if not extends(prompt, previous):
         return _changed(prompt, previous, _is_interrupted(previous, branches))
 
@@ -61,7 +61,9 @@ def compare(prompt: Fingerprint, lineage: Lineage, branches: Collection[Branch])
         # A setting switched back: what was said in the meantime has to be read again.
         return _changed(prompt, last)._replace(kind=Kind.BRANCH)
     size = previous.sizes[-1]
-    return Change(Kind.BRANCH if later else Kind.APPEND, previous, shared_size=size, old_size=size)
+    return PromptChange(
+        Kind.BRANCH if later else Kind.APPEND, previous, shared_size=size, old_size=size
+    )
 
 
 def _is_interrupted(branch: Branch, branches: Collection[Branch]) -> bool:
@@ -70,7 +72,7 @@ def _is_interrupted(branch: Branch, branches: Collection[Branch]) -> bool:
     return any(other.replies and other.used_at > branch.used_at for other in others)
 
 
-def _changed(prompt: Fingerprint, before: Branch, interrupted: bool = False) -> Change:
+def _changed(prompt: Fingerprint, before: Branch, interrupted: bool = False) -> PromptChange:
     now, then = (prompt.model, *prompt.head), (before.model, *head_of(before))
     causes = [cause for cause, a, b in zip(SETTINGS, now, then, strict=True) if a != b]
     shared = shared_size(prompt, before)
@@ -78,20 +80,20 @@ def _changed(prompt: Fingerprint, before: Branch, interrupted: bool = False) -> 
     old_size = prompt.answered_size if grew else prompt.size
 
     if not prompt.replies and Cause.TOOLS in causes and Cause.SYSTEM in causes:
-        return Change(Kind.FIRST)  # another agent, though it may have been given the same task
+        return PromptChange(Kind.FIRST)  # another agent, even if it was given the same task
     if keeps_messages(prompt, before):
         if grew and not causes:  # the reply has taken the place of its prefill
-            return Change(Kind.APPEND, before, shared_size=shared, old_size=shared)
+            return PromptChange(Kind.APPEND, before, shared_size=shared, old_size=shared)
     elif _rewinds(prompt, before):
         old_size = prompt.answered_size if causes else shared
     elif _is_stranger(prompt, before) or (interrupted and not prompt.replies):
-        return Change(Kind.FIRST)
+        return PromptChange(Kind.FIRST)
     else:
         causes.append(Cause.COMPACTION if _compacts(prompt, before) else Cause.HISTORY_EDIT)
 
     tool_changes = _tool_changes(prompt, before) if Cause.TOOLS in causes else ()
     kind = Kind.BREAK if causes else Kind.BRANCH
-    return Change(kind, before, tuple(causes), tool_changes, shared, old_size)
+    return PromptChange(kind, before, tuple(causes), tool_changes, shared, old_size)
 
 
 def _rewinds(prompt: Fingerprint, before: Branch) -> bool:

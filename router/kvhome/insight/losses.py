@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kvhome.insight.changes import Change
+from kvhome.insight.changes import PromptChange
 from kvhome.insight.counts import Count
 from kvhome.insight.record import Cause, Kind, Part
 from kvhome.placement.node import Node
@@ -20,7 +20,11 @@ class Loss(NamedTuple):
 
 
 def judge(
-    prompt: Fingerprint, change: Change, count: Count | None, node: Node, nodes: Mapping[str, Node]
+    prompt: Fingerprint,
+    change: PromptChange,
+    count: Count | None,
+    node: Node,
+    nodes: Mapping[str, Node],
 ) -> Loss:
     before = change.before
     if before is None:
@@ -43,7 +47,7 @@ def judge(
     return Loss(change.causes + fleets, reread)
 
 
-def _old_tokens(prompt: Fingerprint, change: Change, before: Branch, count: Count) -> float:
+def _old_tokens(prompt: Fingerprint, change: PromptChange, before: Branch, count: Count) -> float:
     """The tokens that were sent before, measured from whichever counted prompt is nearer."""
     size, size_before = change.old_size, before.sizes[-1]
     if before.prompt_tokens and size_before - size < prompt.size - size:
@@ -51,7 +55,9 @@ def _old_tokens(prompt: Fingerprint, change: Change, before: Branch, count: Coun
     return count.prompt_tokens * size / max(1, prompt.size)
 
 
-def _intact_tokens(prompt: Fingerprint, change: Change, before: Branch, count: Count) -> float:
+def _intact_tokens(
+    prompt: Fingerprint, change: PromptChange, before: Branch, count: Count
+) -> float:
     """The tokens that the client did nothing to lose."""
     if change.part not in (None, Part.MESSAGES):
         return 0  # templates differ in which part of the head they write first

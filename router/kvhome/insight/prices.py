@@ -15,7 +15,7 @@ ANY_MODEL = "*"
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
 
-class Rate(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class TokenPrices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """For a million tokens."""
 
     hit: Amount
@@ -25,8 +25,8 @@ class Rate(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     write: Amount | None = None
 
 
-class Tariff(Rate, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    off_peak: Rate | None = None
+class Tariff(TokenPrices, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    off_peak: TokenPrices | None = None
 
 
 class Hours(NamedTuple):
@@ -47,7 +47,7 @@ class Prices(NamedTuple):
     time_zone: ZoneInfo | None = None
     peak_hours: tuple[Hours, ...] = ()
 
-    def rate(self, model: str, at: float) -> Rate | None:
+    def rate(self, model: str, at: float) -> TokenPrices | None:
         tariff = self.models.get(model) or self.models.get(ANY_MODEL)
         if tariff is None or tariff.off_peak is None:
             return tariff

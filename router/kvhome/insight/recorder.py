@@ -1,6 +1,6 @@
 """Makes the record of a turn that has ended."""
 
-from kvhome.insight.changes import Change, compare
+from kvhome.insight.changes import PromptChange, compare
 from kvhome.insight.counts import Count, Counts
 from kvhome.insight.losses import Loss, judge
 from kvhome.insight.names import MAX_NAME_LENGTH, client_of, printable
@@ -80,14 +80,14 @@ class Recorder:
         return counts.read(usage.prompt_tokens, usage.cached_tokens)
 
 
-def _kind(change: Change, loss: Loss) -> Kind:
+def _kind(change: PromptChange, loss: Loss) -> Kind:
     if not loss.causes:
         return Kind.APPEND if change.kind is Kind.BREAK else change.kind
     switched_back = change.kind is Kind.BRANCH and loss.causes == change.causes
     return Kind.BRANCH if switched_back else Kind.BREAK
 
 
-def _differs_at(settled: Settled, change: Change, loss: Loss, count: Count | None) -> int:
+def _differs_at(settled: Settled, change: PromptChange, loss: Loss, count: Count | None) -> int:
     """The engine's count is finer than a record's checkpoints, unless the fleet lowered it."""
     if change.part in (Part.MODEL, Part.EFFORT):
         return 0

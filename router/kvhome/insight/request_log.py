@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvhome.insight.changes import Change, compare
+from kvhome.insight.changes import PromptChange, compare
 from kvhome.insight.hindsight import Explained, Reading, with_hindsight
 from kvhome.insight.names import client_of
 from kvhome.insight.record import Kind
@@ -94,7 +94,7 @@ def _branch(prompt: Fingerprint, lineage: Lineage, client: int, now: float) -> B
 
 
 def _explained(
-    request: Logged, prompt: Fingerprint, session: str, change: Change, before: Logged | None
+    request: Logged, prompt: Fingerprint, session: str, change: PromptChange, before: Logged | None
 ) -> Explained:
     plain = Explained(
         line=request.line,

@@ -16,12 +16,12 @@ DEPTHS = ("1-5", "6-20", "21-100", "101+")
 K = TypeVar("K")
 
 
-class Lost(Struct):
+class Rereads(Struct):
     turns: int = 0
     reread_tokens: int = 0
     reread_tokens_by_depth: list[int] = field(default_factory=lambda: [0] * len(DEPTHS))
 
-    def add(self, other: "Lost") -> None:
+    def add(self, other: "Rereads") -> None:
         self.turns += other.turns
         self.reread_tokens += other.reread_tokens
         for depth, tokens in enumerate(other.reread_tokens_by_depth):
@@ -33,7 +33,7 @@ class Totals(Struct, kw_only=True):
     all: Tally = field(default_factory=Tally)
     nodes: dict[str, Tally] = {}
     clients: dict[str, Tally] = {}
-    causes: dict[Cause, Lost] = {}
+    causes: dict[Cause, Rereads] = {}
     # By node, then by `bucket_of`.
     first_tokens: dict[str, dict[int, int]] = {}
 
@@ -44,9 +44,9 @@ class Totals(Struct, kw_only=True):
         _add_tallies(self.clients, {client: tally})
         depth = bisect_left(DEPTH_LIMITS, turn.turn)
         for cause, tokens in reread_by_cause(turn).items():
-            lost = Lost(1, tokens)
+            lost = Rereads(1, tokens)
             lost.reread_tokens_by_depth[depth] = tokens
-            self.causes.setdefault(cause, Lost()).add(lost)
+            self.causes.setdefault(cause, Rereads()).add(lost)
         if turn.first_token_seconds is not None:
             buckets = self.first_tokens.setdefault(turn.node, {})
             _add_counts(buckets, {bucket_of(turn.first_token_seconds): 1})
@@ -57,7 +57,7 @@ class Totals(Struct, kw_only=True):
         _add_tallies(self.nodes, other.nodes)
         _add_tallies(self.clients, other.clients)
         for cause, lost in other.causes.items():
-            self.causes.setdefault(cause, Lost()).add(lost)
+            self.causes.setdefault(cause, Rereads()).add(lost)
         for node, buckets in other.first_tokens.items():
             _add_counts(self.first_tokens.setdefault(node, {}), buckets)
 

@@ -10,7 +10,7 @@ from kvhome.insight.advice import ADVICE, fix, story
 from kvhome.insight.figures import Figures, Share, figures, share
 from kvhome.insight.record import Cause, TurnRecord
 from kvhome.insight.tally import Tally, percentile
-from kvhome.insight.totals import DEPTHS, Lost, SessionTotals, Totals
+from kvhome.insight.totals import DEPTHS, Rereads, SessionTotals, Totals
 
 RANKED_SESSIONS = 50
 
@@ -129,7 +129,7 @@ def _session_row(totals: SessionTotals) -> SessionRow:
     return SessionRow(*labels, totals.last_at, figures(totals.all), causes)
 
 
-def _cause_row(cause: Cause, lost: Lost, all: Tally) -> CauseRow:
+def _cause_row(cause: Cause, lost: Rereads, all: Tally) -> CauseRow:
     title, side, _, fix = ADVICE[cause]
     part = share(lost.reread_tokens, all.reread_tokens)
     by_depth = dict(zip(DEPTHS, lost.reread_tokens_by_depth, strict=True))

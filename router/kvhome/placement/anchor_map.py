@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvhome.placement.aging import Aging
+from kvhome.placement.lru import ShardedLru
 from kvhome.v1.state_pb2 import Prefix
 
 MAX_ANCHORS = 500_000
@@ -23,7 +23,7 @@ Sole = tuple[str, int, float, int]
 
 class AnchorMap:
     def __init__(self) -> None:
-        self._held: Aging[int, Sole | dict[str, Anchored]] = Aging()
+        self._held: ShardedLru[int, Sole | dict[str, Anchored]] = ShardedLru()
 
     def holders(self, anchor: int) -> dict[str, Anchored]:
         """To read only. The latest to join comes last."""

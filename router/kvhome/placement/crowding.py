@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from kvhome.placement.cost import CostEstimate, Demand
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
-from kvhome.placement.pricing import Demand, Price
 from kvhome.placement.rates import Rates
 
 # For each mean working set that a node has beyond the emptiest, so many times a whole prefill.
@@ -22,8 +22,8 @@ FILL_SECONDS = 300
 
 
 def spread(
-    prices: Sequence[Price], demand: Demand, fleet: Rates, known: PrefixMap, now: float
-) -> list[Price]:
+    prices: Sequence[CostEstimate], demand: Demand, fleet: Rates, known: PrefixMap, now: float
+) -> list[CostEstimate]:
     nodes = [each.node for each in prices]
     sets = [size * demand.tokens_per_byte for size in working_sets(nodes, known, now)]
     own_tokens = sum(known.working_set[node.name] for node in nodes) * demand.tokens_per_byte
@@ -41,7 +41,7 @@ def spread(
         if excess > TOLERATED:
             gain = demand.multiple * fleet.prefill_seconds(least_held, each.local_tokens)
             charge += gain * (excess - TOLERATED) / (INTOLERABLE - TOLERATED)
-        charged.append(Price(each.node, each.cost_seconds + charge, *each[2:]))
+        charged.append(CostEstimate(each.node, each.cost_seconds + charge, *each[2:]))
     return charged
 
 
@@ -60,5 +60,5 @@ def _unfilled(node: Node, now: float) -> float:
 def _crowding(nodes: Sequence[Node], demand: Demand, known: PrefixMap) -> float:
     if demand.pooled_size is not None:
         return CROWDING_WITH_POOL
-    evicting = any(known.survival[node.name].seconds < 2 * LIVE_SECONDS for node in nodes)
+    evicting = any(known.retention[node.name].seconds < 2 * LIVE_SECONDS for node in nodes)
     return CROWDING_WHEN_EVICTING if evicting else CROWDING

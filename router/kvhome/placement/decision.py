@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from kvhome.errors import Refusal
 from kvhome.placement.candidates import by_hash, eligible, rendezvous, shortlist, unknown_model
+from kvhome.placement.cost import CostEstimate, CostModel, Demand, patience_seconds
 from kvhome.placement.crowding import spread
-from kvhome.placement.holdings import Holdings
 from kvhome.placement.lineage import Lineage, identify
 from kvhome.placement.node import Node
-from kvhome.placement.pricing import Demand, Price, Pricer, patience_seconds
+from kvhome.placement.prefix_match import PrefixMatch
 from kvhome.placement.rates import Rates
 from kvhome.placement.state import SharedState
 from kvhome.prompt.client_id import ClientId
@@ -44,8 +44,8 @@ class Decision(NamedTuple):
     client: ClientId
     lineage: Lineage
     reason: Reason
-    chosen: Price
-    runner_up: Price | None
+    chosen: CostEstimate
+    runner_up: CostEstimate | None
     prompt_tokens: float
     # The leading bytes that it shares with the request it follows from.
     inherited_size: int
@@ -79,23 +79,23 @@ class Placer:
         lineage = identify(prompt, client, state.prefixes, now)
         previous = lineage.previous
         home = previous.copies[0].node if previous else None
-        holdings = Holdings(prompt, previous, state, now)
+        match = PrefixMatch(prompt, previous, state, now)
         lot = client.hash or prompt.opening
 
         hashed = state.policy == "hash" or (home is None and state.cut_off)
         if hashed:
             nodes: Sequence[Node] = [by_hash(self.eligible(model, tried), prompt, client, home)]
         else:
-            holders, sample = holdings.best_holders(), lineage.branch ^ prompt.hashes[-1]
+            holders, sample = match.best_holders(), lineage.branch ^ prompt.hashes[-1]
             nodes = shortlist(state, model, tried, self._kept(home), holders, sample)
 
         fleet = state.rates.of(model)
         density = _tokens_per_byte(prompt, previous, fleet)
-        pooled_size = holdings.computed_size if self.has_pool else None
+        pooled_size = match.computed_size if self.has_pool else None
         demand = Demand(prompt.size * density, density, pooled_size, home)
-        pricer = Pricer(demand, fleet, now)
+        pricer = CostModel(demand, fleet, now)
         prices = [
-            pricer.price(node, state.rates.of(model, node.name), holdings.size_on(node))
+            pricer.price(node, state.rates.of(model, node.name), match.size_on(node))
             for node in nodes
         ]
         if state.nodes.get(home or "") not in nodes:
@@ -112,7 +112,7 @@ class Placer:
         )
         chosen, runner_up = prices[0], prices[1] if len(prices) > 1 else None
         reason = Reason.HASHED if hashed else self._reason(chosen, home, nodes)
-        inherited = holdings.inherited_size
+        inherited = match.inherited_size
         return Decision(
             prompt, client, lineage, reason, chosen, runner_up, demand.tokens, inherited
         )
@@ -179,14 +179,14 @@ class Placer:
         density = rates.tokens_per_byte.value
         demand = Demand(prompt.size * density, density, None, node.name)
         lineage = Lineage(stored.session, stored.branch, previous)
-        chosen = Pricer(demand, rates, now).price(node, rates, 0)
+        chosen = CostModel(demand, rates, now).price(node, rates, 0)
         return Decision(prompt, client, lineage, Reason.PINNED, chosen, None, demand.tokens, 0)
 
     def _kept(self, home: str | None) -> str | None:
         """A draining node serves its own sessions until they have been carried."""
         return home if self.has_pool else None
 
-    def _reason(self, chosen: Price, home: str | None, priced: Sequence[Node]) -> Reason:
+    def _reason(self, chosen: CostEstimate, home: str | None, priced: Sequence[Node]) -> Reason:
         if home is None:
             return Reason.PREFIX if chosen.local_tokens else Reason.NEW
         node = self.state.nodes.get(home)

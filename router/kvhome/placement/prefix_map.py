@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
-from kvhome.placement.aging import SHARDS, Aging
 from kvhome.placement.anchor_map import AnchorMap
 from kvhome.placement.branches import extends
-from kvhome.placement.survival import Survival
+from kvhome.placement.lru import SHARDS, ShardedLru
+from kvhome.placement.retention import RetentionEstimate
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.v1.state_pb2 import Branch
 
@@ -24,13 +24,13 @@ BranchKey = tuple[int, int]
 class PrefixMap:
     def __init__(self) -> None:
         # A record is never changed once it is here; another replaces it.
-        self.branches: Aging[BranchKey, Branch] = Aging()
+        self.branches: ShardedLru[BranchKey, Branch] = ShardedLru()
         self.anchors = AnchorMap()
         # By home: the bytes of the branches in `_live`, and the count of their sessions.
         self.working_set: Counter[str] = Counter()
         self.residents: Counter[str] = Counter()
-        self.survival: defaultdict[str, Survival] = defaultdict(Survival)
-        self._live: Aging[BranchKey, Branch] = Aging()
+        self.retention: defaultdict[str, RetentionEstimate] = defaultdict(RetentionEstimate)
+        self._live: ShardedLru[BranchKey, Branch] = ShardedLru()
 
         self._sessions: dict[int, dict[int, Branch]] = {}
         # By tip, and by its first and last replies. Where branches share one, the newest has it.
@@ -129,7 +129,7 @@ class PrefixMap:
         tokens = branch.prompt_tokens or size // BYTES_PER_TOKEN
         for copy in branch.copies:
             held_tokens = copy.size * tokens // size
-            self.survival[copy.node].count(sign * held_tokens, used_at - copy.idle_seconds)
+            self.retention[copy.node].count(sign * held_tokens, used_at - copy.idle_seconds)
 
 
 def _indexed(branch: Branch) -> tuple[int, ...]:

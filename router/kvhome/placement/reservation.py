@@ -2,9 +2,9 @@
 
 from kvhome.placement.branches import describe
 from kvhome.placement.decision import Decision, Placer
-from kvhome.placement.holdings import ANCHOR_REFRESH_SECONDS, anchors_to_write
+from kvhome.placement.learning import Timing, learn_from
 from kvhome.placement.ledger import Work
-from kvhome.placement.lessons import Timing, learn_from
+from kvhome.placement.prefix_match import ANCHOR_REFRESH_SECONDS, anchors_to_write
 from kvhome.placement.usage import Usage
 from kvhome.v1.state_pb2 import Branch, Copy, Prefix, StoredResponse
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import KEEP_SECONDS, PrefixMap
-from kvhome.placement.rate_book import RateBook
+from kvhome.placement.rate_table import RateTable
 from kvhome.placement.shared_load import SharedLoad
 from kvhome.v1.state_pb2 import (
     Branch,
@@ -47,7 +47,7 @@ class SharedState:
         self.node_states: dict[str, NodeState] = {}
         self.replicas: dict[str, Replica] = {}
         self.load = SharedLoad(self.nodes)
-        self.rates = RateBook()
+        self.rates = RateTable()
         self._policy = Policy()
         self._unestimated: list[str] = []
         # Called when a node is added or its state changes.
@@ -176,7 +176,7 @@ class SharedState:
         for replica in self.replicas if self.cut_off else ():
             self.load.forget(replica)  # we would never hear that its prefills have ended
 
-        caches = self.prefixes.survival
+        caches = self.prefixes.retention
         self._unestimated = self._unestimated or list(caches)
         for name in self._unestimated[-SLICE_NODES:]:
             if node := self.nodes.get(name):

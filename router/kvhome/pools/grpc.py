@@ -5,9 +5,9 @@ import hmac
 import grpc
 from yarl import URL
 
-from kvhome.address import Address
 from kvhome.engines.client import EngineError
 from kvhome.placement.node import Node
+from kvhome.plumbing.address import Address
 from kvhome.prompt.call import Call
 from kvhome.v1 import router_pb2
 from kvhome.v1.pool_pb2 import LoadPrefixRequest, LoadPrefixResponse

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from kvhome.address import Address
 from kvhome.edge.grpc_server import OPTIONS
 from kvhome.engines.client import Engines
 from kvhome.errors import UserError
+from kvhome.plumbing.address import Address
+from kvhome.plumbing.tasks import Loops, in_background
 from kvhome.pools import Pool
 from kvhome.pools.grpc import authorization
 from kvhome.pools.lmcache import LMCache
 from kvhome.pools.warmup import Warmup
-from kvhome.tasks import Loops, in_background
 from kvhome.v1 import pool_pb2_grpc
 from kvhome.v1.state_pb2 import Worker
 from kvhome_workers.agent.energy import open_meter

@@ -8,8 +8,8 @@ import uvloop
 from cyclopts import App
 from cyclopts.config import Env
 
+from kvhome.app.logs import json_logs
 from kvhome.errors import needing_extra
-from kvhome.logs import json_logs
 from kvhome_workers.agent.settings import WorkerSettings
 
 log = logging.getLogger(__name__)

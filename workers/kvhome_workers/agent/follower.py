@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import zmq
 
-from kvhome.tasks import race
+from kvhome.plumbing.tasks import race
 from kvhome.v1.state_pb2 import Eviction
 from kvhome_workers.agent.events import Cleared, Event, Removed, Stored
 from kvhome_workers.agent.residency import Residency

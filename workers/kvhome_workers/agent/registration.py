@@ -9,8 +9,8 @@ from kvhome.cluster.connection import MAX_QUOTA_SHARE, Connection
 from kvhome.cluster.etcd import Access, Claim, Denied, Etcd, EtcdError
 from kvhome.cluster.publisher import Publisher
 from kvhome.placement.state import Record
+from kvhome.plumbing.tasks import race
 from kvhome.prompt.fingerprint import Key
-from kvhome.tasks import race
 from kvhome.v1.state_pb2 import Eviction, Worker
 
 LEASE_SECONDS = 10

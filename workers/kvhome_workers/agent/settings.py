@@ -7,13 +7,13 @@ from typing import Literal
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeFloat
 
-from kvhome.address import Address
+from kvhome.app.settings import base_url
 from kvhome.cluster.etcd import Access
 from kvhome.cluster.settings import NAME, EtcdSettings, Secret
 from kvhome.errors import UserError
 from kvhome.placement.node import Node
-from kvhome.settings import base_url
-from kvhome.tls import TlsSettings
+from kvhome.plumbing.address import Address
+from kvhome.plumbing.tls import TlsSettings
 from kvhome_workers.agent.sources import Source
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 from yarl import URL
 
-from kvhome.address import Address
 from kvhome.engines.client import EngineError, Engines
 from kvhome.errors import UserError
+from kvhome.plumbing.address import Address
 
 
 class Source(NamedTuple):

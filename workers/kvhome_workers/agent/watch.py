@@ -7,9 +7,9 @@ import time
 from contextlib import suppress
 
 from kvhome.engines.client import EngineError, Engines
-from kvhome.engines.relay import Unreachable
+from kvhome.engines.connections import Unreachable
 from kvhome.placement.node import Node
-from kvhome.tasks import race
+from kvhome.plumbing.tasks import race
 from kvhome_workers.agent.energy import EnergyShares, Meter
 from kvhome_workers.agent.engine import Reading
 from kvhome_workers.agent.follower import Follower

@@ -10,8 +10,8 @@ from typing import Annotated
 import uvloop
 from cyclopts import Parameter, validators
 
-from kvhome.address import Address
 from kvhome.errors import UserError
+from kvhome.plumbing.address import Address
 from kvhome_workers.simulated.pool import DEFAULT_POOL_TOKENS, SharedPool
 from kvhome_workers.simulated.pool_directory import DirectoryPool
 from kvhome_workers.simulated.server import SimulatedEngine

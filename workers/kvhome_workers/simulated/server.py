@@ -6,7 +6,7 @@ from typing import Self
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvhome.address import Address, listen
+from kvhome.plumbing.address import Address, listen
 from kvhome_workers.simulated.pool import SharedPool
 from kvhome_workers.simulated.rank import Rank
 from kvhome_workers.simulated.routes.inference import Inference

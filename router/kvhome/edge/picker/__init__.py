@@ -4,7 +4,7 @@ from envoy.service.ext_proc.v3 import external_processor_pb2_grpc
 
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.picker.service import PickerService
-from kvhome.turn import Router
+from kvhome.request.router import Router
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 

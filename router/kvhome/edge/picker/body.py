@@ -4,10 +4,10 @@ import asyncio
 import zlib
 from collections.abc import AsyncIterator
 
-from kvhome.admission import Ticket
 from kvhome.edge.http_body import UNKNOWN_ENCODING, collect
 from kvhome.edge.picker.gateway import Gateway
 from kvhome.errors import Refusal
+from kvhome.request.admission import Ticket
 
 # A millisecond or two of work, after which streams get their turn.
 INFLATE_BYTES = 2**20

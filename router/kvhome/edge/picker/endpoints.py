@@ -6,10 +6,10 @@ from functools import lru_cache
 
 from yarl import URL
 
-from kvhome.address import Address
 from kvhome.errors import Refusal
 from kvhome.placement.decision import Decision, Placer, Reason
 from kvhome.placement.node import Node
+from kvhome.plumbing.address import Address
 
 
 def endpoint_of(node: Node) -> str | None:

@@ -1,26 +1,26 @@
 """A request's way through a gateway: pick an endpoint, see who served, and read the reply."""
 
 import logging
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from kvhome.admission import Ticket
 from kvhome.edge.labels import REQUEST_ID, labels, node_labels
 from kvhome.edge.picker.endpoints import endpoint_of, fallback_for, is_at, outside
 from kvhome.edge.picker.gateway import Gateway
 from kvhome.edge.picker.progress import Progress, tracked
 from kvhome.edge.picker.relay import Relay
-from kvhome.engines.attempts import Attempts
 from kvhome.engines.client import node_headers, passed_headers
-from kvhome.engines.watchdog import Watch
-from kvhome.errand import BYTES_PER_TOKEN, Chooser
 from kvhome.errors import Refusal
-from kvhome.flight import Flight, Turn, engine_headers
 from kvhome.placement.decision import Decision, Reason
 from kvhome.placement.node import Node
-from kvhome.turn import Router, watch_for
+from kvhome.plumbing import clock
+from kvhome.request.admission import Ticket
+from kvhome.request.attempts import Attempts
+from kvhome.request.errand import BYTES_PER_TOKEN, Chooser
+from kvhome.request.flight import Flight, Turn, engine_headers
+from kvhome.request.router import Router, watch_for
+from kvhome.request.watchdog import Watch
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,12 @@ class Exchange:
         self._id, self._nodes = ticket.headers[REQUEST_ID], router.placer.state.nodes.values()
 
     async def turn(self, turn: Turn, with_fallback: bool) -> None:
-        router, tip = self._router, turn.studied.prompt.hashes[-1]
+        router, tip = self._router, turn.parsed.prompt.hashes[-1]
         attempts = Attempts(
             router.failover, lambda _: router.locate(turn, self._outside()), self._id, tip
         )
         decision = await router.place(attempts.choose)
-        picked, sent_at, relay = decision.node, time.time(), self._relay(attempts)
+        picked, sent_at, relay = decision.node, clock.now(), self._relay(attempts)
         fallback = with_fallback and fallback_for(decision, router.placer, self._outside())
 
         async with self._flying(relay, turn, decision, sent_at) as (flight, watch):
@@ -73,7 +73,7 @@ class Exchange:
     async def _flying(
         self, relay: Relay, turn: Turn, decision: Decision, sent_at: float
     ) -> AsyncIterator[tuple[Flight, Watch[Progress]]]:
-        router, streamed = self._router, turn.studied.streamed
+        router, streamed = self._router, turn.parsed.streamed
         with relay.on(decision.node), router.reserve(turn, decision, streamed, sent_at) as flight:
             async with tracked() as progress:
                 with router.watchdog.watching(watch_for(flight, progress)) as watch:
@@ -97,9 +97,9 @@ class Exchange:
     def _decide_for(self, served: str, turn: Turn, rank: int | None) -> Decision | None:
         """None if the gateway went to an endpoint that we would never pick, or do not know."""
         there = {node for node in self._nodes if is_at(node, served) and node.rank in (rank, None)}
-        prompt, client = turn.studied.prompt, turn.studied.client
+        prompt, client = turn.parsed.prompt, turn.parsed.client
         try:
-            return self._router.placer.decide(prompt, client, time.time(), {*self._nodes} - there)
+            return self._router.placer.decide(prompt, client, clock.now(), {*self._nodes} - there)
         except Refusal:
             log.warning("the gateway used %s, which is not eligible", served)
             return None

@@ -21,7 +21,7 @@ class Gone(Exception):
     """The gateway has ended the stream, or has given up on the request."""
 
 
-class Head(NamedTuple):
+class ResponseHead(NamedTuple):
     """Of a response."""
 
     status: int
@@ -54,12 +54,12 @@ class Gateway:
         self.headers = {name: value for name, value in given.items() if not name.startswith(":")}
         self.full_duplex = messages.is_full_duplex(message)
 
-    async def read_response_head(self) -> Head:
+    async def read_response_head(self) -> ResponseHead:
         message = await self._read("response_headers")
         given = messages.read_headers(message.response_headers)
         served = messages.read_endpoints(message, *messages.SERVED) or [""]
         streamed = given.get("content-type", "").startswith("text/event-stream")
-        return Head(int(given.get(":status", 200)), streamed, served[0] or None)
+        return ResponseHead(int(given.get(":status", 200)), streamed, served[0] or None)
 
     async def chunks(self, side: Side) -> AsyncIterator[bytes]:
         body, trailers = f"{side}_body", f"{side}_trailers"
@@ -87,7 +87,7 @@ class Gateway:
         await self.send_trailers("request")
         self.dispatched = True
 
-    async def send_response_head(self, head: Head, labels: Mapping[str, str]) -> None:
+    async def send_response_head(self, head: ResponseHead, labels: Mapping[str, str]) -> None:
         await self._context.write(messages.response_headers(labels))
         self.streaming = head.streamed
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from kvhome.engines.relay import EngineError
+from kvhome.engines.connections import EngineError
 
 
 class Progress:

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvhome.edge.labels import REQUEST_ID
-from kvhome.edge.picker.gateway import Gateway, Head
+from kvhome.edge.picker.gateway import Gateway, ResponseHead
 from kvhome.edge.picker.progress import Progress
-from kvhome.engines.attempts import Attempts, refusal_for
-from kvhome.engines.health import HealthChecks
-from kvhome.engines.relay import EngineError, Lost
-from kvhome.engines.watchdog import Watch
-from kvhome.flight import Flight
+from kvhome.engines.connections import ConnectionLost, EngineError
+from kvhome.fleet.checks import HealthChecks
 from kvhome.placement.node import Node
+from kvhome.request.attempts import Attempts, refusal_for
+from kvhome.request.flight import Flight
+from kvhome.request.watchdog import Watch
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,11 @@ class Relay:
             raise refusal_for(node, error) from None
 
     async def pass_on(
-        self, head: Head, labels: Mapping[str, str], watch: Watch[Progress], flight: Flight | None
+        self,
+        head: ResponseHead,
+        labels: Mapping[str, str],
+        watch: Watch[Progress],
+        flight: Flight | None,
     ) -> None:
         """Raises `EngineError`, short of the end, if the reply is not the whole answer."""
         gateway, node, progress = self.gateway, watch.node, watch.reply
@@ -69,14 +73,14 @@ class Relay:
             await gateway.send_chunk("response", chunk, last=whole)
             progress.paused = False
             if gateway.body_ended and not whole:
-                raise Lost(CUT_SHORT)
+                raise ConnectionLost(CUT_SHORT)
         if stream and not stream.finish():
-            raise Lost(CUT_SHORT)
+            raise ConnectionLost(CUT_SHORT)
         if stream and stream.failed:
             self.attempts.blame(node)
         await gateway.send_trailers("response")
 
-    async def pass_unread(self, head: Head) -> None:
+    async def pass_unread(self, head: ResponseHead) -> None:
         gateway = self.gateway
         await gateway.send_response_head(head, {REQUEST_ID: self.request_id})
         async for chunk in gateway.chunks("response"):

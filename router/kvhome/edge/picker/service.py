@@ -9,7 +9,6 @@ from urllib.parse import unquote
 
 import grpc
 
-from kvhome.admission import Ticket
 from kvhome.edge.grpc import Context
 from kvhome.edge.http import ROUTED_BY_LOAD
 from kvhome.edge.http_errors import error_body, error_event, error_headers
@@ -17,11 +16,12 @@ from kvhome.edge.labels import REQUEST_ID, request_id
 from kvhome.edge.picker.body import read_body
 from kvhome.edge.picker.exchange import Exchange
 from kvhome.edge.picker.gateway import Gateway, Gone
-from kvhome.errand import by_load
 from kvhome.errors import Refusal
 from kvhome.placement.decision import Reason
 from kvhome.prompt.api import Api
-from kvhome.turn import Router
+from kvhome.request.admission import Ticket
+from kvhome.request.errand import by_load
+from kvhome.request.router import Router
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""The admin port: its API, the metrics and the dashboard."""

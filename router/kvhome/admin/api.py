@@ -1,0 +1,111 @@
+"""The admin port: metrics, and JSON under /api/v1/."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import Iterable
+from typing import cast
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from kvhome.admin.fleet_view import FleetView, NodeView, view_node
+from kvhome.admin.guard import add_page_policy, admin_guard
+from kvhome.cluster.sync import ClusterSync
+from kvhome.edge.http_errors import shaped_errors
+from kvhome.errors import Refusal
+from kvhome.placement.decision import Placer
+from kvhome.placement.node import Node
+from kvhome.placement.state import PolicyName
+from kvhome.plumbing import clock
+from kvhome.pools import PoolKind
+from kvhome.scheduling.drains import DRAIN_SECONDS
+
+
+class AdminApi:
+    def __init__(
+        self,
+        placer: Placer,
+        sync: ClusterSync | None,
+        metrics: CollectorRegistry,
+        insights: Iterable[web.AbstractRouteDef],
+        pool: PoolKind,
+        token: str | None,
+    ) -> None:
+        self._placer, self._state, self._sync = placer, placer.state, sync
+        self._pool = pool
+        app = web.Application(middlewares=[shaped_errors, admin_guard(token)])
+        app.on_response_prepare.append(add_page_policy)
+        self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        app.add_routes(
+            [
+                web.get("/metrics", make_aiohttp_handler(metrics)),
+                web.get("/api/v1/nodes", self._nodes),
+                web.put("/api/v1/nodes/{name}/drain", self._drain),
+                web.delete("/api/v1/nodes/{name}/drain", self._undrain),
+                web.put("/api/v1/policy/{name:priced|hash}", self._set_policy),
+                *insights,
+            ]
+        )
+
+    async def _nodes(self, request: web.Request) -> web.Response:
+        state = self._state
+        fault = self._sync.fault if self._sync else None
+        nodes = [self._view(node) for node in state.nodes.values()]
+        return _json(
+            FleetView(state.replica, sorted(state.replicas), fault, nodes, state.policy, self._pool)
+        )
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        nodes, deadline = self._changeable(request), request.query.get("deadline")
+        if deadline is not None and not re.fullmatch(r"\d+(\.\d*)?", deadline, re.ASCII):
+            raise Refusal(400, "`deadline` must be a number of seconds.")
+        seconds = float(deadline or DRAIN_SECONDS)
+        for node in nodes:
+            if not node.draining:
+                drain = secrets.randbits(63) + 1
+                self._state.change_node(node, clock.now(), drain=drain, drain_seconds=seconds)
+        await self._published(nodes)
+        return _json(self._view(nodes[0]))
+
+    async def _undrain(self, request: web.Request) -> web.Response:
+        for node in (nodes := self._changeable(request)):
+            self._state.change_node(node, clock.now(), drain=0)
+        await self._published(nodes)
+        return _json(self._view(nodes[0]))
+
+    async def _set_policy(self, request: web.Request) -> web.Response:
+        """It holds here at once even with etcd down, since it is meant for a bad night."""
+        self._state.set_policy(cast(PolicyName, request.match_info["name"]), clock.now())
+        return await self._nodes(request)
+
+    async def _published(self, nodes: Iterable[Node]) -> None:
+        while (sync := self._sync) and not all(sync.publisher.is_published(n.state) for n in nodes):
+            if sync.fault:
+                raise Refusal(503, f"only this replica knows, until etcd is back: {sync.fault}")
+            await asyncio.sleep(0.01)
+
+    def _changeable(self, request: web.Request) -> list[Node]:
+        """An engine's name or URL stands for all of its ranks."""
+        nodes, name = self._state.nodes, request.match_info["name"].rstrip("/")
+        named = [
+            node
+            for node in nodes.values()
+            if name in (node.name, node.name.partition("@")[0], node.url)
+        ]
+        if not named:
+            raise Refusal(404, f"there is no node {name!r}; the nodes are {', '.join(nodes)}")
+        if self._sync and self._sync.fault:
+            raise Refusal(503, f"other replicas cannot be told: etcd: {self._sync.fault}")
+        return named
+
+    def _view(self, node: Node) -> NodeView:
+        sync = self._sync
+        in_touch = sync is None or (not sync.fault and sync.publisher.is_published(node.state))
+        return view_node(node, self._state, in_touch, clock.now())
+
+
+def _json(view: msgspec.Struct) -> web.Response:
+    return web.Response(body=msgspec.json.encode(view), content_type="application/json")

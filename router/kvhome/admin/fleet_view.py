@@ -1,0 +1,127 @@
+"""The fleet as the admin API shows it, and as `kvhome nodes` and `kvhome drain` read it."""
+
+import math
+from typing import Literal
+
+import msgspec
+
+from kvhome.placement.node import Node
+from kvhome.placement.rates import Rates
+from kvhome.placement.state import PolicyName, SharedState
+from kvhome.pools import PoolKind
+
+
+class DrainView(msgspec.Struct):
+    """Summed over the replicas."""
+
+    in_flight: int
+    pending: int
+    carried: int
+    # Live sessions that still have their home here. They load on demand at their next turn.
+    left: int
+    # Replicas that may yet send the node a request.
+    waiting_for: list[str]
+
+
+class RatesView(msgspec.Struct):
+    """Of one model on one node. Where the node has shown too little, they are the fleet's."""
+
+    tokens_per_byte: float
+    # At the start of a prompt, and the depth at which that has halved.
+    prefill_tokens_per_second: float
+    prefill_doubling_tokens: float
+    # The share of a queued prefill that a small turn must wait out.
+    blocking: float
+    # None until the pool has been used.
+    pool_tokens_per_second: float | None
+    pool_hit_share: float | None
+
+
+class NodeView(msgspec.Struct):
+    name: str
+    url: str
+    state: Literal["up", "down", "draining", "drained"]
+    fault: str | None
+    epoch: int
+    models: list[str]
+    sessions: int
+    working_set_bytes: int
+    in_flight: int
+    backlog_seconds: float
+    drain: DrainView | None
+    rank: int | None = None
+    pool_url: str | None = None
+    # These two are its worker's, if it has one.
+    pool_address: str | None = None
+    events_fault: str | None = None
+    # By model, for those that the fleet has served.
+    rates: dict[str, RatesView] = {}
+    # How long an idle prefix lasts. None while nothing that the map knows of has been pushed out.
+    survival_seconds: float | None = None
+
+
+class FleetView(msgspec.Struct):
+    replica: str
+    replicas: list[str]
+    # Why this replica cannot reach etcd, if it cannot. It then knows nothing of the others.
+    etcd_fault: str | None
+    nodes: list[NodeView]
+    policy: PolicyName = "priced"
+    pool: PoolKind = "none"
+
+
+def view_node(node: Node, state: SharedState, in_touch: bool, now: float) -> NodeView:
+    """`in_touch` says that etcd is reachable and has this replica's changes to the node."""
+    drain = _view_drain(node, state) if node.draining else None
+    safe = in_touch and drain and not (drain.waiting_for or drain.in_flight or drain.pending)
+    survival_seconds = state.prefixes.retention[node.name].seconds
+    return NodeView(
+        name=node.name,
+        url=node.url,
+        state="drained" if safe else "draining" if drain else "down" if node.fault else "up",
+        fault=node.fault,
+        epoch=node.state.epoch,
+        models=sorted(node.models or ()),
+        sessions=state.prefixes.residents[node.name],
+        working_set_bytes=state.prefixes.working_set[node.name],
+        in_flight=node.ledger.in_flight + node.ledger.elsewhere,
+        backlog_seconds=node.ledger.backlog_seconds(now),
+        drain=drain,
+        rank=node.rank,
+        pool_url=node.pool_url,
+        pool_address=node.worker.pool_address or None if node.worker else None,
+        events_fault=node.worker.events_fault if node.worker else None,
+        rates={
+            model: _view_rates(state.rates.of(model, node.name), state.rates.of(model))
+            for model in state.rates.models
+            if node.serves(model)
+        },
+        survival_seconds=survival_seconds if survival_seconds < math.inf else None,
+    )
+
+
+def _view_rates(rates: Rates, fleet: Rates) -> RatesView:
+    hit_share = min(rates.pool_hit_share.value, fleet.pool_hit_share.value)
+    return RatesView(
+        tokens_per_byte=rates.tokens_per_byte.value,
+        prefill_tokens_per_second=1 / rates.prefill_seconds_per_token.value,
+        prefill_doubling_tokens=1 / rates.slowdown_per_token.value,
+        blocking=rates.blocking.value,
+        pool_tokens_per_second=1 / rates.load_seconds(1) if fleet.pool_cost_share.tried else None,
+        pool_hit_share=hit_share if fleet.pool_hit_share.tried else None,
+    )
+
+
+def _view_drain(node: Node, state: SharedState) -> DrainView:
+    reports = {
+        replica.id: report
+        for replica in state.replicas.values()
+        if (report := replica.drains.get(node.name)) and report.drain == node.state.drain
+    }
+    return DrainView(
+        in_flight=sum(report.in_flight for report in reports.values()),
+        pending=sum(report.pending for report in reports.values()),
+        carried=sum(report.carried for report in reports.values()),
+        left=state.prefixes.residents[node.name],
+        waiting_for=[id for id in state.replicas if id not in reports or not reports[id].closed],
+    )

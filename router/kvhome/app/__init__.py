@@ -1,0 +1,1 @@
+"""One running replica: its settings, logs and listeners, and the wiring of its parts."""

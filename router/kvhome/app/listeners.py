@@ -1,0 +1,75 @@
+"""A replica's traffic ports, opened together and closed gently."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from kvhome.app.settings import Settings
+from kvhome.edge.grpc import router_server
+from kvhome.edge.grpc_server import GrpcServer
+from kvhome.edge.http import HttpEdge
+from kvhome.edge.http_server import HttpServer
+from kvhome.errors import needing_extra
+from kvhome.plumbing.address import Address
+from kvhome.request.router import Router
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.02
+
+
+class Listeners(NamedTuple):
+    http: Address
+    grpc: Address
+    picker: Address | None
+
+
+@asynccontextmanager
+async def listening(router: Router, settings: Settings) -> AsyncIterator[Listeners]:
+    edge = HttpEdge(router)
+    http, servers = HttpServer(edge.app), [router_server(router)]
+    tls, grpc_tls = settings.server_context(), settings.grpc_server_credentials()
+    try:
+        http_address = await http.listen(Address.parse(settings.listen), tls)
+        grpc_address = await servers[0].listen(Address.parse(settings.grpc_listen), grpc_tls)
+        picker_address = None
+        if settings.picker_listen:
+            with needing_extra("picker", "--picker-listen"):
+                from kvhome.edge.picker import picker_server
+            servers.append(picker := picker_server(router, settings.picker_fallback))
+            picker_address = await picker.listen(Address.parse(settings.picker_listen), grpc_tls)
+        yield Listeners(http_address, grpc_address, picker_address)
+    finally:
+        edge.ready = False
+        await _close(http, servers, router, time.monotonic() + settings.shutdown_seconds)
+
+
+async def _close(
+    http: HttpServer, servers: list[GrpcServer], router: Router, deadline: float
+) -> None:
+    """Load balancers take a while to notice, so we go on serving while older requests finish."""
+
+    async def until(condition: Callable[[], bool]) -> None:
+        while not condition() and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def close_http() -> None:
+        http.stop_listening()
+        await asyncio.sleep(POLL_SECONDS)  # for requests on connections already accepted
+        await until(lambda: not tickets)
+        await http.stop()
+
+    for server in servers:
+        await server.fail_readiness()
+    tickets = router.admission.open
+    older = set(tickets)
+    await until(lambda: older.isdisjoint(tickets))
+    closing = asyncio.create_task(close_http())
+    # Health watches never end by themselves, so gRPC's own grace would always run out.
+    await until(lambda: not tickets)
+    if tickets:
+        log.warning("cutting %d requests that are still open at the deadline", len(tickets))
+    await asyncio.gather(closing, *(server.stop(POLL_SECONDS) for server in servers))

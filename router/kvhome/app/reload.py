@@ -1,0 +1,71 @@
+"""Takes up changed files with no restart: on SIGHUP, or within seconds by itself."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+
+from kvhome.app.settings import Settings
+from kvhome.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# A mounted ConfigMap changes with no signal. A change is taken once it has been the same twice,
+# since a file that is half written can be valid.
+LOOK_SECONDS = 1
+RELOADED = ("node", "tenants", "prices")
+
+
+class Reloader:
+    def __init__(
+        self, settings: Settings, reread: Callable[[], Settings], apply: Callable[[Settings], None]
+    ) -> None:
+        """`apply` changes everything, or raises `UserError` and changes nothing."""
+        self.settings, self._reread, self._apply = settings, reread, apply
+        self.asked = asyncio.Event()
+        # Why the files as they stand were refused, if they were.
+        self.fault: str | None = None
+        self._tried = self._contents()
+
+    async def run(self) -> None:
+        seen = self._tried
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self.asked.wait()
+            before, seen = seen, self._contents()
+            if self.asked.is_set() or (seen == before != self._tried):
+                self.asked.clear()
+                self._tried = seen
+                self._reload()
+
+    def _reload(self) -> None:
+        try:
+            fresh = self._reread()
+            if self.settings.tenants and not fresh.tenants:
+                raise UserError("turning tenants off needs a restart")
+            self._apply(fresh)
+        except UserError as error:
+            self.fault = str(error)
+            log.error("reload refused, and the old settings stay: %s", error)
+            return
+        log.info("reloaded")
+        for name in (each.name for each in fields(fresh) if each.name not in RELOADED):
+            if getattr(fresh, name) != getattr(self.settings, name):
+                log.warning("a change of %s needs a restart", name.replace("_", "-"))
+        self.settings, self.fault = fresh, None
+
+    def _contents(self) -> list[bytes | None]:
+        settings = self.settings
+        return [
+            _read(path) for path in (settings.config, settings.tenants, settings.prices) if path
+        ]
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None

@@ -1,0 +1,192 @@
+"""One running router: its parts put together, started and stopped."""
+
+import asyncio
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from kvhome.admin.api import AdminApi
+from kvhome.admin.insights import Insights
+from kvhome.admin.peers import Peers
+from kvhome.admin.price_file import load_prices
+from kvhome.admin.replica_metrics import ReplicaMetrics
+from kvhome.admin.state_metrics import StateMetrics
+from kvhome.app.listeners import listening
+from kvhome.app.logs import log_turn
+from kvhome.app.reload import Reloader
+from kvhome.app.settings import Settings
+from kvhome.cluster.sharing import share
+from kvhome.cluster.sync import ClusterSync
+from kvhome.engines.client import Engines
+from kvhome.errors import needing_extra
+from kvhome.fleet.checks import HealthChecks
+from kvhome.fleet.membership import Membership
+from kvhome.fleet.workers import Workers
+from kvhome.insight.settled import Settled
+from kvhome.placement.decision import Placer
+from kvhome.placement.state import SharedState
+from kvhome.plumbing import clock
+from kvhome.plumbing.address import Address, listen
+from kvhome.plumbing.tasks import Loops
+from kvhome.pools.carrier import Carrier
+from kvhome.prompt.client_id import session_hash
+from kvhome.prompt.fingerprint import Key
+from kvhome.request.admission import Admission, Limits
+from kvhome.request.attempts import Failover
+from kvhome.request.parser import Parser
+from kvhome.request.router import Router
+from kvhome.request.tenants import Tenants
+from kvhome.request.watchdog import Watchdog
+from kvhome.scheduling.quarantine import PromptQuarantine
+
+TIDY_SECONDS = 0.5
+
+
+@asynccontextmanager
+async def running(
+    settings: Settings, reread: Callable[[], Settings] | None = None
+) -> AsyncIterator["Replica"]:
+    """Listens once it knows the fleet and has loaded the mirror, or found etcd down."""
+    settings.check()
+    async with AsyncExitStack() as stack:
+        replica = Replica(settings, reread or (lambda: settings), stack)
+        await replica.join_cluster()
+        await replica.find_fleet()
+        await replica.open_admin_port()
+        listeners = await stack.enter_async_context(listening(replica.router, settings))
+        replica.http, replica.grpc, replica.picker = listeners
+        yield replica
+
+
+class Replica:
+    http: Address
+    grpc: Address
+    picker: Address | None
+    admin: Address
+
+    def __init__(
+        self, settings: Settings, reread: Callable[[], Settings], stack: AsyncExitStack
+    ) -> None:
+        self._settings, self._stack = settings, stack
+        self._key = Key().within(settings.secret or secrets.token_hex())
+        self.state = state = SharedState(secrets.token_hex(4))
+        access = settings.etcd_access()
+        self.sync = ClusterSync(state, access, settings.cluster, self._key) if access else None
+        self.membership = Membership(state)
+        self.router = self._build_router()
+        self.reloader = Reloader(settings, reread, self._apply)
+
+        self.registry, metrics = CollectorRegistry(), ReplicaMetrics(self.router)
+        meaning = "1 if the last reload failed."
+        metrics.add_gauge("reload_refused", meaning, lambda: bool(self.reloader.fault))
+        self._discovery = None
+        if service := settings.kubernetes_service:
+            with needing_extra("kubernetes", "--kubernetes-service"):
+                from kvhome.fleet.kubernetes import Discovery
+            self._discovery = discovery = Discovery(service, self.membership, settings.pool_port)
+            meaning = "1 while the watch of EndpointSlices is current."
+            metrics.add_gauge("kubernetes_up", meaning, lambda: discovery.fault is None)
+        self.registry.register(metrics)
+        self.registry.register(StateMetrics(state, self.sync))
+        ProcessCollector(registry=self.registry)
+        peers = Peers(state, settings.admin_token, settings.peer_context())
+        self.insights = Insights(state, peers, self.registry, self._hashes_of, settings.turn_log)
+        self.loops = Loops()
+        stack.push_async_callback(self.loops.stop)
+
+    async def join_cluster(self) -> None:
+        self._settings.members()  # a bad one should not have to wait for etcd
+        if sync := self.sync:
+            self.loops.start(sync.run())
+            await self.loops.beside(sync.ready.wait())
+            self._stack.push_async_callback(sync.flush)
+
+    async def find_fleet(self) -> None:
+        """After the mirror, so that each node starts from the cluster's record of it."""
+        settings, router = self._settings, self.router
+        self._apply(settings)
+        if discovery := self._discovery:
+            self.loops.start(discovery.run())
+            await self.loops.beside(discovery.ready.wait())
+        if self.sync:
+            workers = Workers(self.state, self.membership, settings.workers)
+            workers.refresh(time.monotonic())
+            self.loops.start(workers.run())
+            self.loops.start(share(router.placer))
+
+        health = router.failover.health
+        for part in (health, router.watchdog, router.carrier, self.insights, self.reloader):
+            self.loops.start(part.run())
+        self.loops.start(self._tidy())
+        await self.loops.beside(health.first_round())
+
+    async def open_admin_port(self) -> None:
+        settings, routes = self._settings, self.insights.routes()
+        edge = AdminApi(
+            self.router.placer,
+            self.sync,
+            self.registry,
+            routes,
+            settings.pool,
+            settings.admin_token,
+        )
+        self._stack.push_async_callback(edge.runner.cleanup)
+        tls = settings.server_context()
+        self.admin = await listen(edge.runner, Address.parse(settings.admin_listen), tls)
+        host = socket.gethostname() if self.admin.host in ("0.0.0.0", "::") else self.admin.host
+        advertised = Address(settings.advertise_host or host, self.admin.port)
+        own = self.state.own_replica()
+        own.admin_url = f"{'https' if tls else 'http'}://{advertised}"
+        self.state.write(own, clock.now())
+
+    def _build_router(self) -> Router:
+        settings, state = self._settings, self.state
+        engines = Engines(settings.engine_key, settings.client_context())
+        parser = Parser(settings.session_header)
+        self._stack.push_async_callback(engines.close)
+        self._stack.callback(parser.close)
+        pool = settings.pool_client(engines)
+        placer, health = (
+            Placer(state, pool is not None),
+            HealthChecks(engines, state, self.membership),
+        )
+        watchdog = Watchdog(health, settings.first_token_seconds, settings.idle_seconds)
+        body_bytes = settings.body_memory_mb * 2**20
+        limits = Limits(settings.max_requests, body_bytes, settings.max_wait_seconds)
+        return Router(
+            admission=Admission(self._tenants(settings), limits, placer, watchdog),
+            parser=parser,
+            placer=placer,
+            engines=engines,
+            failover=Failover(health, PromptQuarantine(state)),
+            watchdog=watchdog,
+            carrier=Carrier(state, pool, settings.carry_memory_mb * 2**20),
+            on_settled=self._settled,
+        )
+
+    def _tenants(self, fresh: Settings) -> Tenants:
+        first = self._settings
+        return Tenants(self._key, fresh.tenants, first.tenant_header, first.engine_key)
+
+    def _apply(self, fresh: Settings) -> None:
+        members, tenants = fresh.members(), self._tenants(fresh)
+        self.insights.prices = load_prices(fresh.prices) if fresh.prices else None
+        self.router.admission.tenants = tenants
+        self.membership.offer("settings", members)
+
+    def _settled(self, settled: Settled) -> None:
+        log_turn(settled)
+        self.insights.record(settled)
+
+    def _hashes_of(self, client_id: str) -> list[int]:
+        return [session_hash(client_id, each.key) for each in self.router.admission.tenants.known()]
+
+    async def _tidy(self) -> None:
+        while True:
+            await asyncio.sleep(TIDY_SECONDS)
+            self.state.expire(clock.now())
+            self.router.failover.suspects.review(clock.now())

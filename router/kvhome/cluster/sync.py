@@ -1,0 +1,115 @@
+"""A replica's tie to its cluster: catch up, follow and publish."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from kvhome.cluster.connection import MAX_QUOTA_SHARE, NAMESPACE, Connection
+from kvhome.cluster.etcd import Access, Claim, Compacted, Denied, Etcd, EtcdError
+from kvhome.cluster.mirror import Mirror
+from kvhome.cluster.publisher import Publisher
+from kvhome.cluster.records import encode, key_of
+from kvhome.placement.prefix_map import KEEP_SECONDS
+from kvhome.placement.state import SharedState
+from kvhome.plumbing import clock
+from kvhome.plumbing.tasks import race
+from kvhome.prompt.fingerprint import Key
+
+log = logging.getLogger(__name__)
+
+REPLICA_LEASE_SECONDS = 6
+HEARTBEAT_SECONDS = 2
+# History is kept for between one and two of these, which is ample for a watch to resume.
+UPKEEP_SECONDS = 30
+FLUSH_SECONDS = 2
+
+
+class ClusterSync:
+    def __init__(self, state: SharedState, access: Access, cluster: str, key: Key) -> None:
+        self._state, self._connection = state, Connection(access, cluster, key)
+        self._root = self._connection.root
+        self.mirror = Mirror(state, self._root)
+        self.publisher = Publisher(self._root)
+        # Set once the mirror is loaded, or every endpoint has failed to give it.
+        self.ready = self._connection.settled
+        # The secret check's first revision. Another one means another etcd, or one made anew.
+        self._created_revision = 0
+        state.publish, state.cut_off = self.publisher.add, True
+
+    @property
+    def fault(self) -> str | None:
+        return self._connection.fault
+
+    async def run(self) -> None:
+        await self._connection.run(self._serve)
+
+    async def flush(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_SECONDS):
+                while self.publisher.backlog and not self._state.cut_off:
+                    await asyncio.sleep(0.01)
+
+    async def _serve(self, etcd: Etcd, claim: Claim) -> None:
+        same_history = claim.created_revision == self._created_revision
+        if self.publisher.dropped or not (
+            same_history and 0 < self.mirror.revision <= claim.revision
+        ):
+            self.publisher.dropped = False
+            await self.mirror.load(etcd, claim.revision)
+            self._created_revision = claim.created_revision
+
+        lease = await etcd.grant(REPLICA_LEASE_SECONDS)
+        self._state.write(self._state.own_replica(), clock.now())
+        self._state.cut_off = self.publisher.paused
+        self._connection.established()
+        try:
+            await race(
+                self.mirror.follow(etcd),
+                self.publisher.run(etcd, lease),
+                self._heartbeat(etcd, lease),
+                self._upkeep(etcd),
+                self._forget_nodes(etcd),
+            )
+        except EtcdError as error:
+            self._state.cut_off = True
+            if isinstance(error, Compacted):
+                self.mirror.revision = 0
+            raise
+        except asyncio.CancelledError:
+            with suppress(EtcdError):  # leave at once, so that no drain waits for us
+                await etcd.revoke(lease)
+            raise
+
+    async def _heartbeat(self, etcd: Etcd, lease: int) -> None:
+        """Also how a frozen member is noticed, since its watch only falls silent."""
+        while self.publisher.backlog or not self.publisher.dropped:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            await etcd.renew(lease)
+
+    async def _forget_nodes(self, etcd: Etcd) -> None:
+        """Each pod has a new name, so the records of those long gone would pile up."""
+        while True:
+            await asyncio.sleep(UPKEEP_SECONDS)
+            for name, node in list(self._state.node_states.items()):
+                if 0 < node.left_at < clock.now() - KEEP_SECONDS and name not in self._state.nodes:
+                    await etcd.delete_if(self._root + key_of(node).encode(), encode(node))
+
+    async def _upkeep(self, etcd: Etcd) -> None:
+        """Compaction affects all of an etcd's users, so we compact only if we are the only one."""
+        last_revision = 0
+        while True:
+            try:
+                space = await etcd.space()
+            except Denied:  # from 3.6, only the root role may ask
+                await asyncio.Event().wait()
+            alone = await etcd.holds_only(NAMESPACE)
+            if alone and last_revision:
+                with suppress(Compacted, Denied):  # another replica was first, or we may not
+                    await etcd.compact(last_revision)
+            last_revision = space.revision
+            short = space.used_bytes > space.quota_bytes * MAX_QUOTA_SHARE
+            if short and not self.publisher.paused:
+                log.error("etcd is half full, so sessions are no longer written: compact it")
+            self.publisher.pause(short)
+            self._state.cut_off = short
+            await asyncio.sleep(UPKEEP_SECONDS)

@@ -1,0 +1,278 @@
+"""HTTP/1.1 towards the engines, on httptools.
+
+An answer is hundreds of small events, and waking a task for each costs more than all the rest of
+a turn. So a reader may leave a `shortcut`, which takes events straight from the socket's callback.
+"""
+
+import asyncio
+import ssl
+import time
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import NamedTuple, Self, cast
+
+import httptools
+from yarl import URL
+
+from kvhome.plumbing.tasks import fair_timeout
+
+CONNECT_SECONDS = 3
+# uvicorn closes an idle connection after 5 s. Leaving first avoids sending into that close.
+KEEP_ALIVE_SECONDS = 3
+# A reused connection that ends this soon may have been closing as we sent.
+STALE_SECONDS = 0.1
+# With this much unread, the engine has to wait.
+MAX_UNREAD_BYTES = 64 * 1024
+
+
+class EngineError(Exception):
+    """An engine or a pool did not answer as it should. The message never quotes what it sent."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Unreachable(EngineError):
+    """No connection was made, so the engine has seen nothing of the request."""
+
+
+class ConnectionLost(EngineError):
+    """The engine took the request, and its connection ended before the reply did."""
+
+
+class Stale(EngineError):
+    """A reused connection ended at once. The request may go again on a new one."""
+
+
+class _Origin(NamedTuple):
+    host: str
+    port: int
+    secure: bool
+    authority: str
+
+
+class Reply:
+    """Leaving its `with` before the end hangs up, which makes the engine abort the request."""
+
+    def __init__(self, connection: "_Connection", reused: bool) -> None:
+        self.status = 0
+        # With lower-case names.
+        self.headers: dict[str, str] = {}
+        # Called in place of a waiting `read`. False leaves the chunk to `read` after all.
+        self.shortcut: Callable[[bytes], bool] | None = None
+        self.chunks_received = 0
+        self._paused = False
+        self._connection = connection
+        self._stale_until = time.monotonic() + STALE_SECONDS if reused else 0.0
+        self._unread: list[bytes] = []
+        self._waiter: asyncio.Future[None] | None = None
+        self._ended = False
+        self._error: EngineError | None = None
+        self._parsed: list[bytes] = []
+        self.on_body = self._parsed.append
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+
+    @property
+    def streamed(self) -> bool:
+        return self.headers.get("content-type", "").startswith("text/event-stream")
+
+    @property
+    def paused(self) -> bool:
+        """Whether any delay is its reader's, since nothing is expected of the engine."""
+        return self._paused or self._parser is None
+
+    async def begun(self) -> None:
+        """Waits for the first of the body, or its end. Headers alone come even before prefill."""
+        while not (self._unread or self._ended):
+            if self._error:
+                raise self._error
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+
+    async def read(self) -> bytes:
+        """All that has arrived, or nothing at the end."""
+        await self.begun()
+        chunk = b"".join(self._unread)
+        self._unread.clear()
+        if self._paused and not (self._ended or self._error):
+            self._connection.transport.resume_reading()
+        self._paused = False
+        return chunk
+
+    def fail(self, error: EngineError) -> None:
+        """Hangs up. What has arrived can still be read."""
+        if not (self._ended or self._error):
+            self._error, self._parser = error, None
+            self._connection.transport.abort()
+            self._wake()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shortcut = None
+        self.fail(EngineError("the reply was not read to its end"))
+
+    def feed(self, data: bytes) -> None:
+        if (parser := self._parser) is None:
+            return
+        try:
+            parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.fail(EngineError("the reply is not HTTP"))
+            self._connection.close()
+        if self._parsed:
+            chunk = b"".join(self._parsed)
+            self._parsed.clear()
+            self.chunks_received += 1
+            if not (self._waiter and self.shortcut and self.shortcut(chunk)):
+                self._hold(chunk)
+        if self._ended:
+            self._wake()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        framed = "content-length" in self.headers or "transfer-encoding" in self.headers
+        if self.status and not (framed or error or self._error):
+            self._ended, self._parser = True, None
+            self._wake()
+        elif not self.status and time.monotonic() < self._stale_until:
+            self.fail(Stale("the connection ended with no reply"))
+        else:
+            self.fail(ConnectionLost("the connection ended before the reply did"))
+
+    def on_message_begin(self) -> None:
+        if self._ended:
+            raise EngineError("a second reply to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        if self._parser and (status := self._parser.get_status_code()) >= 200:
+            self.status = status
+
+    def on_message_complete(self) -> None:
+        if self.status and self._parser:
+            reusable = self._parser.should_keep_alive()
+            self._ended, self._parser = True, None
+            self._connection.release(reusable)
+
+    def _hold(self, chunk: bytes) -> None:
+        self._unread.append(chunk)
+        if self._parser and sum(map(len, self._unread)) > MAX_UNREAD_BYTES:
+            self._paused = True
+            self._connection.transport.pause_reading()
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+        self._waiter = None
+
+
+class _Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, idle: "dict[_Origin, dict[_Connection, None]]", origin: _Origin) -> None:
+        self.reply: Reply | None = None
+        self._idle, self._origin = idle, origin
+        self._expiry: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        if self.reply:
+            self.reply.feed(data)
+        else:
+            self.close()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self.claim()
+        if reply := self.reply:
+            self.reply = None
+            reply.connection_lost(error)
+
+    def release(self, reusable: bool) -> None:
+        self.reply = None
+        # An engine can refuse a request before it has read all of it.
+        if reusable and not self.transport.get_write_buffer_size():
+            self._idle.setdefault(self._origin, {})[self] = None
+            self._expiry = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self.close)
+        else:
+            self.close()
+
+    def claim(self) -> None:
+        """Takes it off the idle list."""
+        if self._expiry:
+            self._expiry.cancel()
+            self._expiry = None
+            del self._idle[self._origin][self]
+            if not self._idle[self._origin]:
+                del self._idle[self._origin]
+
+    def close(self) -> None:
+        self.claim()
+        self.transport.abort()
+
+
+class ConnectionPool:
+    def __init__(self, tls: ssl.SSLContext) -> None:
+        self._tls = tls
+        self._idle: dict[_Origin, dict[_Connection, None]] = {}
+
+    async def send(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes, reuse: bool = True
+    ) -> Reply:
+        """Returns once the request is on its way. `url` is already percent-encoded."""
+        path_starts = url.index("/", len("https://"))
+        origin = _origin(url[:path_starts])
+        lines = [f"{method} {url[path_starts:]} HTTP/1.1", f"host: {origin.authority}"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        if method != "GET":
+            lines.append(f"content-length: {len(body)}")
+        head = "\r\n".join([*lines, "\r\n"]).encode(errors="surrogateescape")
+        if not head.count(b"\n") == head.count(b"\r") == len(lines) + 1:
+            raise EngineError("a header holds a line break")
+
+        idle = self._take_idle(origin) if reuse else None
+        connection = idle or await self._connect(origin)
+        connection.reply = reply = Reply(connection, reused=idle is not None)
+        if connection.transport.is_closing():
+            reply.connection_lost(None)
+        else:
+            connection.transport.writelines((head, body) if body else (head,))
+        return reply
+
+    def close(self) -> None:
+        for connections in list(self._idle.values()):
+            for connection in list(connections):
+                connection.close()
+
+    def _take_idle(self, origin: _Origin) -> _Connection | None:
+        connection = next(reversed(self._idle.get(origin, {})), None)
+        if connection:
+            connection.claim()
+        return connection
+
+    async def _connect(self, origin: _Origin) -> _Connection:
+        try:
+            async with fair_timeout(CONNECT_SECONDS):
+                _, connection = await asyncio.get_running_loop().create_connection(
+                    lambda: _Connection(self._idle, origin),
+                    origin.host,
+                    origin.port,
+                    ssl=self._tls if origin.secure else None,
+                )
+        except ssl.SSLCertVerificationError:
+            raise Unreachable("its certificate is not trusted: see --tls-ca") from None
+        except OSError:
+            raise Unreachable("cannot connect") from None
+        return connection
+
+
+@lru_cache(maxsize=4096)
+def _origin(base: str) -> _Origin:
+    url = URL(base)
+    return _Origin(url.raw_host or "", url.port or 0, url.scheme == "https", url.raw_authority)

@@ -1,0 +1,95 @@
+"""Ties the records of the agents beside the engines to the fleet's nodes."""
+
+import asyncio
+import time
+from typing import TypeVar
+
+from kvhome.fleet.membership import Member, Membership
+from kvhome.placement.state import SharedState
+from kvhome.v1.state_pb2 import Worker
+
+REFRESH_SECONDS = 0.25
+# Long enough for a crashed agent to be started again, or for etcd to be restored.
+REMEMBER_SECONDS = 600
+
+Engine = TypeVar("Engine", Member, Worker)
+
+
+class Workers:
+    """With `join`, every registered engine is in the fleet. Without, only others add engines."""
+
+    def __init__(self, state: SharedState, membership: Membership, join: bool) -> None:
+        self._state, self._membership, self._join = state, membership, join
+        # By name, with when each was last in etcd. Those that have vanished come first.
+        self._known: dict[str, tuple[Worker, float]] = {}
+        self._offered: list[Member] = []
+
+    async def run(self) -> None:
+        while True:
+            self.refresh(time.monotonic())
+            await asyncio.sleep(REFRESH_SECONDS)
+
+    def refresh(self, now: float) -> None:
+        if not (self._known or self._state.workers):
+            return
+        self._remember(now)
+        offers = [offer for source, offer in self._membership.offers.items() if source != "workers"]
+        theirs = _by_name_and_url([member for offer in offers for member in offer])
+        offered = []
+        for worker, _ in self._known.values():
+            if member := theirs.get(worker.name) or theirs.get(worker.url):
+                if worker.leaving and self._speaks_for(worker, member):
+                    offered.append(member._replace(leaving=True))
+            elif self._join:
+                offered.append(Member(worker.name, worker.url, None, worker.uid, worker.leaving))
+        if offered != self._offered:
+            self._offered = offered
+            self._membership.offer("workers", offered)
+        self._attach()
+
+    def _remember(self, now: float) -> None:
+        """An agent's end says nothing of its engine, which stays as it was while it is healthy."""
+        live = self._state.workers
+        vanished = {
+            name: (worker, seen_at)
+            for name, (worker, seen_at) in self._known.items()
+            if name not in live and now - seen_at < REMEMBER_SECONDS and self._is_healthy(name)
+        }
+        self._known = vanished | {name: (worker, now) for name, worker in live.items()}
+
+    def _is_healthy(self, name: str) -> bool:
+        nodes = self._state.nodes.values()
+        return any(node.worker and node.worker.name == name and not node.fault for node in nodes)
+
+    def _speaks_for(self, worker: Worker, member: Member) -> bool:
+        """Kubernetes knows which pods are ending, and a new one may have the last one's name."""
+        return worker.name in self._state.workers or not member.uid
+
+    def _attach(self) -> None:
+        workers = _by_name_and_url([worker for worker, _ in self._known.values()])
+        for name, member in self._membership.members.items():
+            worker = workers.get(name) or workers.get(member.url)
+            if worker and worker.name not in self._state.workers:
+                worker = _with_fault(worker, "its worker has stopped reporting")
+            elif worker:
+                worker = as_worker_of(name, worker)
+            for node in self._membership.nodes[name]:
+                node.worker = worker
+
+
+def as_worker_of(name: str, worker: Worker) -> Worker:
+    """Its evictions are filed under its own name, and so are lost if that is not the node's."""
+    fault = f"its worker needs the node's name: --name {name}"
+    return worker if worker.name == name else _with_fault(worker, fault)
+
+
+def _by_name_and_url(engines: list[Engine]) -> dict[str, Engine]:
+    """No name looks like a URL."""
+    return {key: engine for engine in engines for key in (engine.name, engine.url)}
+
+
+def _with_fault(worker: Worker, fault: str) -> Worker:
+    copy = Worker()
+    copy.CopyFrom(worker)
+    copy.events_fault = fault
+    return copy

@@ -1,0 +1,92 @@
+"""What a turn would cost on each node, in seconds."""
+
+from typing import NamedTuple
+
+from kvhome.placement.node import Node
+from kvhome.placement.rates import Rates, prefill_work
+
+# Computing burns the fleet's time as well as this turn's. With a pool, computing again is a risk
+# and not a certainty, and at a harsher price one miss would keep the pool from being used.
+COMPUTE_MULTIPLE = 12
+COMPUTE_MULTIPLE_WITH_POOL = 6
+# With no pool, sessions that come back during a prefill can only wait. Their waits count for this.
+STUCK_SHARE = 0.4
+# Small charges are stated as the time to compute so many tokens, which suits any hardware.
+# A move leaves a second copy behind, so noise in the estimates must not cause one.
+MOVE_TOKENS = 1000
+# Each running request slows the steps of the others a little.
+STREAM_TOKENS = 20
+# A first token is late once it has taken this many times that of an empty turn on a busy node.
+PATIENCE = 10
+
+
+class CostEstimate(NamedTuple):
+    node: Node
+    cost_seconds: float
+    # What the cost was made from, to compare with what then happens.
+    backlog_seconds: float
+    local_tokens: float
+    # Beyond the local ones: what the pool was given earlier, and how much it should still have.
+    pool_tokens: float
+    cached_tokens: float
+    prefill_seconds: float
+    load_seconds: float = 0.0
+    first_token_seconds: float = 0.0
+
+
+class Demand(NamedTuple):
+    """What a turn needs."""
+
+    tokens: float
+    tokens_per_byte: float
+    # In the pool, or None if there is no pool.
+    pooled_size: int | None
+    home: str | None
+
+    @property
+    def multiple(self) -> float:
+        return COMPUTE_MULTIPLE if self.pooled_size is None else COMPUTE_MULTIPLE_WITH_POOL
+
+
+class CostModel:
+    """Prices one turn. What is the same on every node is worked out once."""
+
+    def __init__(self, demand: Demand, fleet: Rates, now: float) -> None:
+        self._demand, self._now = demand, now
+        self._pooled_tokens = (demand.pooled_size or 0) * demand.tokens_per_byte
+        self._multiple = demand.multiple
+        self._token_seconds = fleet.prefill_seconds_per_token.value
+        self._slowdown = fleet.slowdown_per_token.value
+        self._pool_hit_share = fleet.pool_hit_share.value
+        self._overhead_seconds = fleet.overhead_seconds.value
+        self._patience_seconds = patience_seconds(fleet)
+
+    def price(self, node: Node, rates: Rates, held_size: int) -> CostEstimate:
+        tokens, tokens_per_byte, _, home = self._demand
+        ledger, now = node.ledger, self._now
+        cached = local = held_size * tokens_per_byte
+        pool = load = wait = 0.0
+        if self._pooled_tokens > local:
+            pool = self._pooled_tokens - local
+            cached += pool * min(self._pool_hit_share, rates.pool_hit_share.value)
+            load = rates.load_seconds(cached - local)
+            wait = load + ledger.link_seconds(now)
+        prefill = rates.prefill_seconds(cached, tokens)
+        if backlog := ledger.backlog_seconds(now, self._patience_seconds):
+            wait = max(wait, rates.delay_seconds(backlog, ledger.prefills, prefill))
+
+        # At the fleet's rate, or noise between the nodes' rates would be multiplied too.
+        charged_tokens = (self._multiple - 1) * prefill_work(cached, tokens, self._slowdown)
+        charged_tokens += ledger.requests * STREAM_TOKENS
+        if home is not None and home != node.name:
+            charged_tokens += MOVE_TOKENS
+        cost = wait + prefill + charged_tokens * self._token_seconds
+        if self._demand.pooled_size is None:
+            stuck = ledger.arrivals_per_second(now) * prefill * rates.blocking.value
+            cost += STUCK_SHARE * stuck * prefill / 2
+        first_token = self._overhead_seconds + wait + prefill
+        return CostEstimate(node, cost, backlog, local, pool, cached, prefill, load, first_token)
+
+
+def patience_seconds(rates: Rates) -> float:
+    return PATIENCE * (rates.overhead_seconds.value + rates.busy_seconds.value)

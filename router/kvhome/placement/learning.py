@@ -1,0 +1,128 @@
+"""What a settled turn teaches: rates, how long prefixes survive, and how wrong the price was."""
+
+from typing import NamedTuple
+
+from kvhome.placement.cost import CostEstimate
+from kvhome.placement.decision import Decision
+from kvhome.placement.node import Node
+from kvhome.placement.rate_table import RateTable
+from kvhome.placement.rates import Rates, Task
+from kvhome.placement.retention import RetentionEstimate
+from kvhome.placement.state import SharedState
+from kvhome.placement.usage import Usage
+
+# Engines and pools keep whole blocks, of up to about this size. Less than one says nothing.
+MIN_TELLING_TOKENS = 1024
+# The map's sizes are estimates, so finding this share of what was expected is finding it all.
+WHOLE_SHARE = 0.9
+
+
+class Timing(NamedTuple):
+    started_at: float
+    first_token_at: float | None
+    ended_at: float
+    # What was ahead of it on the node, besides the backlog in its price.
+    prefills_ahead: int
+    link_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        """Until the first sign of the reply."""
+        return max(0.0, (self.first_token_at or self.ended_at) - self.started_at)
+
+
+def learn_from(
+    state: SharedState, decision: Decision, usage: Usage, timing: Timing, has_pool: bool
+) -> None:
+    table, prompt, chosen = state.rates, decision.prompt, decision.chosen
+    tokens = usage.prompt_tokens or decision.prompt_tokens
+    # Where the estimate of the whole was off, so were those of its parts.
+    scale = tokens / decision.prompt_tokens if decision.prompt_tokens else 1.0
+    local, pool = chosen.local_tokens * scale, chosen.pool_tokens * scale
+    own, fleet = table.to_teach(prompt.model, chosen.node.name)
+    usage = _with_zero(usage, chosen.node, own, timing)
+    cached = chosen.cached_tokens * scale if usage.cached_tokens is None else usage.cached_tokens
+    loaded = min(pool, max(0.0, cached - local))
+    _count_errors(table, decision, usage, timing)
+    # After a change of effort, what should have been cached is itself a guess.
+    previous = decision.lineage.previous
+    telling = usage.cached_tokens is not None and (
+        previous is None or previous.effort == prompt.head.effort
+    )
+    if telling:
+        retention = state.prefixes.retention[chosen.node.name]
+        loader = own if has_pool else None
+        _learn_retention(retention, decision, cached / scale, timing, loader)
+
+    # The backlog was summed at the rates of that time, which at first are mere guesses.
+    repriced = own.prefill_seconds(chosen.cached_tokens, decision.prompt_tokens)
+    backlog = chosen.backlog_seconds * (repriced / chosen.prefill_seconds if repriced else 1)
+    output = 0 if timing.first_token_at else usage.output_tokens
+    steps = (usage.output_tokens or 0) - 1
+    decode_seconds = timing.ended_at - (timing.first_token_at or timing.ended_at)
+    for rates in (own, fleet):
+        rates.hope()
+        if usage.prompt_tokens and prompt.size and prompt.tokens is None:
+            rates.tokens_per_byte.add(usage.prompt_tokens / prompt.size, prompt.size)
+        if telling and pool > max(MIN_TELLING_TOKENS, tokens / 10):
+            rates.learn_pool(min(1.0, (loaded + MIN_TELLING_TOKENS / 4) / pool / WHOLE_SHARE))
+        if output is not None:
+            ahead = backlog, timing.prefills_ahead, timing.link_seconds
+            rates.learn(Task(tokens, cached, loaded, *ahead, output), timing.seconds)
+        if steps > 0 and decode_seconds > 0:
+            rates.output_seconds_per_token.add(decode_seconds / steps, steps)
+
+
+def _with_zero(usage: Usage, node: Node, rates: Rates, timing: Timing) -> Usage:
+    """SGLang leaves a zero out. vLLM may count on one API alone, so the time must agree."""
+    if usage.cached_tokens is not None:
+        node.reports_cached = True
+    elif node.reports_cached and usage.prompt_tokens:
+        cold_seconds = rates.prefill_seconds(0, usage.prompt_tokens)
+        if timing.seconds > cold_seconds / 2:
+            return usage._replace(cached_tokens=0)
+    return usage
+
+
+def _count_errors(table: RateTable, decision: Decision, usage: Usage, timing: Timing) -> None:
+    errors, chosen = table.errors, decision.chosen
+    if usage.prompt_tokens and usage.cached_tokens is not None:
+        errors.prompt_tokens += usage.prompt_tokens
+        errors.cached_error_tokens += abs(usage.cached_tokens - chosen.cached_tokens)
+    if timing.first_token_at is not None:
+        errors.first_token_seconds += timing.seconds
+        errors.first_token_error_seconds += abs(timing.seconds - chosen.first_token_seconds)
+
+
+def _learn_retention(
+    retention: RetentionEstimate,
+    decision: Decision,
+    cached: float,
+    timing: Timing,
+    loader: Rates | None,
+) -> None:
+    previous, chosen, node = decision.lineage.previous, decision.chosen, decision.node
+    if previous is None or not decision.inherited_size:
+        return
+    copy = next((each for each in previous.copies if each.node == node.name), None)
+    if copy is None or copy.epoch != node.state.epoch:
+        return
+    given = min(copy.size, decision.inherited_size) / decision.prompt.size * decision.prompt_tokens
+    if given < 2 * MIN_TELLING_TOKENS:
+        return
+    used_at, expected = previous.used_at - copy.idle_seconds, chosen.local_tokens > given / 2
+    found: bool | None = cached > given / 2
+    if found and loader:
+        found = _was_local(timing, chosen, loader.load_seconds(given))
+    if expected and found is False:
+        retention.missed(used_at, node.cache_tokens, timing.ended_at)
+    elif found and not expected:
+        retention.hit(used_at, node.cache_tokens, timing.ended_at)
+
+
+def _was_local(timing: Timing, chosen: CostEstimate, load_seconds: float) -> bool | None:
+    """Usage counts a hit in the pool as cached too, so only the time can tell, if anything can."""
+    without_load = chosen.backlog_seconds + chosen.prefill_seconds
+    if timing.first_token_at is None or without_load > load_seconds / 3:
+        return None
+    return timing.seconds < without_load + load_seconds * 2 / 3

@@ -1,0 +1,114 @@
+"""How much of a prompt each node holds, by the map."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
+from itertools import islice
+
+from kvhome.placement.branches import head_of, shared_replies, shared_size
+from kvhome.placement.node import Node
+from kvhome.placement.prefix_map import KEEP_SECONDS, PrefixMap
+from kvhome.placement.state import SharedState
+from kvhome.prompt.fingerprint import PIECE_BYTES, Fingerprint
+from kvhome.v1.state_pb2 import Branch, Copy
+
+# An anchor in use is written again this often, to keep it from expiring.
+ANCHOR_REFRESH_SECONDS = 600
+# A copy that has probably been evicted counts for this share, so that ties still go to it.
+DOUBTED_SHARE = 0.15
+# A system prompt may be on every node. So many of an anchor's holders are enough to choose from.
+MAX_HOLDERS = 4
+
+
+def anchors(prompt: Fingerprint, beyond_size: int = 0) -> Iterator[int]:
+    """The pieces that every replica picks alike: the head's last, and one at each doubling."""
+    if prompt.head_piece:
+        yield prompt.head_piece
+    depth, size = PIECE_BYTES, prompt.size
+    while depth <= size:
+        if depth > beyond_size:
+            yield bisect_left(prompt.sizes, depth)
+        depth *= 2
+
+
+def anchors_to_write(prompt: Fingerprint, beyond_size: int, known: PrefixMap) -> set[int]:
+    """Few, since most prompts share nothing with a stranger's and each anchor is a key in etcd.
+
+    The head; the deepest that is shared already and the next, so that a shared beginning is traced
+    further with each prompt that has it; and the deepest of all, for a prompt that goes on from it.
+    """
+    pieces = [piece for piece in anchors(prompt, beyond_size) if piece != prompt.head_piece]
+    shared = [at for at, piece in enumerate(pieces) if known.anchors.holders(prompt.hashes[piece])]
+    edge = pieces[shared[-1] : shared[-1] + 2] if shared else pieces[:1]
+    deepest = [piece for piece in pieces if piece < len(prompt.hashes) - 1][-1:]
+    return {prompt.head_piece, *edge, *deepest} - {0}
+
+
+def inherited_size(prompt: Fingerprint, previous: Branch | None) -> int:
+    """How many bytes an engine that holds the previous request can be expected to reuse."""
+    if previous is None or prompt.model != previous.model:
+        return 0
+    size = shared_size(prompt, previous)
+    only_effort_differs = not size and prompt.head[1:] == head_of(previous)[1:]
+    if only_effort_differs and shared_replies(prompt, previous) == previous.replies > 0:
+        # Some templates write the effort in the first tokens, and others ignore it.
+        return min(prompt.size, previous.sizes[-1]) // 2
+    return size
+
+
+class PrefixMatch:
+    """Of one prompt, in bytes. What a node held before it restarted does not count."""
+
+    def __init__(
+        self, prompt: Fingerprint, previous: Branch | None, state: SharedState, now: float
+    ) -> None:
+        self.inherited_size = inherited_size(prompt, previous)
+        self._previous, self._state, self._now = previous, state, now
+        self._copies = {copy.node: copy for copy in previous.copies} if previous else {}
+        # Deepest first.
+        self._anchors = [
+            (prompt.sizes[piece], holders)
+            for piece in sorted(anchors(prompt, self.inherited_size), reverse=True)
+            if (holders := state.prefixes.anchors.holders(prompt.hashes[piece]))
+        ]
+
+    @property
+    def computed_size(self) -> int:
+        """What any node has ever computed, and so what a pool was given."""
+        return max(self.inherited_size, self._anchors[0][0] if self._anchors else 0)
+
+    def best_holders(self) -> Collection[str]:
+        deepest = (name for _, holders in self._anchors for name in reversed(holders))
+        return [*self._copies, *islice(deepest, MAX_HOLDERS)]
+
+    def size_on(self, node: Node) -> int:
+        size, anchored_at, now = 0, 0.0, self._now
+        retention = self._state.prefixes.retention[node.name]
+        for anchor_size, holders in self._anchors:
+            held = holders.get(node.name)
+            if held and held.epoch == node.state.epoch and now - held.used_at < KEEP_SECONDS:
+                likely = retention.likely(held.used_at + ANCHOR_REFRESH_SECONDS, now)
+                size = anchor_size if likely else int(anchor_size * DOUBTED_SHARE)
+                anchored_at = held.used_at
+                break
+        copy = self._copies.get(node.name)
+        if copy is None or copy.epoch != node.state.epoch:
+            return size
+        return self._with_copy(node, copy, size, anchored_at)
+
+    def _with_copy(self, node: Node, copy: Copy, anchored_size: int, anchored_at: float) -> int:
+        previous, size = self._previous, min(copy.size, self.inherited_size)
+        assert previous is not None
+        used_at = previous.used_at - copy.idle_seconds
+        eviction = self._state.evictions.get((previous.session, previous.branch, node.name))
+        # A turn that fills no new block sends no event, so the worker's count of turns can lag.
+        if eviction and previous.prompt_tokens:
+            at_home = node.name == previous.copies[0].node
+            if not at_home or eviction.turn >= previous.turn or eviction.used_at > used_at:
+                kept = previous.sizes[-1] * eviction.kept_tokens // previous.prompt_tokens
+                # Another session may have brought a shared beginning back since.
+                back = anchored_size if anchored_at > eviction.used_at else 0
+                return max(back, min(kept, max(size, anchored_size)))
+        retention = self._state.prefixes.retention[node.name]
+        if not (node.reports_evictions or retention.likely(used_at, self._now)):
+            size = int(size * DOUBTED_SHARE)
+        return max(size, anchored_size)

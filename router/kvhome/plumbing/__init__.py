@@ -1,0 +1,1 @@
+"""What any server needs and kvhome's logic does not care about: addresses, TLS, tasks and YAML."""

@@ -1,0 +1,101 @@
+"""Moves the sessions of a draining node ahead of their next turn."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+
+from kvhome.engines.client import EngineError
+from kvhome.placement.node import Node
+from kvhome.placement.prefix_map import BranchKey
+from kvhome.placement.state import SharedState
+from kvhome.plumbing import clock
+from kvhome.pools import Pool
+from kvhome.prompt.call import Call
+from kvhome.scheduling.drains import STEP_SECONDS, DrainPlanner, Move
+
+log = logging.getLogger(__name__)
+
+# A warm-up that misses the pool computes the whole prompt.
+LOAD_SECONDS = 120
+
+
+class Kept(NamedTuple):
+    # Without the client's headers, and so without its credentials.
+    call: Call
+    size: int
+
+
+class Carrier:
+    """Keeps the requests and asks the pool. `DrainPlanner` says what goes where, and when."""
+
+    def __init__(self, state: SharedState, pool: Pool | None, budget_bytes: int) -> None:
+        self._state, self._pool = state, pool
+        # Oldest first. Their bodies add up to the budget less `_free_bytes`.
+        self._kept: OrderedDict[BranchKey, Kept] = OrderedDict()
+        self._free_bytes = budget_bytes
+        self._planner = DrainPlanner(state, self._kept)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._wake = asyncio.Event()
+        state.on_node_change = self._wake.set
+
+    def keep(self, key: BranchKey, call: Call, size: int, node: Node) -> None:
+        """Remembers, in memory only, a request that an engine has accepted."""
+        if self._pool is None:
+            return
+        if old := self._kept.pop(key, None):
+            self._free_bytes += len(old.call.body)
+        self._kept[key] = Kept(Call(call.api, call.body), size)
+        self._planner.served(key, node)
+        self._free_bytes -= len(call.body)
+        while self._free_bytes < 0:
+            self._free_bytes += len(self._kept.popitem(last=False)[1].call.body)
+
+    def hint(self, node: Node, call: Call) -> None:
+        """Asks the pool for a turn that is moving now. The turn does not wait."""
+
+        async def ask(pool: Pool) -> None:
+            async with _loading(node):
+                await pool.hint(node, call)
+
+        if self._pool is not None:
+            self._own(asyncio.create_task(ask(self._pool)))
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._wake.clear()
+                for move in self._planner.step(clock.now()):
+                    self._own(asyncio.create_task(self._carry(move, self._kept[move.key])))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(STEP_SECONDS if self._planner.active else None):
+                        await self._wake.wait()
+        finally:
+            for task in self._tasks:
+                task.cancel()
+
+    async def _carry(self, move: Move, kept: Kept) -> None:
+        assert self._pool is not None  # nothing is kept without one
+        found_share = 0.0
+        try:
+            async with _loading(move.home):
+                found_share = await self._pool.load(move.home, kept.call)
+        finally:
+            self._planner.finish(move, kept.size, found_share, clock.now())
+            self._wake.set()
+
+    def _own(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+@asynccontextmanager
+async def _loading(node: Node) -> AsyncIterator[None]:
+    """A load that fails or takes too long is logged, and no more."""
+    try:
+        async with asyncio.timeout(LOAD_SECONDS):
+            yield
+    except (EngineError, TimeoutError) as error:
+        log.warning("pool load on %s failed: %s", node.name, str(error) or "timed out")

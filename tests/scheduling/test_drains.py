@@ -1,0 +1,57 @@
+"""The pace of a drain."""
+
+from kvhome.scheduling.drains import DrainPlanner
+from tests.placement.rig import Chat, Rig
+
+
+def draining(sessions):
+    rig, chats, kept = Rig("abc", pool=True), [Chat() for _ in range(sessions)], {}
+    for chat in chats:
+        kept[rig.turn(chat, "a").lineage[:2]] = chat
+    rig.state.change_node(rig.nodes["a"], rig.now, drain=1, drain_seconds=100)
+    return rig, DrainPlanner(rig.state, kept), kept
+
+
+def test_the_latest_sessions_go_first_one_to_a_node_with_a_rest_in_between():
+    rig, planner, kept = draining(6)
+    moves = planner.step(rig.now)
+    assert [move.key for move in moves] == list(kept)[:-3:-1]
+    assert {move.home.name for move in moves} == {"b", "c"}
+    assert planner.step(rig.now + 1) == []
+
+    planner.finish(moves[0], 200_000, 1.0, rig.now + 2)
+    assert planner.step(rig.now + 3) == []
+    assert [move.home for move in planner.step(rig.now + 4.1)] == [moves[0].home]
+    report = rig.state.replicas["one"].drains["a"]
+    assert (report.carried, report.pending, report.closed) == (1, 5, False)
+
+
+def test_a_session_stays_until_its_new_home_is_ready_and_is_warm_there():
+    rig, planner, kept = draining(1)
+    [move], [chat] = planner.step(rig.now), kept.values()
+    assert rig.decide(chat.grow()).node.name == "a"
+    planner.finish(move, 200_000, 1.0, rig.now + 1)
+    chosen = rig.decide(chat).chosen
+    assert (chosen.node, chosen.local_tokens) == (move.home, 50_000)
+    planner.step(rig.now + 1)
+    assert rig.nodes["a"].closed
+    assert move.home.ledger.in_flight == 0
+
+
+def test_busy_nodes_are_spared_until_time_is_short_and_the_deadline_closes_the_node():
+    rig, planner, kept = draining(4)
+    for name in "bcbcbcbc":
+        rig.start(Chat(200_000), on=name)
+    assert planner.step(rig.now) == []
+    assert len(planner.step(rig.now + 60)) == 2
+    assert not rig.nodes["a"].closed
+    assert planner.step(rig.now + 101) == []
+    assert rig.decide(next(iter(kept.values())).grow()).reason == "moved-drain"
+
+
+def test_a_load_that_finds_nothing_earns_no_credit_and_counts_against_the_pool():
+    rig, planner, _ = draining(1)
+    [move] = planner.step(rig.now)
+    planner.finish(move, 200_000, 0.0, rig.now + 1)
+    assert rig.state.prefixes.residents == {"a": 1}
+    assert rig.state.rates.of("sim").pool_hit_share.value < 0.9
