@@ -10,7 +10,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from kvhome.cluster import records
 from kvhome.cluster.etcd import Etcd
 from kvhome.cluster.publisher import Publisher
-from kvhome.placement.state import Record
+from kvhome.placement.store import Record
 from kvhome.plumbing.tasks import in_background
 from tests.support.processes import until
 

@@ -11,11 +11,11 @@ import msgspec
 import psutil
 
 from benchmarks.page import machine, publish, table
+from kvhome.placement.anchor_map import KEEP_SECONDS
 from kvhome.placement.decision import Placer
 from kvhome.placement.node import Node
-from kvhome.placement.prefix_map import KEEP_SECONDS
 from kvhome.placement.reservation import Reservation
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.placement.usage import Usage
 from kvhome.prompt.api import Api
 from kvhome.prompt.body import BODIES, decode
@@ -81,7 +81,7 @@ def _map_costs(sessions: int) -> tuple[float, float]:
 
 
 def _placer(nodes: int) -> Placer:
-    return Placer(SharedState("one", (Node(f"node-{n}") for n in range(nodes))), has_pool=True)
+    return Placer(FleetState("one", (Node(f"node-{n}") for n in range(nodes))), has_pool=True)
 
 
 def _prompt(session: int, count: int) -> Fingerprint:

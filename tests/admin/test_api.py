@@ -76,7 +76,9 @@ async def test_tls_on_every_listener_between_replicas_and_towards_engines(fleet,
     credentials = grpc.ssl_channel_credentials(ca.read_bytes())
     async with grpc.aio.secure_channel(str(router.grpc), credentials, GRPC_OPTIONS) as channel:
         assert (await RouterStub(channel).Locate(pb.Request(model="sim", token_ids=[1]))).node
-    await until(lambda: sum(bool(r.admin_url) for r in state_of(other).replicas.values()) == 2)
+    await until(
+        lambda: sum(bool(r.admin_url) for r in state_of(other).store.replicas.values()) == 2
+    )
     flags = f"--admin=https://{other.admin}", "--admin-token=t", f"--admin-ca={ca}"
     listed = await kvhome("sessions", "--json", *flags)
     assert response.headers["x-kvhome-session"] in listed.stdout, listed.stderr

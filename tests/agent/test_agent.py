@@ -40,7 +40,7 @@ async def test_registered_engine_serves_and_only_its_own_restart_is_a_new_epoch(
     assert (await fleet.say(router, Conversation())).node == engine.name
 
     await agent.stop()
-    await until(lambda: not state.workers)
+    await until(lambda: not state.store.workers)
     assert (await fleet.say(router, Conversation())).node == engine.name
     await start_agent(engine)
     await until(lambda: state.nodes[engine.name].worker.version > first.version)
@@ -68,7 +68,7 @@ async def test_restart_of_an_engine_that_gives_no_start_time_shows_in_its_counte
     await start_agent(engine)
     first = await worker_of(router, engine)
     counts.append(0)
-    await until(lambda: state_of(router).workers[engine.name].uid != first.uid)
+    await until(lambda: state_of(router).store.workers[engine.name].uid != first.uid)
 
 
 async def test_agent_registers_again_in_an_etcd_that_was_wiped(fleet, etcd, start_agent):
@@ -100,7 +100,7 @@ async def test_router_expects_only_what_the_events_say_is_left(fleet, etcd, star
     await publisher.send(stored(blocks, None, engine.seen[-1].headers["x-session-id"]))
     await publisher.send(removed(blocks[:19:-1]), lost=True)
     await publisher.send()
-    await until(lambda: state_of(router).evictions)
+    await until(lambda: state_of(router).store.evictions)
     await fleet.say(router, conversation)
 
     session = await fleet.request("GET", router.admin, f"/api/v1/session?id={reply.session}")
@@ -116,7 +116,9 @@ async def test_each_rank_reports_as_its_own_node(fleet, etcd, start_agent):
     await start_agent(engine, events=tuple(rank.source.endpoint for rank in ranks))
     await ranks[1].subscribed()
     await ranks[1].send(stored([1], None, tag(5)), removed([1]))
-    assert list(await until(lambda: state_of(router).evictions)) == [(5, 1, f"{engine.name}@1")]
+    assert list(await until(lambda: state_of(router).store.evictions)) == [
+        (5, 1, f"{engine.name}@1")
+    ]
 
 
 async def test_sglangs_events_are_found_and_said_not_to_be_tied(fleet, etcd, start_agent):
@@ -128,7 +130,9 @@ async def test_sglangs_events_are_found_and_said_not_to_be_tied(fleet, etcd, sta
     router = await fleet.router(etcd=etcd.endpoint)
     await start_agent(engine)
     await worker_of(router, engine)
-    await until(lambda: "cannot be tied" in state_of(router).workers[engine.name].events_fault)
+    await until(
+        lambda: "cannot be tied" in state_of(router).store.workers[engine.name].events_fault
+    )
 
 
 async def test_source_that_stays_silent_while_the_engine_computes_is_a_fault(
@@ -138,7 +142,7 @@ async def test_source_that_stays_silent_while_the_engine_computes_is_a_fault(
     await start_agent(engine, events=(Publisher().source.endpoint,))
     assert (await worker_of(router, engine)).events_fault == ""
     await fleet.say(router, Conversation(turn_bytes=60_000))
-    await until(lambda: state_of(router).workers[engine.name].events_fault == SILENT)
+    await until(lambda: state_of(router).store.workers[engine.name].events_fault == SILENT)
 
 
 async def test_turn_shows_joules_only_on_a_node_with_a_meter(driver, fleet, etcd, start_agent):
@@ -187,7 +191,7 @@ async def test_sigterm_carries_sessions_and_waits_for_a_turn_in_flight(fleet, et
         assert await asyncio.to_thread(worker.popen.wait, 30) == 0, worker.output
         assert "is safe to stop" in worker.output
 
-    await until(lambda: not state_of(routers[1]).workers)
+    await until(lambda: not state_of(routers[1]).store.workers)
     reply = await fleet.say(routers[1], idle)
     assert reply.node == next(engine.name for engine in engines if engine is not old)
     assert reply.cached > 0

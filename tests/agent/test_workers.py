@@ -4,7 +4,7 @@ import pytest
 
 from kvhome.fleet.membership import Member, Membership
 from kvhome.fleet.workers import REMEMBER_SECONDS, Workers
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.v1.state_pb2 import Worker
 
 URL = "http://a:8000"
@@ -12,12 +12,12 @@ URL = "http://a:8000"
 
 class Router:
     def __init__(self, join):
-        self.state = SharedState("replica")
+        self.state = FleetState("replica")
         self.membership = Membership(self.state)
         self.workers, self.nodes = Workers(self.state, self.membership, join), self.state.nodes
 
     def sees(self, *records, at=0):
-        self.state.workers = {record.name: record for record in records}
+        self.state.store.workers = {record.name: record for record in records}
         self.workers.refresh(at)
         for node in self.nodes.values():
             node.fault = None

@@ -61,7 +61,7 @@ async def test_replacing_every_replica_moves_no_session_and_cuts_no_stream(fleet
 
     [new] = await replicas(fleet, etcd, 1)
     assert [(await fleet.say(new, each)).node for each in conversations] == homes
-    assert list(new.state.replicas) == [new.state.replica]
+    assert list(new.state.store.replicas) == [new.state.replica]
 
 
 async def not_ready(fleet, router):
@@ -71,7 +71,7 @@ async def not_ready(fleet, router):
 async def test_a_response_can_be_fetched_through_another_replica_at_once(fleet, etcd):
     await fleet.add_engines(2)
     one, other = await replicas(fleet, etcd, 2)
-    await until(lambda: len(other.state.replicas) == 2)
+    await until(lambda: len(other.state.store.replicas) == 2)
     id = (await fleet.say(one, Conversation("responses"))).json["id"]
     assert (await fleet.request("GET", other.http, f"/v1/responses/{id}")).status == 200
 
@@ -110,7 +110,7 @@ async def test_a_late_write_never_replaces_a_later_turn(fleet, etcd):
 async def test_a_replica_with_a_wrong_clock_does_no_harm(fleet, etcd, skew_seconds):
     await fleet.add_engines(4)
     skewed, other = await replicas(fleet, etcd, 2)
-    publish = skewed.state.publish
+    publish = skewed.state.store.publish
 
     def by_its_clock(record):
         copy = type(record)()
@@ -119,7 +119,7 @@ async def test_a_replica_with_a_wrong_clock_does_no_harm(fleet, etcd, skew_secon
             copy.used_at += skew_seconds
         publish(copy)
 
-    skewed.state.publish, conversation, replies = by_its_clock, Conversation(), []
+    skewed.state.store.publish, conversation, replies = by_its_clock, Conversation(), []
     for router in (skewed, other, skewed):
         replies.append(await fleet.say(router, conversation))
         await mirrors_equal_etcd(etcd, skewed, other)
@@ -145,7 +145,7 @@ async def test_the_record_of_a_pod_long_gone_is_deleted(fleet, etcd, monkeypatch
     router.membership.offer("kubernetes", [Engine("pod", engine.url + "/pod", uid="u")])
     await until(lambda: etcd.ctl("get", f"{ROOT}nodes/pod"))
     router.membership.offer("kubernetes", [])
-    await until(lambda: "pod" not in router.state.node_states)
+    await until(lambda: "pod" not in router.state.store.nodes)
 
 
 async def test_etcd_with_passwords(fleet, etcd):

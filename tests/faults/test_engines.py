@@ -227,7 +227,9 @@ async def test_a_prompt_that_kills_engines_gets_two_however_it_is_retried(
     routers = [await fleet.router(etcd=etcd.endpoint) for _ in range(2)]
     body = Conversation(system="poison").next_body()
     assert (await fleet.post(routers[0], PATHS["chat"], body)).status in (500, 502)
-    await until(lambda: sum(len(r.suspects) for r in state_of(routers[1]).replicas.values()) == 2)
+    await until(
+        lambda: sum(len(r.suspects) for r in state_of(routers[1]).store.replicas.values()) == 2
+    )
     for router in routers * 2:
         assert (await fleet.post(router, PATHS["chat"], body)).status == 422
         await fleet.say(router, Conversation())

@@ -3,7 +3,8 @@
 import pytest
 from aiohttp import web
 
-from kvhome.engines.metrics import RankLoad, parse_metrics
+from kvhome.engines.dialect import RankLoad
+from kvhome.engines.metrics import parse_metrics
 from tests.support.fleet import Conversation, state_of
 from tests.support.processes import until
 

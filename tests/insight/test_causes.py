@@ -46,7 +46,7 @@ async def agreed(*replicas):
 
 async def two_replicas(fleet, etcd):
     replicas = [await fleet.router(etcd=etcd.endpoint) for _ in range(2)]
-    await until(lambda: all(len(state_of(each).replicas) == 2 for each in replicas))
+    await until(lambda: all(len(state_of(each).store.replicas) == 2 for each in replicas))
     return replicas
 
 

@@ -49,7 +49,7 @@ async def test_a_report_merges_all_replicas_and_names_one_that_is_silent(fleet, 
     monkeypatch.setattr(api, "RANKED_SESSIONS", 2)
     await fleet.engine()
     replicas = [await fleet.router(etcd=etcd.endpoint) for _ in range(2)]
-    await until(lambda: len(state_of(replicas[0]).replicas) == 2)
+    await until(lambda: len(state_of(replicas[0]).store.replicas) == 2)
     for n in range(6):
         await play(fleet, replicas, Agent(f"s{n}", turn_bytes=9000 - 1000 * n))
     whole = await report(fleet, replicas[0], 18)
@@ -63,7 +63,7 @@ async def test_a_report_merges_all_replicas_and_names_one_that_is_silent(fleet, 
     other = state_of(replicas[1])
     record = other.own_replica()
     record.admin_url = f"http://127.0.0.1:{free_port()}"
-    state_of(replicas[0]).replicas[other.replica] = record
+    state_of(replicas[0]).store.replicas[other.replica] = record
     part = (await get(fleet, replicas[0], "report")).json
     assert (part["figures"]["turns"], part["silent_replicas"]) == (14, [other.replica])
 

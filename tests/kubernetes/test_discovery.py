@@ -6,7 +6,7 @@ import pytest
 from kvhome.errors import UserError
 from kvhome.fleet.kubernetes import Discovery
 from kvhome.fleet.membership import Membership
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.plumbing.tasks import in_background
 from tests.kubernetes.api_server import endpoint_slice, pod
 from tests.support.processes import until
@@ -17,7 +17,7 @@ EXPIRED = {"kind": "Status", "metadata": {}, "status": "Failure", "reason": "Exp
 
 @asynccontextmanager
 async def following(service="vllm"):
-    state = SharedState("replica")
+    state = FleetState("replica")
     discovery = Discovery(service, Membership(state), None)
     async with in_background(discovery.run()) as running:
         await until(lambda: discovery.ready.is_set() or running.done())
@@ -27,7 +27,7 @@ async def following(service="vllm"):
 
 async def start_fails(service="vllm"):
     with pytest.raises(UserError) as raised:
-        await Discovery(service, Membership(SharedState("replica")), None).run()
+        await Discovery(service, Membership(FleetState("replica")), None).run()
     return str(raised.value)
 
 
@@ -85,7 +85,7 @@ async def test_an_outage_keeps_the_fleet_and_is_logged_once(api, status, caplog)
 
 async def test_an_outage_at_the_start_is_waited_out(api):
     api.status = 503
-    discovery = Discovery("vllm", Membership(SharedState("replica")), None)
+    discovery = Discovery("vllm", Membership(FleetState("replica")), None)
     async with in_background(discovery.run()):
         await until(lambda: len(api.asked) > 1)
         assert not discovery.ready.is_set()

@@ -122,7 +122,7 @@ async def test_with_no_fallback_a_dead_pick_gives_503_and_bars_no_prompt(fleet, 
     state, suspects = state_of(replica), replica.router.failover.suspects
     state.nodes[engine.name].fault = "found dead"
     suspects.review(time.time())
-    assert not state.replicas[state.replica].suspects
+    assert not state.store.replicas[state.replica].suspects
     assert not any(branch.copies for branch in state.prefixes.branches.values())
 
 

@@ -5,7 +5,7 @@ from itertools import count
 from kvhome.placement.decision import Placer
 from kvhome.placement.node import Node
 from kvhome.placement.reservation import Reservation
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.placement.usage import Usage
 from kvhome.prompt.client_id import ClientId
 from kvhome_loadtest.simulation.prompts import Renderer
@@ -32,7 +32,7 @@ class Chat:
 
 class Rig:
     def __init__(self, nodes="abcd", pool=False, replica="one"):
-        self.state = SharedState(replica, map(Node, nodes))
+        self.state = FleetState(replica, map(Node, nodes))
         self.placer = Placer(self.state, pool)
         self.nodes = self.state.nodes
         self.now = 1000.0
@@ -69,9 +69,9 @@ def join(*rigs):
             for other in rigs:
                 if other is not writer:
                     copy = type(record).FromString(record.SerializeToString())
-                    other.state.merge(copy, other.now)
+                    other.state.store.merge(copy, other.now)
 
-        rig.state.publish = publish
+        rig.state.store.publish = publish
     for rig in rigs:
-        rig.state.write(rig.state.own_replica(), rig.now)
+        rig.state.store.write(rig.state.own_replica(), rig.now)
     return written

@@ -94,7 +94,7 @@ def test_under_the_hash_policy_replicas_agree_and_load_moves_nothing():
 def evict(rig, decision, kept_tokens):
     session, branch = decision.lineage[:2]
     fields = {"session": session, "branch": branch, "node": "a", "turn": decision.turn}
-    rig.state.merge(
+    rig.state.store.merge(
         Eviction(version=rig.now.__ceil__(), kept_tokens=kept_tokens, **fields), rig.now
     )
 

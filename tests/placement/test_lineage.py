@@ -23,7 +23,7 @@ class Map(PrefixMap):
         branch.session, branch.branch, _, branch.side_call = lineage
         branch.client_id, branch.used_at, branch.turn = client.hash, self.now, int(self.now)
         branch.copies.add(node="n")
-        self.put_branch(branch, self.now)
+        self.put(branch, self.now)
         return lineage
 
     def play(self, agent, turns):

@@ -90,7 +90,7 @@ async def test_affinity_holds_with_another_block_size_or_no_counts(fleet, engine
 async def test_through_etcd_a_cold_prefill_on_one_replica_moves_a_warm_turn_on_another(fleet, etcd):
     await fleet.add_engines(2, pool=SharedPool(), speed=10)
     one, other = [await fleet.router(etcd=etcd.endpoint, pool="warmup") for _ in range(2)]
-    await until(lambda: len(state_of(one).replicas) == 2)
+    await until(lambda: len(state_of(one).store.replicas) == 2)
     conversation = Conversation(turn_bytes=20_000)
     home = (await fleet.say(other, conversation)).node
     await hold_on(fleet, one, fleet.engines[home], cold(1))
@@ -114,7 +114,7 @@ async def test_the_policy_and_the_rates_reach_a_replica_that_starts_later(fleet,
     async def taught():
         usage = {"stream": True, "stream_options": {"include_usage": True}}
         await fleet.say(first, Conversation(model="org/model", turn_bytes=80_000, **usage))
-        records = state_of(first).rates.records.values()
+        records = state_of(first).store.learned.values()
         return sum("prefill_seconds_per_token" in each.rates for each in records) == 2
 
     await until(taught)
@@ -128,7 +128,7 @@ async def test_the_policy_and_the_rates_reach_a_replica_that_starts_later(fleet,
     view = json.loads(shown.stdout)
     assert view["policy"] == "hash"
     [node] = view["nodes"]
-    learned = state_of(later).rates.records["org/model", node["name"]].rates
+    learned = state_of(later).store.learned["org/model", node["name"]].rates
     shown_rate = node["rates"]["org/model"]["prefill_tokens_per_second"]
     assert shown_rate == 1 / learned["prefill_seconds_per_token"]
     assert "prefill" in table.stdout

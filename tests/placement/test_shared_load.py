@@ -45,7 +45,7 @@ def test_hearing_of_a_prefill_again_does_not_start_it_again(pair):
 
 def test_a_dead_replicas_load_goes_with_its_record(pair):
     _, other = pair
-    other.state.drop(Replica(id="one"))
+    other.state.store.drop(Replica(id="one"))
     assert load_of(other) == (0, 0)
 
 

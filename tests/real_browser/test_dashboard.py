@@ -84,7 +84,7 @@ async def test_a_drain_a_silent_replica_and_a_lost_router_are_shown(fleet, page)
     await page.goto(f"http://{router.admin}/")
     await fleet.request("PUT", router.admin, f"/api/v1/nodes/{engine.name}/drain")
     gone = Replica(id="gone", admin_url=f"http://127.0.0.1:{free_port()}")
-    state_of(router).replicas[gone.id] = gone
+    state_of(router).store.replicas[gone.id] = gone
     await expect(page.get_by_role("row", name=engine.name)).to_contain_text("draining")
     await expect(page.get_by_text("Replica gone did not answer")).to_be_visible()
     await fleet.stop(router)

@@ -22,7 +22,7 @@ def test_the_latest_sessions_go_first_one_to_a_node_with_a_rest_in_between():
     planner.finish(moves[0], 200_000, 1.0, rig.now + 2)
     assert planner.step(rig.now + 3) == []
     assert [move.home for move in planner.step(rig.now + 4.1)] == [moves[0].home]
-    report = rig.state.replicas["one"].drains["a"]
+    report = rig.state.store.replicas["one"].drains["a"]
     assert (report.carried, report.pending, report.closed) == (1, 5, False)
 
 

@@ -73,7 +73,7 @@ def test_a_drained_nodes_sessions_are_carried_and_their_next_turn_is_at_home():
     simulation = played(replace(BUSY, incident=("drain:1@300",)))
     assert simulation.machines[0].model.counters.prefetched_tokens == 0
     assert sum(each.model.counters.prefetched_tokens for each in simulation.machines) > 100_000
-    report = simulation.router.all[0].state.replicas["r0"].drains["node-0"]
+    report = simulation.router.all[0].state.store.replicas["r0"].drains["node-0"]
     assert (report.closed, report.pending, report.in_flight) == (True, 0, 0)
     assert all(r.node != "node-0" for r in simulation.results if r.sent_seconds > 300 + 120)
 

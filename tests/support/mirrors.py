@@ -34,7 +34,7 @@ async def mirrors_equal_etcd(member, *replicas):
             return False
         theirs = lasting((key, records.version(value)) for key, (value, _) in listing.items())
         return theirs and all(
-            theirs == lasting((records.key_of(r), r.version) for r in replica.state.records())
+            theirs == lasting((records.key_of(r), r.version) for r in replica.state.store.records())
             for replica in replicas
         )
 

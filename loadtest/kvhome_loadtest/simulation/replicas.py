@@ -17,7 +17,8 @@ from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
 from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
 from kvhome.placement.reservation import Reservation
-from kvhome.placement.state import Record, SharedState
+from kvhome.placement.state import FleetState
+from kvhome.placement.store import Record
 from kvhome.placement.usage import Usage
 from kvhome.prompt.client_id import ClientId
 from kvhome.scheduling.drains import DRAIN_SECONDS, STEP_SECONDS, DrainPlanner, Move
@@ -36,7 +37,7 @@ class Replicas:
         self._clock, self._delay_seconds = clock, scenario.state_delay
         for replica in self.all:
             if len(self.all) > 1:
-                replica.state.publish = partial(self._publish, replica)
+                replica.state.store.publish = partial(self._publish, replica)
                 replica.share()
         for machine in machines:
             self.notice(machine)
@@ -52,7 +53,7 @@ class Replicas:
         def deliver(wire: bytes = record.SerializeToString()) -> None:
             for replica in self.all:
                 if replica is not writer:
-                    replica.state.merge(type(record).FromString(wire), self._clock.now)
+                    replica.state.store.merge(type(record).FromString(wire), self._clock.now)
 
         self._clock.after(self._delay_seconds, deliver)
 
@@ -61,7 +62,7 @@ class Replica:
     """What `Router`, `Carrier`, `share` and the health checks do around the placement code."""
 
     def __init__(self, name: str, scenario: Scenario, clock: Clock) -> None:
-        self.state = SharedState(name)
+        self.state = FleetState(name)
         self._placer = Placer(self.state, scenario.pool)
         self._scenario, self._clock = scenario, clock
         self._machines: dict[str, Machine] = {}
@@ -74,7 +75,7 @@ class Replica:
         clock.every(SCRAPE_SECONDS, self._scrape)
 
     def share(self) -> None:
-        self.state.write(self.state.own_replica(), self._clock.now)
+        self.state.store.write(self.state.own_replica(), self._clock.now)
         self.state.load.on_news = self._report_soon
         self._clock.every(COUNTS_SECONDS, self._report_soon)
 

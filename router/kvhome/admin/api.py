@@ -55,7 +55,9 @@ class AdminApi:
         fault = self._sync.fault if self._sync else None
         nodes = [self._view(node) for node in state.nodes.values()]
         return _json(
-            FleetView(state.replica, sorted(state.replicas), fault, nodes, state.policy, self._pool)
+            FleetView(
+                state.replica, sorted(state.store.replicas), fault, nodes, state.policy, self._pool
+            )
         )
 
     async def _drain(self, request: web.Request) -> web.Response:

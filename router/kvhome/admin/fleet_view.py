@@ -7,7 +7,7 @@ import msgspec
 
 from kvhome.placement.node import Node
 from kvhome.placement.rates import Rates
-from kvhome.placement.state import PolicyName, SharedState
+from kvhome.placement.state import FleetState, PolicyName
 from kvhome.pools import PoolKind
 
 
@@ -70,7 +70,7 @@ class FleetView(msgspec.Struct):
     pool: PoolKind = "none"
 
 
-def view_node(node: Node, state: SharedState, in_touch: bool, now: float) -> NodeView:
+def view_node(node: Node, state: FleetState, in_touch: bool, now: float) -> NodeView:
     """`in_touch` says that etcd is reachable and has this replica's changes to the node."""
     drain = _view_drain(node, state) if node.draining else None
     safe = in_touch and drain and not (drain.waiting_for or drain.in_flight or drain.pending)
@@ -112,10 +112,10 @@ def _view_rates(rates: Rates, fleet: Rates) -> RatesView:
     )
 
 
-def _view_drain(node: Node, state: SharedState) -> DrainView:
+def _view_drain(node: Node, state: FleetState) -> DrainView:
     reports = {
         replica.id: report
-        for replica in state.replicas.values()
+        for replica in state.store.replicas.values()
         if (report := replica.drains.get(node.name)) and report.drain == node.state.drain
     }
     return DrainView(
@@ -123,5 +123,7 @@ def _view_drain(node: Node, state: SharedState) -> DrainView:
         pending=sum(report.pending for report in reports.values()),
         carried=sum(report.carried for report in reports.values()),
         left=state.prefixes.residents[node.name],
-        waiting_for=[id for id in state.replicas if id not in reports or not reports[id].closed],
+        waiting_for=[
+            id for id in state.store.replicas if id not in reports or not reports[id].closed
+        ],
     )

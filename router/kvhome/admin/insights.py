@@ -15,7 +15,7 @@ from kvhome.insight.history import History
 from kvhome.insight.prices import Prices
 from kvhome.insight.recorder import Recorder
 from kvhome.insight.settled import Settled
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.plumbing.tasks import race
 
 STATIC = Path(__file__).parent / "static"
@@ -26,7 +26,7 @@ FORGET_SECONDS = 300
 class Insights:
     def __init__(
         self,
-        state: SharedState,
+        state: FleetState,
         peers: Peers,
         registry: CollectorRegistry,
         session_hashes: Callable[[str], list[int]],

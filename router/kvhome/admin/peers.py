@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import aiohttp
 import msgspec
 
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 
 # A page should not hang for one replica.
 ANSWER_SECONDS = 2
@@ -23,14 +23,16 @@ class Gathered(NamedTuple, Generic[T]):
 
 class Peers:
     def __init__(
-        self, state: SharedState, token: str | None = None, tls: ssl.SSLContext | None = None
+        self, state: FleetState, token: str | None = None, tls: ssl.SSLContext | None = None
     ) -> None:
         self._state, self._tls = state, tls
         self._headers = {"authorization": f"Bearer {token}"} if token else {}
 
     async def gather(self, path: str, shape: type[T]) -> Gathered[T]:
         """GETs a path, such as `/api/v1/nodes`, from every replica but this one."""
-        others = [each for each in self._state.replicas.values() if each.id != self._state.replica]
+        others = [
+            each for each in self._state.store.replicas.values() if each.id != self._state.replica
+        ]
         answers = await asyncio.gather(
             *(self._ask(each.admin_url + path, shape) for each in others)
         )

@@ -7,12 +7,12 @@ from prometheus_client.registry import Collector
 
 from kvhome.cluster.sync import ClusterSync
 from kvhome.placement.node import Node
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 
 
 class StateMetrics(Collector):
-    def __init__(self, state: SharedState, sync: ClusterSync | None) -> None:
+    def __init__(self, state: FleetState, sync: ClusterSync | None) -> None:
         self._state, self._sync = state, sync
 
     def collect(self) -> Iterator[Metric]:

@@ -28,7 +28,7 @@ from kvhome.fleet.membership import Membership
 from kvhome.fleet.workers import Workers
 from kvhome.insight.settled import Settled
 from kvhome.placement.decision import Placer
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 from kvhome.plumbing.address import Address, listen
 from kvhome.plumbing.tasks import Loops
@@ -73,7 +73,7 @@ class Replica:
     ) -> None:
         self._settings, self._stack = settings, stack
         self._key = Key().within(settings.secret or secrets.token_hex())
-        self.state = state = SharedState(secrets.token_hex(4))
+        self.state = state = FleetState(secrets.token_hex(4))
         access = settings.etcd_access()
         self.sync = ClusterSync(state, access, settings.cluster, self._key) if access else None
         self.membership = Membership(state)
@@ -141,7 +141,7 @@ class Replica:
         advertised = Address(settings.advertise_host or host, self.admin.port)
         own = self.state.own_replica()
         own.admin_url = f"{'https' if tls else 'http'}://{advertised}"
-        self.state.write(own, clock.now())
+        self.state.store.write(own, clock.now())
 
     def _build_router(self) -> Router:
         settings, state = self._settings, self.state

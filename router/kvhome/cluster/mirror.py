@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from kvhome.cluster import records
 from kvhome.cluster.etcd import Etcd
-from kvhome.placement.prefix_map import KEEP_SECONDS
-from kvhome.placement.state import SharedState
+from kvhome.placement.anchor_map import KEEP_SECONDS
+from kvhome.placement.state import FleetState
+from kvhome.placement.store import ExpiringRecord
 from kvhome.plumbing import clock
 from kvhome.v1.state_pb2 import Replica, Worker
 
@@ -21,7 +22,7 @@ T = TypeVar("T")
 
 
 class Mirror:
-    def __init__(self, state: SharedState, root: bytes) -> None:
+    def __init__(self, state: FleetState, root: bytes) -> None:
         self._state, self._root = state, root
         # Every change up to this one has been applied. 0 calls for a full load.
         self.revision = 0
@@ -31,7 +32,7 @@ class Mirror:
         """Reads everything, then republishes whatever etcd lacks or has an older version of."""
         state, root, self.revision = self._state, self._root, 0
         ours = {}
-        async for record in _in_slices(state.records()):
+        async for record in _in_slices(state.store.records()):
             ours[root + records.key_of(record).encode()] = record
 
         splits = [root + split.encode() for split in records.SPLITS]
@@ -49,9 +50,9 @@ class Mirror:
             if isinstance(record, Worker) or (
                 isinstance(record, Replica) and record.id != state.replica
             ):
-                state.drop(record)  # if it is alive, it will say so itself
+                state.store.drop(record)  # if it is alive, it will say so itself
             else:
-                state.publish(record)
+                state.store.publish(record)
         self.revision = revision
 
     async def follow(self, etcd: Etcd) -> None:
@@ -68,12 +69,13 @@ class Mirror:
             if name == records.SECRET_KEY:
                 return
             if value is None:
-                self._state.drop(records.named_by(name))
+                if name != f"replicas/{self._state.replica}":  # its lease ran out, but it is alive
+                    self._state.store.drop(records.named_by(name))
                 return
             record, now = records.decode(name, value), clock.now()
-            if getattr(record, "used_at", now) < now - OLDEST_SECONDS:
-                record.used_at = now - OLDEST_SECONDS  # type: ignore[union-attr]
-            self._state.merge(record, now, just_written)
+            if isinstance(record, ExpiringRecord):
+                record.used_at = max(record.used_at, now - OLDEST_SECONDS)
+            self._state.store.merge(record, now, just_written)
         except ValueError:
             self.unreadable += 1
 

@@ -8,9 +8,13 @@ from itertools import islice
 
 from kvhome.cluster import records
 from kvhome.cluster.etcd import Etcd, Put
-from kvhome.placement.prefix_map import KEEP_SECONDS
-from kvhome.placement.state import RESPONSE_SECONDS, Record
-from kvhome.v1.state_pb2 import NodeState, Policy, Replica, StoredResponse, Worker
+from kvhome.placement.store import (
+    KINDS,
+    UNTIL_DELETED,
+    WHILE_ITS_WRITER_RUNS,
+    ExpiringRecord,
+    Record,
+)
 
 # etcd allows 128 operations in a transaction, nested ones included.
 BATCH_RECORDS = 100
@@ -38,7 +42,7 @@ class Publisher:
         self._waiting: dict[str, Record] = {}
         self._due = asyncio.Event()
         self._lingering: asyncio.TimerHandle | None = None
-        self._leases: dict[int, _Lease] = {}
+        self._leases: dict[float, _Lease] = {}
         self.paused = False
         # Records were left out, so etcd must be compared with the local state again.
         self.dropped = False
@@ -53,7 +57,7 @@ class Publisher:
 
     def add(self, record: Record) -> None:
         key = records.key_of(record)
-        urgent = isinstance(record, NodeState | Policy | Replica | Worker)
+        urgent = not isinstance(record, ExpiringRecord)
         queue = self._urgent if urgent else self._waiting
         if key in queue:
             queue[key] = max(queue[key], record, key=lambda each: each.version)
@@ -102,15 +106,15 @@ class Publisher:
                     del queue[key]
 
     async def _lease_for(self, record: Record, etcd: Etcd, replica_lease: int) -> int:
-        if isinstance(record, NodeState | Policy):
+        seconds = KINDS[type(record)].lifetime_seconds
+        if seconds == UNTIL_DELETED:
             return 0
-        if isinstance(record, Replica | Worker):
+        if seconds == WHILE_ITS_WRITER_RUNS:
             return replica_lease
-        seconds = RESPONSE_SECONDS if isinstance(record, StoredResponse) else KEEP_SECONDS
         lease = self._leases.get(seconds)
         if lease is None or lease.keys >= LEASE_KEYS or time.monotonic() > lease.closes_at:
             # The jitter keeps leases that were granted together from ending together.
-            granted = await etcd.grant(seconds + int(LEASE_OPEN_SECONDS * random.uniform(1, 2)))
+            granted = await etcd.grant(int(seconds + LEASE_OPEN_SECONDS * random.uniform(1, 2)))
             lease = self._leases[seconds] = _Lease(granted, time.monotonic() + LEASE_OPEN_SECONDS)
         lease.keys += 1
         return lease.id

@@ -9,8 +9,8 @@ from kvhome.cluster.etcd import Access, Claim, Compacted, Denied, Etcd, EtcdErro
 from kvhome.cluster.mirror import Mirror
 from kvhome.cluster.publisher import Publisher
 from kvhome.cluster.records import encode, key_of
-from kvhome.placement.prefix_map import KEEP_SECONDS
-from kvhome.placement.state import SharedState
+from kvhome.placement.anchor_map import KEEP_SECONDS
+from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 from kvhome.plumbing.tasks import race
 from kvhome.prompt.fingerprint import Key
@@ -25,7 +25,7 @@ FLUSH_SECONDS = 2
 
 
 class ClusterSync:
-    def __init__(self, state: SharedState, access: Access, cluster: str, key: Key) -> None:
+    def __init__(self, state: FleetState, access: Access, cluster: str, key: Key) -> None:
         self._state, self._connection = state, Connection(access, cluster, key)
         self._root = self._connection.root
         self.mirror = Mirror(state, self._root)
@@ -34,7 +34,7 @@ class ClusterSync:
         self.ready = self._connection.settled
         # The secret check's first revision. Another one means another etcd, or one made anew.
         self._created_revision = 0
-        state.publish, state.cut_off = self.publisher.add, True
+        state.store.publish, state.cut_off = self.publisher.add, True
 
     @property
     def fault(self) -> str | None:
@@ -59,7 +59,7 @@ class ClusterSync:
             self._created_revision = claim.created_revision
 
         lease = await etcd.grant(REPLICA_LEASE_SECONDS)
-        self._state.write(self._state.own_replica(), clock.now())
+        self._state.store.write(self._state.own_replica(), clock.now())
         self._state.cut_off = self.publisher.paused
         self._connection.established()
         try:
@@ -90,7 +90,7 @@ class ClusterSync:
         """Each pod has a new name, so the records of those long gone would pile up."""
         while True:
             await asyncio.sleep(UPKEEP_SECONDS)
-            for name, node in list(self._state.node_states.items()):
+            for name, node in list(self._state.store.nodes.items()):
                 if 0 < node.left_at < clock.now() - KEEP_SECONDS and name not in self._state.nodes:
                     await etcd.delete_if(self._root + key_of(node).encode(), encode(node))
 

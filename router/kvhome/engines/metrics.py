@@ -1,68 +1,42 @@
-"""The few lines that matter in an engine's /metrics. Parsing all 70 KB would cost far more."""
+"""Reads the few lines that matter in an engine's /metrics. Parsing all 70 KB costs far more."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 
-RANK = re.compile(rb'[{,](?:engine|dp_rank)="(\d+)"')
-LABEL = re.compile(rb'(\w+)="([^"]*)"')
+from kvhome.engines.dialect import Dialect, EngineMetrics, Samples, total
+from kvhome.engines.sglang import SGLANG
+from kvhome.engines.vllm import VLLM
 
-
-@dataclass
-class RankLoad:
-    running: int = 0
-    waiting: int = 0
-
-
-@dataclass
-class Scrape:
-    ranks: defaultdict[int, RankLoad] = field(default_factory=lambda: defaultdict(RankLoad))
-    # SGLang, and vLLM with several API servers, do not say.
-    started_at: float = 0.0
-    prompt_tokens: float = 0.0
-    # Of one rank.
-    cache_tokens: int | None = None
-    prefix_caching: bool | None = None
+DIALECTS = VLLM, SGLANG
+LABEL = re.compile(r'\b(\w+)="([^"]*)"')
+# Both engines have these, under their own prefixes.
+PROMPT_TOKENS, OUTPUT_TOKENS = "prompt_tokens_total", "generation_tokens_total"
+STARTED = "process_start_time_seconds"
 
 
-def parse_metrics(text: bytes) -> Scrape:
-    scrape, text = Scrape(), b"\n" + text
-    vllm = b"\nvllm:" in text
-    running, waiting, prompt_tokens = (
-        (b"vllm:num_requests_running", b"vllm:num_requests_waiting", b"vllm:prompt_tokens_total")
-        if vllm
-        else (b"sglang:num_running_reqs", b"sglang:num_queue_reqs", b"sglang:prompt_tokens_total")
-    )
-    # SGLang can repeat a rank's figure for each tensor-parallel process, hence max and not sum.
-    for labels, value in _samples(text, running):
-        load = scrape.ranks[_rank(labels)]
-        load.running = max(load.running, int(value))
-    for labels, value in _samples(text, waiting):
-        load = scrape.ranks[_rank(labels)]
-        load.waiting = max(load.waiting, int(value))
-    scrape.prompt_tokens = sum(value for _, value in _samples(text, prompt_tokens))
-    for _, value in _samples(text, b"process_start_time_seconds"):
-        scrape.started_at = value
-    if not vllm:
-        for _, value in _samples(text, b"sglang:max_total_num_tokens"):
-            scrape.cache_tokens = int(value) or None
-        return scrape
-    for labels, _ in _samples(text, b"vllm:cache_config_info"):
-        config = dict(LABEL.findall(labels))
-        blocks, block_tokens = config.get(b"num_gpu_blocks", b""), config.get(b"block_size", b"")
-        if (tokens := config.get(b"kv_cache_size_tokens", b"")).isdigit():
-            scrape.cache_tokens = int(tokens)
-        elif blocks.isdigit() and block_tokens.isdigit():
-            scrape.cache_tokens = int(blocks) * int(block_tokens)
-        scrape.prefix_caching = config.get(b"enable_prefix_caching") != b"False"
-    return scrape
+def parse_metrics(text: bytes) -> EngineMetrics:
+    lines = "\n" + text.decode("latin-1")
+    dialect = next((each for each in DIALECTS if f"\n{each.name}:" in lines), VLLM)
+    metrics, samples = EngineMetrics(), _samples(lines, dialect)
+    # SGLang repeats a rank's figure for each tensor-parallel process, hence max and not sum.
+    for name, field in ((dialect.running_metric, "running"), (dialect.waiting_metric, "waiting")):
+        for labels, value in samples[name]:
+            rank = labels.get(dialect.rank_label, "")
+            load = metrics.ranks[int(rank) if re.fullmatch("[0-9]{1,3}", rank) else 0]
+            setattr(load, field, max(getattr(load, field), int(value)))
+    metrics.started_at = max((value for _, value in samples[STARTED]), default=0.0)
+    metrics.prompt_tokens = total(samples, PROMPT_TOKENS)
+    metrics.output_tokens = total(samples, OUTPUT_TOKENS)
+    dialect.read_metrics(samples, metrics)
+    return metrics
 
 
-def _samples(text: bytes, name: bytes) -> Iterator[tuple[bytes, float]]:
-    pattern = b"\n" + name + rb"(\{.*\})? (\d{1,18}(?:\.\d+)?(?:[eE]\+?\d\d?)?)"
-    return ((labels, float(value)) for labels, value in re.findall(pattern, text))
-
-
-def _rank(labels: bytes) -> int:
-    return int(found[1]) if (found := RANK.search(labels)) else 0
+def _samples(lines: str, dialect: Dialect) -> Samples:
+    names = dialect.running_metric, dialect.waiting_metric, *dialect.other_metrics
+    wanted = "|".join((*names, PROMPT_TOKENS, OUTPUT_TOKENS))
+    number = r"[0-9]{1,18}(?:\.[0-9]+)?(?:[eE]\+?[01]?[0-9])?"
+    pattern = rf"\n({dialect.name}:(?:{wanted})|{STARTED})(\{{.*\}})? ({number})(?!\S)"
+    samples = defaultdict(list)
+    for name, labels, value in re.findall(pattern, lines):
+        samples[name.rpartition(":")[2]].append((dict(LABEL.findall(labels)), float(value)))
+    return samples

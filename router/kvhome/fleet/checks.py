@@ -13,10 +13,11 @@ import msgspec
 
 from kvhome.engines.client import Engines
 from kvhome.engines.connections import EngineError, Unreachable
-from kvhome.engines.metrics import Scrape, parse_metrics
+from kvhome.engines.dialect import EngineMetrics
+from kvhome.engines.metrics import parse_metrics
 from kvhome.fleet.membership import UNCHECKED, Member, Membership
 from kvhome.placement.node import Node
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 from kvhome.plumbing.tasks import fair_timeout
 
@@ -45,7 +46,7 @@ class _Models(msgspec.Struct):
 
 
 class HealthChecks:
-    def __init__(self, engines: Engines, state: SharedState, membership: Membership) -> None:
+    def __init__(self, engines: Engines, state: FleetState, membership: Membership) -> None:
         self.engines, self.state, self.membership = engines, state, membership
         # Requests that have failed in a row, other than by their client's fault.
         self.failures: dict[Node, int] = {}
@@ -98,7 +99,7 @@ class _EngineWatch:
         self._misses = MISSES_ALLOWED
         self._models: dict[str, dict[str, Any]] | None = None
         self._key_refused = False
-        self._last = Scrape()
+        self._last = EngineMetrics()
         # By node: its epoch at the last scrape, and since when it has been out with no probe run.
         self._epochs: dict[str, int] = {}
         self._unproven_since: dict[str, float] = {}
@@ -157,7 +158,7 @@ class _EngineWatch:
         else:
             self._models = {str(model["id"]): model for model in listed.data if "id" in model}
 
-    def _take_in(self, scrape: Scrape) -> None:
+    def _take_in(self, scrape: EngineMetrics) -> None:
         now = clock.now()
         if scrape.ranks:
             self._health.membership.split(self._name, sorted(scrape.ranks))
@@ -170,7 +171,7 @@ class _EngineWatch:
             self._epochs[node.name] = node.state.epoch
         self._last = scrape
 
-    def _notice_restart(self, node: Node, scrape: Scrape, now: float) -> None:
+    def _notice_restart(self, node: Node, scrape: EngineMetrics, now: float) -> None:
         known = node.state
         if scrape.started_at and not known.started_at:
             self._state.change_node(node, now, started_at=scrape.started_at)

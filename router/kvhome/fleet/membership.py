@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from kvhome.placement.node import Node
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 from kvhome.scheduling.drains import DRAIN_SECONDS
 
@@ -36,7 +36,7 @@ class Member(NamedTuple):
 
 
 class Membership:
-    def __init__(self, state: SharedState) -> None:
+    def __init__(self, state: FleetState) -> None:
         self._state = state
         # Of two sources that name one URL or one name, the later here describes it.
         self.offers: dict[Source, list[Member]] = {"workers": [], "kubernetes": [], "settings": []}

@@ -5,7 +5,7 @@ import time
 from typing import TypeVar
 
 from kvhome.fleet.membership import Member, Membership
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.v1.state_pb2 import Worker
 
 REFRESH_SECONDS = 0.25
@@ -18,7 +18,7 @@ Engine = TypeVar("Engine", Member, Worker)
 class Workers:
     """With `join`, every registered engine is in the fleet. Without, only others add engines."""
 
-    def __init__(self, state: SharedState, membership: Membership, join: bool) -> None:
+    def __init__(self, state: FleetState, membership: Membership, join: bool) -> None:
         self._state, self._membership, self._join = state, membership, join
         # By name, with when each was last in etcd. Those that have vanished come first.
         self._known: dict[str, tuple[Worker, float]] = {}
@@ -30,7 +30,7 @@ class Workers:
             await asyncio.sleep(REFRESH_SECONDS)
 
     def refresh(self, now: float) -> None:
-        if not (self._known or self._state.workers):
+        if not (self._known or self._state.store.workers):
             return
         self._remember(now)
         offers = [offer for source, offer in self._membership.offers.items() if source != "workers"]
@@ -49,7 +49,7 @@ class Workers:
 
     def _remember(self, now: float) -> None:
         """An agent's end says nothing of its engine, which stays as it was while it is healthy."""
-        live = self._state.workers
+        live = self._state.store.workers
         vanished = {
             name: (worker, seen_at)
             for name, (worker, seen_at) in self._known.items()
@@ -63,13 +63,13 @@ class Workers:
 
     def _speaks_for(self, worker: Worker, member: Member) -> bool:
         """Kubernetes knows which pods are ending, and a new one may have the last one's name."""
-        return worker.name in self._state.workers or not member.uid
+        return worker.name in self._state.store.workers or not member.uid
 
     def _attach(self) -> None:
         workers = _by_name_and_url([worker for worker, _ in self._known.values()])
         for name, member in self._membership.members.items():
             worker = workers.get(name) or workers.get(member.url)
-            if worker and worker.name not in self._state.workers:
+            if worker and worker.name not in self._state.store.workers:
                 worker = _with_fault(worker, "its worker has stopped reporting")
             elif worker:
                 worker = as_worker_of(name, worker)

@@ -7,11 +7,11 @@ from kvhome.insight.names import MAX_NAME_LENGTH, client_of, printable
 from kvhome.insight.record import FORMAT_VERSION, Kind, Part, TurnRecord
 from kvhome.insight.settled import Settled
 from kvhome.placement.node import Node
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 
 
 class Recorder:
-    def __init__(self, state: SharedState) -> None:
+    def __init__(self, state: FleetState) -> None:
         self._state = state
         self._counts: dict[str, Counts] = {}
 

@@ -39,8 +39,8 @@ class _Seen(PrefixMap):
         super().__init__()
         self._by_ends: dict[tuple[int, int], tuple[int, int]] = {}
 
-    def put_branch(self, branch: Branch, now: float) -> None:
-        super().put_branch(branch, now)
+    def put(self, branch: Branch, now: float) -> None:
+        super().put(branch, now)
         if not branch.side_call:
             self._by_ends[branch.opening, branch.last_message] = branch.session, branch.branch
 
@@ -80,7 +80,7 @@ def explain_log(requests: Iterable[Logged], own_headers: Iterable[str] = ()) -> 
         name, _ = client_of(request.headers.get("user-agent", ""))
         readings.append(Reading(seen, as_a_turn, name, bool(prompt.head.tools), follows, repeats))
 
-        known.put_branch(_branch(prompt, lineage, client.hash, now), now)
+        known.put(_branch(prompt, lineage, client.hash, now), now)
         tips[lineage.session, lineage.branch] = request, place
     return list(with_hindsight(readings))
 

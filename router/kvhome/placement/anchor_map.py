@@ -7,6 +7,8 @@ from typing import NamedTuple
 from kvhome.placement.lru import ShardedLru
 from kvhome.v1.state_pb2 import Prefix
 
+# Few engines keep an idle prefix longer than this.
+KEEP_SECONDS = 2 * 3600
 MAX_ANCHORS = 500_000
 
 
@@ -29,7 +31,11 @@ class AnchorMap:
         """To read only. The latest to join comes last."""
         return _by_node(self._held.get(anchor) or {})
 
-    def put(self, prefix: Prefix) -> None:
+    def find(self, prefix: Prefix) -> Prefix | None:
+        held = self.holders(prefix.hash).get(prefix.node)
+        return Prefix(hash=prefix.hash, node=prefix.node, **held._asdict()) if held else None
+
+    def put(self, prefix: Prefix, now: float) -> None:
         anchor, node = prefix.hash, sys.intern(prefix.node)
         if (held := self._held.pop(anchor)) is None:
             self._held.add(anchor, (node, prefix.epoch, prefix.used_at, prefix.version))
@@ -40,14 +46,14 @@ class AnchorMap:
         if len(self._held) > MAX_ANCHORS:
             self._held.pop(self._held.oldest_beside(anchor))
 
-    def drop(self, anchor: int, node: str) -> None:
-        holders = self.holders(anchor)
-        if holders.pop(node, None) and not holders:
-            self._held.pop(anchor)
+    def drop(self, prefix: Prefix) -> None:
+        holders = self.holders(prefix.hash)
+        if holders.pop(prefix.node, None) and not holders:
+            self._held.pop(prefix.hash)
 
-    def expire(self, before: float, most: int) -> None:
+    def expire(self, now: float, most: int) -> None:
         def is_old(held: Sole | dict[str, Anchored]) -> bool:
-            return all(each.used_at <= before for each in _by_node(held).values())
+            return all(now - each.used_at >= KEEP_SECONDS for each in _by_node(held).values())
 
         for anchor in self._held.expired(is_old, most):
             self._held.pop(anchor)

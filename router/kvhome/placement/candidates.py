@@ -7,7 +7,7 @@ from xxhash import xxh3_64_intdigest
 
 from kvhome.errors import Refusal
 from kvhome.placement.node import Node
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Fingerprint
 
@@ -16,7 +16,7 @@ SAMPLE_NODES = 10
 
 
 def eligible(
-    state: SharedState, model: str | None, tried: Collection[Node], kept: str | None
+    state: FleetState, model: str | None, tried: Collection[Node], kept: str | None
 ) -> Sequence[Node]:
     """Never empty. `kept` names a node that may serve the turn even while it drains."""
     nodes = state.nodes.values()
@@ -31,7 +31,7 @@ def eligible(
 
 
 def shortlist(
-    state: SharedState,
+    state: FleetState,
     model: str,
     tried: Collection[Node],
     kept: str | None,
@@ -64,7 +64,7 @@ def rendezvous(lot: int, node: Node) -> int:
     return xxh3_64_intdigest(node.name.encode(), lot)
 
 
-def unknown_model(state: SharedState) -> Refusal:
+def unknown_model(state: FleetState) -> Refusal:
     known = ", ".join(sorted({name for node in state.nodes.values() for name in node.models or ()}))
     return Refusal(404, f"The model does not exist. Known models: {known}.")
 

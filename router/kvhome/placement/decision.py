@@ -13,7 +13,7 @@ from kvhome.placement.lineage import Lineage, identify
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_match import PrefixMatch
 from kvhome.placement.rates import Rates
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.v1.state_pb2 import Branch, StoredResponse
@@ -66,7 +66,7 @@ class Decision(NamedTuple):
 
 
 class Placer:
-    def __init__(self, state: SharedState, has_pool: bool) -> None:
+    def __init__(self, state: FleetState, has_pool: bool) -> None:
         self.state = state
         self.has_pool = has_pool
 
@@ -163,7 +163,7 @@ class Placer:
 
     def keeper(self, response: int, tried: Collection[Node] = ()) -> tuple[Node, StoredResponse]:
         """The one node that keeps a stored response, draining or not."""
-        stored = self.state.responses.get(response)
+        stored = self.state.store.responses.get(response)
         if stored is None or stored.node not in self.state.nodes:
             raise Refusal(404, "No stored response has that id.")
         if (node := self.state.nodes[stored.node]) in tried:

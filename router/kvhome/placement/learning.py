@@ -8,7 +8,7 @@ from kvhome.placement.node import Node
 from kvhome.placement.rate_table import RateTable
 from kvhome.placement.rates import Rates, Task
 from kvhome.placement.retention import RetentionEstimate
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.placement.usage import Usage
 
 # Engines and pools keep whole blocks, of up to about this size. Less than one says nothing.
@@ -32,7 +32,7 @@ class Timing(NamedTuple):
 
 
 def learn_from(
-    state: SharedState, decision: Decision, usage: Usage, timing: Timing, has_pool: bool
+    state: FleetState, decision: Decision, usage: Usage, timing: Timing, has_pool: bool
 ) -> None:
     table, prompt, chosen = state.rates, decision.prompt, decision.chosen
     tokens = usage.prompt_tokens or decision.prompt_tokens

@@ -26,7 +26,7 @@ class Node:
     models: Mapping[str, Mapping[str, Any]] | None = None
     # Why it is out, or None while it is healthy.
     fault: str | None = None
-    # The cluster's record of it, kept up to date by `SharedState`.
+    # The cluster's record of it, kept up to date by `FleetState`.
     state: NodeState = field(default_factory=NodeState)
     # The last drain for which this replica has stopped sending even the node's own sessions.
     closed_for: int = 0

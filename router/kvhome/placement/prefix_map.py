@@ -1,17 +1,15 @@
 """The prefix-hash -> node map: branches by their tips, and anchors that sessions may share."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from kvhome.placement.anchor_map import AnchorMap
+from kvhome.placement.anchor_map import KEEP_SECONDS, AnchorMap
 from kvhome.placement.branches import extends
 from kvhome.placement.lru import SHARDS, ShardedLru
 from kvhome.placement.retention import RetentionEstimate
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.v1.state_pb2 import Branch
 
-# Few engines keep an idle prefix longer than this.
-KEEP_SECONDS = 2 * 3600
 # A branch this recently used will probably be back, and counts towards its home's working set.
 LIVE_SECONDS = 600
 MAX_BRANCHES = 200_000
@@ -58,9 +56,18 @@ class PrefixMap:
         """A branch that shares its messages up to one of the assistant's replies."""
         return next(filter(None, map(self._with_hash, reversed(prompt.replies))), None)
 
-    def put_branch(self, branch: Branch, now: float) -> None:
+    def find(self, branch: Branch) -> Branch | None:
+        return self.branches.get((branch.session, branch.branch))
+
+    def records(self) -> Iterable[Branch]:
+        return filter(None, map(self.branches.get, self.branches))
+
+    def drop(self, branch: Branch) -> None:
+        self._forget((branch.session, branch.branch))
+
+    def put(self, branch: Branch, now: float) -> None:
         key = branch.session, branch.branch
-        self.drop_branch(key)
+        self._forget(key)
         self.branches.add(key, branch)
         if not branch.copies:
             return
@@ -74,9 +81,9 @@ class PrefixMap:
             self._count_resident(branch, 1)
             self._live.add(key, branch)
         if len(self.branches) > MAX_BRANCHES:
-            self.drop_branch(self.branches.oldest_beside(key))
+            self._forget(self.branches.oldest_beside(key))
 
-    def drop_branch(self, key: BranchKey) -> None:
+    def _forget(self, key: BranchKey) -> None:
         branch = self.branches.pop(key)
         if branch is None or not branch.copies:
             return
@@ -96,13 +103,12 @@ class PrefixMap:
             if not sizes:
                 del self._open_sizes[branch.hashes[-2]]
 
-    def expire(self, now: float, most: int = 1000) -> None:
+    def expire(self, now: float, most: int) -> None:
         """Forgets at most so many of each kind at once, so that no caller is held up."""
         for key in self._live.expired(lambda branch: now - branch.used_at >= LIVE_SECONDS, most):
             self._retire(key)
         for key in self.branches.expired(lambda branch: now - branch.used_at >= KEEP_SECONDS, most):
-            self.drop_branch(key)
-        self.anchors.expire(now - KEEP_SECONDS, most)
+            self._forget(key)
 
     def _with_hash(self, indexed: int) -> Branch | None:
         return self._by_hash[indexed % SHARDS].get(indexed)

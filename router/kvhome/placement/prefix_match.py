@@ -4,10 +4,11 @@ from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from itertools import islice
 
+from kvhome.placement.anchor_map import KEEP_SECONDS
 from kvhome.placement.branches import head_of, shared_replies, shared_size
 from kvhome.placement.node import Node
-from kvhome.placement.prefix_map import KEEP_SECONDS, PrefixMap
-from kvhome.placement.state import SharedState
+from kvhome.placement.prefix_map import PrefixMap
+from kvhome.placement.state import FleetState
 from kvhome.prompt.fingerprint import PIECE_BYTES, Fingerprint
 from kvhome.v1.state_pb2 import Branch, Copy
 
@@ -59,7 +60,7 @@ class PrefixMatch:
     """Of one prompt, in bytes. What a node held before it restarted does not count."""
 
     def __init__(
-        self, prompt: Fingerprint, previous: Branch | None, state: SharedState, now: float
+        self, prompt: Fingerprint, previous: Branch | None, state: FleetState, now: float
     ) -> None:
         self.inherited_size = inherited_size(prompt, previous)
         self._previous, self._state, self._now = previous, state, now
@@ -99,7 +100,7 @@ class PrefixMatch:
         previous, size = self._previous, min(copy.size, self.inherited_size)
         assert previous is not None
         used_at = previous.used_at - copy.idle_seconds
-        eviction = self._state.evictions.get((previous.session, previous.branch, node.name))
+        eviction = self._state.store.evictions.get((previous.session, previous.branch, node.name))
         # A turn that fills no new block sends no event, so the worker's count of turns can lag.
         if eviction and previous.prompt_tokens:
             at_home = node.name == previous.copies[0].node

@@ -1,6 +1,6 @@
 """The rates of every model and node, and what replicas tell each other of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from kvhome.placement.rates import Rates
@@ -26,7 +26,6 @@ class RateTable:
     def __init__(self) -> None:
         # By model, then by node or FLEET. Only a model that an engine has served is here.
         self.models: dict[str, dict[str, Rates]] = {}
-        self.records: dict[tuple[str, str], Learned] = {}
         self.errors = Errors()
         self._guesses = {FLEET: Rates()}
         self._taught: dict[tuple[str, str], Rates] = {}
@@ -42,21 +41,19 @@ class RateTable:
         fleet = self._taught[model, FLEET] = self.models[model][FLEET]
         return own, fleet
 
-    def put(self, record: Learned) -> None:
-        self.records[record.model, record.node] = record
+    def adopt(self, record: Learned) -> None:
         self._made(record.model, record.node).adopt(record.rates)
 
     def forget(self, node: str) -> None:
         for model, by_node in self.models.items():
             by_node.pop(node, None)
-            self.records.pop((model, node), None)
             self._taught.pop((model, node), None)
 
-    def news(self, now: float) -> Iterator[Learned]:
+    def news(self, written: Mapping[tuple[str, str], Learned], now: float) -> Iterator[Learned]:
         """Records to write, for what has been taught since the last call."""
         taught, self._taught = self._taught, {}
         for (model, node), rates in taught.items():
-            old, learned = self.records.get((model, node)) or Learned(), rates.learned()
+            old, learned = written.get((model, node)) or Learned(), rates.learned()
             changed = any(
                 not value / NOTABLE_CHANGE <= old.rates.get(name, 0) <= value * NOTABLE_CHANGE
                 for name, value in learned.items()

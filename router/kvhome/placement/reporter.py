@@ -1,6 +1,6 @@
 """When a replica writes its load and its rates for the others."""
 
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 
 # Big prefills go out at once, in records no closer together than this,
 MIN_GAP_SECONDS = 0.005
@@ -14,7 +14,7 @@ RATES_SECONDS = 10.0
 class Reporter:
     """Call `report` on news and every COUNTS_SECONDS, and rest for as long as it returns."""
 
-    def __init__(self, state: SharedState) -> None:
+    def __init__(self, state: FleetState) -> None:
         self._state = state
         self._rates_at = 0.0
 
@@ -22,10 +22,10 @@ class Reporter:
         state = self._state
         if abs(now - self._rates_at) >= RATES_SECONDS:
             self._rates_at = now
-            for learned in state.rates.news(now):
-                state.write(learned, now)
+            for learned in state.rates.news(state.store.learned, now):
+                state.store.write(learned, now)
 
-        alone = len(state.replicas) < 2
+        alone = len(state.store.replicas) < 2
         prefills, in_flight = ([], {}) if alone else (state.load.prefills(), state.load.in_flight())
         record = state.own_replica()
         if list(record.prefills) == prefills and dict(record.in_flight) == in_flight:
@@ -34,5 +34,5 @@ class Reporter:
         record.ClearField("in_flight")
         record.prefills.extend(prefills)
         record.in_flight.update(in_flight)
-        state.write(record, now)
+        state.store.write(record, now)
         return max(MIN_GAP_SECONDS, record.ByteSize() / MAX_BYTES_PER_SECOND)

@@ -5,6 +5,7 @@ from kvhome.placement.decision import Decision, Placer
 from kvhome.placement.learning import Timing, learn_from
 from kvhome.placement.ledger import Work
 from kvhome.placement.prefix_match import ANCHOR_REFRESH_SECONDS, anchors_to_write
+from kvhome.placement.store import next_version
 from kvhome.placement.usage import Usage
 from kvhome.v1.state_pb2 import Branch, Copy, Prefix, StoredResponse
 
@@ -30,7 +31,7 @@ class Reservation:
         self._key = decision.lineage.session, decision.lineage.branch
         self._replaced = self._state.prefixes.branches.get(self._key)
         self._record = self._dispatched(now)
-        self._state.write(self._record, now)
+        self._state.store.write(self._record, now)
         ledger.open(self._work, now)
         empty_seconds = self._state.rates.of(decision.prompt.model).overhead_seconds.value
         if chosen.prefill_seconds + chosen.load_seconds > BIG_WORK * empty_seconds:
@@ -49,7 +50,7 @@ class Reservation:
         record = StoredResponse(
             version=1, hash=response, node=node, session=session, branch=branch, used_at=now
         )
-        self._state.write(record, now)
+        self._state.store.write(record, now)
 
     def settle(self, usage: Usage, now: float) -> None:
         """The engine computed the prompt, or may have."""
@@ -61,21 +62,21 @@ class Reservation:
             timing = Timing(self.started_at, self.first_token_at, now, *self._ahead)
             learn_from(self._state, self.decision, usage, timing, self._has_pool)
         if usage.prompt_tokens and (latest := self._still_latest()):
-            record = amended(latest)
+            record = next_version(latest)
             record.prompt_tokens = usage.prompt_tokens
             for copy in record.copies:
                 if copy.node == self.decision.node.name:  # it was in use until now
                     copy.idle_seconds = self.started_at - now
-            self._state.write(record, now)
+            self._state.store.write(record, now)
 
     def retract(self, now: float) -> None:
         """The engine did not compute the prompt, so the branch is as it was."""
         if self._end(now) and (latest := self._still_latest()):
-            record = amended(self._replaced or latest)
+            record = next_version(self._replaced or latest)
             record.version = latest.version + 1
             if self._replaced is None:
                 record.ClearField("copies")
-            self._state.write(record, now)
+            self._state.store.write(record, now)
 
     def _end(self, now: float) -> bool:
         was_open, self._ended = not self._ended, True
@@ -94,7 +95,7 @@ class Reservation:
         session, branch, previous, side_call = decision.lineage
         record = describe(decision.prompt)
         record.session, record.branch, record.side_call = session, branch, side_call
-        record.version = (self._state.version_of(record) // TURN_STEP + 1) * TURN_STEP
+        record.version = ((self._replaced or record).version // TURN_STEP + 1) * TURN_STEP
         record.turn = decision.turn
         record.client_id = decision.client.hash
         record.replica, record.used_at = self._state.replica, now
@@ -121,12 +122,4 @@ class Reservation:
             if held is None or held.epoch != epoch or now - held.used_at > ANCHOR_REFRESH_SECONDS:
                 version = held.version + 1 if held else 1
                 record = Prefix(version=version, hash=anchor, node=name, epoch=epoch, used_at=now)
-                state.write(record, now)
-
-
-def amended(branch: Branch) -> Branch:
-    """A copy to change and write, as a later version of the same turn."""
-    record = Branch()
-    record.CopyFrom(branch)
-    record.version += 1
-    return record
+                state.store.write(record, now)

@@ -47,9 +47,10 @@ class SharedLoad:
     def in_flight(self) -> dict[str, int]:
         return {name: n for name, node in self._nodes.items() if (n := node.ledger.in_flight)}
 
-    def hear(self, replica: Replica, now: float) -> None:
-        """Replaces all that was heard from this replica before."""
-        nodes, self._heard_at = self._nodes, now
+    def hear(self, replica: Replica, now: float | None = None) -> None:
+        """Replaces all that was heard from this replica before. An empty record needs no time."""
+        nodes = self._nodes
+        now = self._heard_at = now or self._heard_at
         old, new = self._heard_prefills.pop(replica.id, {}), {}
         for each in replica.prefills:
             if each.id in old:
@@ -68,6 +69,3 @@ class SharedLoad:
             node.ledger.elsewhere += requests
         if new or counts:
             self._heard_prefills[replica.id], self._heard_counts[replica.id] = new, counts
-
-    def forget(self, replica: str) -> None:
-        self.hear(Replica(id=replica), self._heard_at)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kvhome.engines.client import EngineError
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 from kvhome.pools import Pool
 from kvhome.prompt.call import Call
@@ -31,7 +31,7 @@ class Kept(NamedTuple):
 class Carrier:
     """Keeps the requests and asks the pool. `DrainPlanner` says what goes where, and when."""
 
-    def __init__(self, state: SharedState, pool: Pool | None, budget_bytes: int) -> None:
+    def __init__(self, state: FleetState, pool: Pool | None, budget_bytes: int) -> None:
         self._state, self._pool = state, pool
         # Oldest first. Their bodies add up to the budget less `_free_bytes`.
         self._kept: OrderedDict[BranchKey, Kept] = OrderedDict()
@@ -39,7 +39,7 @@ class Carrier:
         self._planner = DrainPlanner(state, self._kept)
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
-        state.on_node_change = self._wake.set
+        state.listeners.append(self._wake.set)
 
     def keep(self, key: BranchKey, call: Call, size: int, node: Node) -> None:
         """Remembers, in memory only, a request that an engine has accepted."""

@@ -101,7 +101,7 @@ class Router:
         """A quick client can name a response before the replica that served it has told us."""
         state = self.placer.state
         for _ in range(RESPONSE_WAITS):
-            if not named or named in state.responses or len(state.replicas) < 2:
+            if not named or named in state.store.responses or len(state.store.replicas) < 2:
                 return
             await asyncio.sleep(0.01)
 

@@ -9,8 +9,9 @@ from kvhome.placement.crowding import working_sets
 from kvhome.placement.ledger import Work
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
-from kvhome.placement.reservation import MAX_COPIES, amended
-from kvhome.placement.state import SharedState
+from kvhome.placement.reservation import MAX_COPIES
+from kvhome.placement.state import FleetState
+from kvhome.placement.store import next_version
 from kvhome.v1.state_pb2 import Branch, Copy, DrainReport
 
 # Ample for carrying a node's sessions, and well within a patient rollout.
@@ -44,7 +45,7 @@ class Move(NamedTuple):
 class DrainPlanner:
     """Only the replica that served a branch's last turn carries it, so no leader is needed."""
 
-    def __init__(self, state: SharedState, kept: Mapping[BranchKey, object]) -> None:
+    def __init__(self, state: FleetState, kept: Mapping[BranchKey, object]) -> None:
         """`kept` has the branches whose last request is at hand, the most recently active last."""
         self._state, self._kept = state, kept
         self._drains: dict[Node, _Drain] = {}
@@ -70,7 +71,7 @@ class DrainPlanner:
         # A node that this replica does not route to has nothing to wait for from it.
         reports = {
             name: DrainReport(drain=each.drain, closed=True)
-            for name, each in state.node_states.items()
+            for name, each in state.store.nodes.items()
             if each.drain
         }
         moves = []
@@ -155,19 +156,19 @@ class DrainPlanner:
         home = state.nodes.get(latest.copies[0].node) if latest and latest.copies else None
         if latest is None or home is None or not home.draining:
             return
-        record, idle_seconds = amended(latest), latest.used_at - now
+        record, idle_seconds = next_version(latest), latest.used_at - now
         others = [copy for copy in latest.copies if copy.node != node.name]
         loaded = Copy(
             node=node.name, epoch=node.state.epoch, size=loaded_size, idle_seconds=idle_seconds
         )
         del record.copies[:]
         record.copies.extend([loaded, *others][:MAX_COPIES])
-        state.write(record, now)
+        state.store.write(record, now)
 
     def _others_pending(self, node: Node) -> bool:
         reports = [
             replica.drains.get(node.name, DrainReport())
-            for replica in self._state.replicas.values()
+            for replica in self._state.store.replicas.values()
             if replica.id != self._state.replica and not self._state.cut_off
         ]
         return any(report.drain != node.state.drain or report.pending for report in reports)
@@ -178,4 +179,4 @@ class DrainPlanner:
             own.ClearField("drains")
             for name, report in reports.items():
                 own.drains[name].CopyFrom(report)
-            self._state.write(own, now)
+            self._state.store.write(own, now)

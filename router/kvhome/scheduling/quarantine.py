@@ -3,7 +3,7 @@
 from xxhash import xxh32_intdigest
 
 from kvhome.placement.node import Node
-from kvhome.placement.state import SharedState
+from kvhome.placement.state import FleetState
 
 # One death may be chance.
 DEATHS_ALLOWED = 2
@@ -19,7 +19,7 @@ ENGINE_BITS = 16
 
 
 class PromptQuarantine:
-    def __init__(self, state: SharedState) -> None:
+    def __init__(self, state: FleetState) -> None:
         self._state = state
         # By name, oldest first, each with its time.
         self._deaths: dict[int, float] = {}
@@ -28,7 +28,7 @@ class PromptQuarantine:
     def is_barred(self, prompt: int, now: float) -> bool:
         if self._failures:
             self.review(now)
-        deaths = {name for each in self._state.replicas.values() for name in each.suspects}
+        deaths = {name for each in self._state.store.replicas.values() for name in each.suspects}
         return sum(_is_of(prompt, name) for name in deaths) >= DEATHS_ALLOWED
 
     def failed(self, prompt: int, node: Node, now: float) -> None:
@@ -52,11 +52,11 @@ class PromptQuarantine:
         latest = list(self._deaths.items())[-MAX_SUSPECTS:]
         self._deaths = {name: at for name, at in latest if now - at < REMEMBER_SECONDS}
 
-        published = self._state.replicas.get(self._state.replica)
+        published = self._state.store.replicas.get(self._state.replica)
         if list(self._deaths) != (list(published.suspects) if published else []):
             own = self._state.own_replica()
             own.suspects[:] = list(self._deaths)
-            self._state.write(own, now)
+            self._state.store.write(own, now)
 
 
 def _is_of(prompt: int, name: int) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+from kvhome.engines.dialect import EngineMetrics
 from kvhome.errors import UserError
-from kvhome_workers.agent.engine import Reading
 
 # A convention and not a measurement: about the ratio of output to input in hosted models' prices.
 OUTPUT_WEIGHT = 5
@@ -59,6 +59,11 @@ def _device(name: str) -> Any:
     return pynvml.nvmlDeviceGetHandleByUUID(name)
 
 
+def computed_tokens(reading: EngineMetrics) -> float:
+    """Prompt tokens that were in no cache or pool."""
+    return reading.prompt_tokens - reading.cached_tokens
+
+
 class _Interval(NamedTuple):
     joules: float
     weighted_tokens: float
@@ -71,14 +76,16 @@ class EnergyShares:
         self._intervals: deque[_Interval] = deque(maxlen=WINDOW_INTERVALS)
         self._last: tuple[float, float] | None = None
 
-    def add(self, joules: float | None, reading: Reading) -> None:
-        tokens = reading.prefill_tokens + reading.output_tokens * OUTPUT_WEIGHT
+    def add(self, joules: float | None, reading: EngineMetrics) -> None:
+        tokens = computed_tokens(reading) + reading.output_tokens * OUTPUT_WEIGHT
         last, self._last = self._last, None if joules is None else (joules, tokens)
         if joules is None:
             self._intervals.clear()
         elif last:
             interval = _Interval(joules - last[0], tokens - last[1])
-            worked = interval.weighted_tokens or reading.running_requests
+            worked = interval.weighted_tokens or any(
+                rank.running for rank in reading.ranks.values()
+            )
             if worked and min(interval) >= 0:  # or a counter has begun anew
                 self._intervals.append(interval)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvhome.cluster.etcd import EtcdError
 from kvhome.errors import UserError
-from kvhome.placement.state import Record
+from kvhome.placement.store import Record
 from kvhome.v1.state_pb2 import DrainReport, NodeState, Replica
 from kvhome_workers.agent.registration import Registration
 

@@ -8,10 +8,11 @@ from contextlib import suppress
 
 from kvhome.engines.client import EngineError, Engines
 from kvhome.engines.connections import Unreachable
+from kvhome.engines.dialect import EngineMetrics
+from kvhome.engines.metrics import parse_metrics
 from kvhome.placement.node import Node
 from kvhome.plumbing.tasks import race
-from kvhome_workers.agent.energy import EnergyShares, Meter
-from kvhome_workers.agent.engine import Reading
+from kvhome_workers.agent.energy import EnergyShares, Meter, computed_tokens
 from kvhome_workers.agent.follower import Follower
 from kvhome_workers.agent.registration import Registration
 from kvhome_workers.agent.sources import Source, discover
@@ -58,7 +59,7 @@ class EngineWatch:
                 await race(self._follow(sources), self._read_often(first))
             log.info("the engine has stopped or restarted")
 
-    async def _until_up(self) -> Reading:
+    async def _until_up(self) -> EngineMetrics:
         said = ""
         while True:
             try:
@@ -70,28 +71,28 @@ class EngineWatch:
                     log.info("waiting for %s: %s", self._node.url, said := cause)
             await asyncio.sleep(READ_SECONDS / 4)
 
-    async def _read(self) -> Reading:
+    async def _read(self) -> EngineMetrics:
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                return Reading.parse(await self._engines.read(f"{self._node.url}/metrics"))
+                return parse_metrics(await self._engines.read(f"{self._node.url}/metrics"))
         except EngineError as error:
             if error.status not in (401, 403, 404):  # metrics can be switched off
                 raise
-            return Reading()
+            return EngineMetrics()
 
-    async def _read_often(self, first: Reading) -> None:
+    async def _read_often(self, first: EngineMetrics) -> None:
         last = first
         while True:
             await asyncio.sleep(READ_SECONDS)
             if self._followers:
-                self._tell_fault(self._events_fault(last.prefill_tokens - first.prefill_tokens))
+                self._tell_fault(self._events_fault(computed_tokens(last) - computed_tokens(first)))
             try:
                 reading = await self._read()
             except Unreachable:
                 raise
             except (EngineError, TimeoutError):
                 continue
-            if reading.is_later_process(last):
+            if reading.shows_restart_since(last):
                 raise Restarted
             last = reading
             if self._meter:
@@ -117,9 +118,9 @@ class EngineWatch:
         self._followers = [Follower(node, self._registration.publish) for node in nodes]
         await race(*(f.run(s, url) for f, s in zip(self._followers, sources, strict=True)))
 
-    def _events_fault(self, computed_tokens: float) -> str:
+    def _events_fault(self, new_tokens: float) -> str:
         faults = [follower.fault(time.time()) for follower in self._followers]
-        if computed_tokens > SILENT_TOKENS and not any(f.has_heard for f in self._followers):
+        if new_tokens > SILENT_TOKENS and not any(f.has_heard for f in self._followers):
             faults.append(SILENT)
         return next(filter(None, faults), "")
 

@@ -1,0 +1,68 @@
+"""What differs between engines. A new one gets a file like vllm.py, and a place in DIALECTS."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# The samples of a metric, by its name without the engine's prefix: each one's labels and value.
+Samples = Mapping[str, list[tuple[dict[str, str], float]]]
+
+
+@dataclass
+class RankLoad:
+    running: int = 0
+    waiting: int = 0
+
+
+@dataclass
+class EngineMetrics:
+    """What /metrics says. A field keeps its default if the engine does not say."""
+
+    ranks: defaultdict[int, RankLoad] = field(default_factory=lambda: defaultdict(RankLoad))
+    started_at: float = 0.0
+    # Counted since the engine started, over all its ranks.
+    prompt_tokens: float = 0.0
+    cached_tokens: float = 0.0
+    output_tokens: float = 0.0
+    # Of one rank's cache.
+    cache_tokens: int | None = None
+    block_tokens: int | None = None
+    prefix_caching: bool | None = None
+    # The longest request that it takes, where that may be less than /v1/models says.
+    context_tokens: int | None = None
+    # Why it takes no requests at present, and how to change that.
+    unavailable: str | None = None
+
+    def shows_restart_since(self, earlier: "EngineMetrics") -> bool:
+        if self.started_at and earlier.started_at:
+            return is_later_start(self.started_at, earlier.started_at)
+        fell = (
+            self.prompt_tokens < earlier.prompt_tokens or self.output_tokens < earlier.output_tokens
+        )
+        return fell and bool(self.ranks)
+
+
+def is_later_start(started_at: float, earlier: float) -> bool:
+    """A start time rests on the kernel's boot time, which can be one whole second off."""
+    return started_at > earlier and abs(started_at - earlier - 1) > 0.005
+
+
+class Dialect(NamedTuple):
+    # Its metrics' names start with this and a colon.
+    name: str
+    # Its metrics of running and of waiting requests, and the label that names their rank.
+    running_metric: str
+    waiting_metric: str
+    rank_label: str
+    # The other metrics that `read_metrics` needs, which fills in what is particular to the engine.
+    other_metrics: tuple[str, ...]
+    read_metrics: Callable[[Samples, EngineMetrics], None]
+    # Found in the text of an error: that its queue is full, and that a prompt is too long for it.
+    says_busy: re.Pattern[bytes]
+    says_too_long: re.Pattern[bytes]
+
+
+def total(samples: Samples, name: str) -> float:
+    return sum(value for _, value in samples[name])

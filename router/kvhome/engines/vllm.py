@@ -1,0 +1,35 @@
+"""vLLM's dialect."""
+
+import re
+
+from kvhome.engines.dialect import Dialect, EngineMetrics, Samples, total
+
+CACHED = "prompt_tokens_cached_total"
+# Older versions count the hits in the cache and in the pool apart.
+HITS = "prefix_cache_hits_total", "external_prefix_cache_hits_total"
+
+
+def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
+    metrics.cached_tokens = total(samples, CACHED) or sum(total(samples, name) for name in HITS)
+    for labels, _ in samples["cache_config_info"]:
+        size = {key: int(text) for key, text in labels.items() if re.fullmatch("[0-9]{1,12}", text)}
+        by_blocks = size.get("num_gpu_blocks", 0) * size.get("block_size", 0)
+        metrics.cache_tokens = size.get("kv_cache_size_tokens") or by_blocks or None
+        metrics.block_tokens = size.get("block_size")
+        metrics.prefix_caching = labels.get("enable_prefix_caching") != "False"
+    # A sleeping engine passes /health, and takes requests that it never answers.
+    for labels, value in samples["engine_sleep_state"]:
+        if labels.get("sleep_state") == "awake" and not value:
+            metrics.unavailable = "it is asleep: POST /wake_up wakes it"
+
+
+VLLM = Dialect(
+    name="vllm",
+    running_metric="num_requests_running",
+    waiting_metric="num_requests_waiting",
+    rank_label="engine",
+    other_metrics=(CACHED, *HITS, "cache_config_info", "engine_sleep_state"),
+    read_metrics=_read_metrics,
+    says_busy=re.compile(rb"try again later or on a different instance"),
+    says_too_long=re.compile(rb"maximum (context|model) length"),
+)
