@@ -97,7 +97,7 @@ def _turn(placer: Placer, prompt: Fingerprint, settle: bool = True) -> float:
     began = time.process_time()
     decision = placer.decide(prompt, ClientId(), NOW)
     seconds = time.process_time() - began
-    reservation, chosen = Reservation(placer, decision, True, NOW), decision.chosen
+    reservation, chosen = Reservation(placer, decision.node, decision, True, NOW), decision.chosen
     if settle:
         reservation.first_token(NOW + chosen.first_token_seconds)
         usage = Usage(prompt.size // 4, int(chosen.cached_tokens), 1)

@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import settings
 
-from kvhome.fleet import checks as health
-from kvhome.request import watchdog
+from kvhome.fleet import checks
+from kvhome.scheduling import deadlines
 from tests.support.etcd import Member
 from tests.support.fleet import Fleet
 
@@ -19,8 +19,8 @@ async def etcd():
 @pytest.fixture
 def quick_checks(monkeypatch):
     """Health checks and time limits are looked at more often, so that tests need not wait."""
-    monkeypatch.setattr(health, "CHECK_SECONDS", 0.05)
-    monkeypatch.setattr(watchdog, "SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr(checks, "CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(deadlines, "SWEEP_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def answering(path, body):
 async def worker_of(router, engine):
     def find():
         node = state_of(router).nodes.get(engine.name)
-        return node and not node.fault and node.worker
+        return node and node.health.usable and node.worker
 
     return await until(find)
 

@@ -5,8 +5,7 @@ import trustme
 from kvhome.engines.client import EngineError
 from kvhome.placement.node import Node
 from kvhome.pools.grpc import GrpcPool, authorization
-from kvhome.prompt.api import Api
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Api, Call
 from kvhome.v1.pool_pb2 import LoadPrefixRequest
 from kvhome.v1.pool_pb2_grpc import PoolStub
 from kvhome_workers.simulated.pool import SharedPool
@@ -26,7 +25,7 @@ async def test_drain_loads_the_new_home_through_its_worker(fleet, etcd, start_ag
     agents = {e.name: await start_agent(e, pool=pool, pool_url=e.url) for e in engines}
     router = await fleet.router(etcd=etcd.endpoint, pool="grpc", node=(), workers=True)
     nodes = state_of(router).nodes.values()
-    await until(lambda: sum(bool(node.worker and not node.fault) for node in nodes) == 2)
+    await until(lambda: sum(bool(node.worker and node.health.usable) for node in nodes) == 2)
     conversation = Conversation("messages", turn_bytes=4000)
     old = (await fleet.say(router, conversation)).node
 

@@ -6,6 +6,7 @@ from kvhome.fleet.membership import Member, Membership
 from kvhome.fleet.workers import REMEMBER_SECONDS, Workers
 from kvhome.placement.state import FleetState
 from kvhome.v1.state_pb2 import Worker
+from tests.support.fleet import take_down
 
 URL = "http://a:8000"
 
@@ -20,7 +21,7 @@ class Router:
         self.state.store.workers = {record.name: record for record in records}
         self.workers.refresh(at)
         for node in self.nodes.values():
-            node.fault = None
+            node.health.record_check_passed(None, at)
 
 
 def worker(**fields):
@@ -61,7 +62,7 @@ def test_vanished_worker_costs_a_healthy_engine_nothing_for_a_while():
 def test_engine_leaves_once_its_worker_has_vanished_and_it_is_down():
     router = Router(join=True)
     router.sees(worker())
-    router.nodes["a"].fault = "cannot connect"
+    take_down(router.nodes["a"])
     router.sees()
     assert not router.nodes
 

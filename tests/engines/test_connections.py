@@ -91,21 +91,13 @@ async def test_a_line_break_in_a_header_is_not_sent(serve):
     assert not connections
 
 
-async def test_a_reply_that_has_all_arrived_waits_only_for_its_reader(serve):
-    url, _ = await serve([OK])
-    with await Engines().send("GET", url, {}, b"") as reply:
-        assert not reply.paused
-        await reply.begun()
-        assert reply.paused
-
-
 async def test_an_unread_reply_makes_the_engine_wait(serve):
     size = 32 * 2**20
     url, connections = await serve(
         [b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % size + b"a" * size]
     )
     with await Engines().send("GET", url, {}, b"") as reply:
-        await until(lambda: reply.paused)
+        await until(lambda: reply._paused)
         assert connections[0].transport.get_write_buffer_size() > size / 2
         while chunk := await reply.read():
             size -= len(chunk)

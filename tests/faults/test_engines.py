@@ -9,10 +9,10 @@ import anthropic
 import openai
 import pytest
 
-from kvhome.fleet import checks as health
-from kvhome.fleet.checks import SILENT, STUCK
-from kvhome.request import attempts, watchdog
-from tests.support.fleet import PATHS, Conversation, idle, state_of, words
+from kvhome.fleet import checks
+from kvhome.placement.health import STUCK, State
+from kvhome.scheduling import deadlines, retries
+from tests.support.fleet import PATHS, Conversation, idle, state_of, suspicions, words
 from tests.support.meddling import Holding, answers, begin_stream, dies_after, on_posts
 from tests.support.processes import until
 
@@ -29,7 +29,7 @@ async def at_home(fleet, engines=3, **settings):
 
 def turns_seen(fleet):
     posts = [request for engine in fleet.engines.values() for request in engine.seen]
-    return sum(request.target == PATHS["chat"] for request in posts)
+    return sum(b"Be brief." in request.body for request in posts)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -51,6 +51,7 @@ async def ends_quietly(request):
     return await begin_stream(request, 5)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # what the SDK says of /v1/completions
 @pytest.mark.parametrize("meddle", [dies_after(5), on_posts(ends_quietly), Holding(5)])
 @pytest.mark.parametrize("api", PATHS)
 async def test_a_stream_cut_after_five_tokens_makes_the_sdks_raise(fleet, api, meddle):
@@ -97,8 +98,14 @@ async def test_a_client_that_leaves_ends_the_engines_work(fleet, stream, tokens)
     home.meddle = holding = Holding(tokens)
     asking = asyncio.create_task(fleet.say(router, conversation, stream=stream))
     await until(lambda: holding.open)
+    if tokens:
+        await until(lambda: not router.router.scheduler.admission.body_bytes)
     asking.cancel()
     await until(lambda: not holding.open and idle(router))
+    [branch] = state_of(router).prefixes.branches.values()
+    [copy] = branch.copies
+    assert copy.node == home.name
+    assert (copy.size == branch.sizes[-1]) == bool(tokens)
 
 
 async def test_500_aborts_in_every_phase_leave_no_load(fleet):
@@ -124,20 +131,23 @@ async def test_500_aborts_in_every_phase_leave_no_load(fleet):
     await until(lambda: idle(router))
     await until(lambda: not any(engine.ranks[0].model.running_requests for engine in engines))
     assert sum(engine.ranks[0].model.counters.aborted_requests for engine in engines) > 50
-    assert all(node.fault is None for node in state_of(router).nodes.values())
+    assert all(node.health.state is State.UP for node in state_of(router).nodes.values())
+    claimed_bytes = sum(b.copies[0].size for b in state_of(router).prefixes.branches.values())
+    computed = sum(engine.ranks[0].model.counters.prompt_tokens for engine in engines)
+    assert 0 < claimed_bytes / 4 <= computed
 
 
 async def test_streams_still_count_as_load_after_many_health_checks(fleet):
-    engine, holding, checks = await fleet.engine(), Holding(1), []
+    engine, holding, paths = await fleet.engine(), Holding(1), []
     engine.meddle = lambda request, handler: (
-        checks.append(request.path),
+        paths.append(request.path),
         holding(request, handler),
     )[1]
     router = await fleet.router()
     for _ in range(20):
         await fleet.stream(router, Conversation())
-    checks.clear()
-    await until(lambda: checks.count("/metrics") > 3)
+    paths.clear()
+    await until(lambda: paths.count("/metrics") > 3)
     assert (await fleet.admin(router, "nodes"))["nodes"][0]["in_flight"] == 20
 
 
@@ -149,7 +159,7 @@ async def test_client_errors_never_count_against_a_node(fleet):
         assert (reply.status, reply.node) == (400, home.name)
     reply = await fleet.post(router, conversation.path, body)
     assert (reply.status, reply.node, reply.reason) == (200, home.name, "home")
-    assert not router.router.failover.health.failures
+    assert not suspicions(router)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -158,24 +168,24 @@ async def test_a_hung_engine_with_green_health_is_out_until_it_works_again(fleet
     node = state_of(router).nodes[home.name]
     home.meddle = holding = Holding()
     assert (await fleet.say(router, conversation, stream=stream)).node != home.name
-    assert node.fault == STUCK
+    assert (node.health.state, node.health.evidence) == (State.FAILING, STUCK)
     assert home.name not in [(await fleet.say(router, Conversation())).node for _ in range(9)]
     holding.release()
-    await until(lambda: node.fault is None)
-    assert node.joined_at
+    await until(lambda: node.health.usable)
+    assert node.health.joined_at
 
 
 async def test_a_frozen_engine_gives_up_its_requests_long_before_their_limit(fleet, monkeypatch):
     router, conversation, home = await at_home(fleet, first_token_seconds=1000)
-    monkeypatch.setattr(health, "ANSWER_SECONDS", 0.5)
-    monkeypatch.setattr(watchdog, "HUNG_SECONDS", 0.2)
-    monkeypatch.setattr(watchdog, "HUNG_STREAM_SECONDS", 0.4)
+    monkeypatch.setattr(checks, "ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(deadlines, "HUNG_SECONDS", 0.2)
+    monkeypatch.setattr(deadlines, "HUNG_STREAM_SECONDS", 0.4)
     home.meddle = Holding(1)
     begun = await fleet.stream(router, conversation)
     home.meddle = lambda request, handler: asyncio.Event().wait()
-    conversation.turn_bytes = 600_000
     assert (await fleet.say(router, conversation)).node != home.name
-    assert state_of(router).nodes[home.name].fault == SILENT
+    assert len(home.seen) == 3  # it did go home first
+    assert state_of(router).nodes[home.name].health.state is State.SILENT
     with pytest.raises(aiohttp.ClientPayloadError):
         await begun.read()
 
@@ -188,16 +198,20 @@ async def test_a_long_prefill_is_no_hang_nor_is_a_short_one_behind_it(fleet):
     await until(lambda: engine.seen)
     await fleet.say(router, Conversation(turn_bytes=10), stream=True)
     await ahead
-    assert state_of(router).nodes[engine.name].fault is None
+    assert state_of(router).nodes[engine.name].health.state is State.UP
 
 
 async def test_an_engine_that_fails_everything_behind_green_health_is_taken_out(fleet):
     broken, _ = await fleet.add_engines(2)
     router = await fleet.router()
     broken.meddle, node = answers(500), state_of(router).nodes[broken.name]
-    await until(lambda: _after(fleet.say(router, Conversation()), lambda: node.fault == STUCK))
+    await until(
+        lambda: _after(
+            fleet.say(router, Conversation()), lambda: node.health.state is State.FAILING
+        )
+    )
     broken.meddle = None
-    await until(lambda: node.fault is None)
+    await until(lambda: node.health.usable)
 
 
 async def _after(work, condition):
@@ -263,13 +277,13 @@ async def test_a_stream_is_cut_even_if_one_of_its_choices_had_finished(fleet):
 
 
 async def test_retries_stay_within_their_budget(fleet, monkeypatch):
-    monkeypatch.setattr(attempts, "MAX_SAVED_RETRIES", 5)
+    monkeypatch.setattr(retries, "MAX_SAVED_RETRIES", 5)
     for engine in await fleet.add_engines(3):
         engine.meddle = answers(500)
     router = await fleet.router()
     for _ in range(50):
         assert (await fleet.post(router, PATHS["chat"], Conversation().next_body())).status == 500
-    assert 50 < turns_seen(fleet) <= 50 + 5 + 50 * attempts.RETRIES_PER_REQUEST
+    assert 50 < turns_seen(fleet) <= 50 + 5 + 50 * retries.RETRIES_PER_REQUEST
 
 
 async def test_if_every_node_looks_unhealthy_they_are_still_tried(fleet):
@@ -283,7 +297,7 @@ async def test_if_every_node_looks_unhealthy_they_are_still_tried(fleet):
     for engine in await fleet.add_engines(2):
         engine.meddle = sick
     router = await fleet.router()
-    assert all(node.fault for node in state_of(router).nodes.values())
+    assert all(not node.health.usable for node in state_of(router).nodes.values())
     await fleet.say(router, Conversation())
 
 
@@ -291,6 +305,54 @@ async def test_with_every_engine_gone_the_answer_is_a_503_to_retry(fleet):
     router, conversation, _ = await at_home(fleet)
     for engine in fleet.engines.values():
         await engine.stop()
-    await until(lambda: all(node.fault for node in state_of(router).nodes.values()))
+    await until(lambda: all(not node.health.usable for node in state_of(router).nodes.values()))
     reply = await fleet.post(router, conversation.path, conversation.next_body())
     assert (reply.status, reply.headers["retry-after"]) == (503, "1")
+
+
+async def test_engines_that_restart_in_turn_bar_no_innocent_prompt(fleet):
+    engines, holding = await fleet.add_engines(4), Holding()
+    for engine in engines:
+        engine.meddle = holding
+    router, statuses = await fleet.router(), []
+
+    async def insist(body):
+        status = None
+        while status not in (200, 422):
+            status = (await fleet.post(router, PATHS["chat"], body)).status
+            statuses.append(status)
+
+    asking = asyncio.gather(*(insist(Conversation(stream=True).next_body()) for _ in range(12)))
+    for engine in engines[:3]:
+        await until(lambda: holding.open == 12)
+        await asyncio.sleep(0.3)  # so that no retry has only just arrived
+        await engine.stop()
+        node = state_of(router).nodes[engine.name]
+        await until(lambda node=node: node.health.state is State.DOWN)
+    await until(lambda: holding.open == 12 or 422 in statuses)
+    holding.release()
+    await asking
+    assert statuses.count(200) == 12 and 422 not in statuses
+
+
+@pytest.mark.parametrize(
+    ("slow_paths", "engines"), [(["/health"], 2), (["/health", "/v1/models"], 1)]
+)
+async def test_a_slow_check_alone_cuts_no_request(fleet, monkeypatch, slow_paths, engines):
+    monkeypatch.setattr(checks, "ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr(deadlines, "HUNG_SECONDS", 0.01)
+    router, conversation, home = await at_home(fleet, engines)
+    holding, node, missed = Holding(), state_of(router).nodes[home.name], []
+
+    def compiling(request, handler):
+        if request.path not in slow_paths:
+            return holding(request, handler)
+        missed.append(request.path)
+        return asyncio.Event().wait()
+
+    home.meddle = compiling
+    asking = asyncio.create_task(fleet.say(router, conversation, stream=True))
+    await until(lambda: missed.count("/health") > 5)
+    assert node.health.state is (State.BUSY if engines == 2 else State.SILENT)
+    holding.release()
+    assert (await asking).node == home.name and turns_seen(fleet) == 2

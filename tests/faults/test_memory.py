@@ -3,7 +3,9 @@
 import asyncio
 import gc
 import tracemalloc
+from pathlib import Path
 
+import kvhome
 from kvhome.insight import history
 from kvhome.placement import anchor_map, prefix_map
 from kvhome.prompt import memo
@@ -34,7 +36,7 @@ async def test_unique_prompts_worth_20_times_the_budget_with_errors_and_aborts(f
     engine.meddle = on_posts(answer)
     router = await fleet.router(pool="warmup", carry_memory_mb=1)
 
-    async def kept_bytes(prompts):
+    async def kept(prompts):
         for number in range(prompts):
             conversation = Conversation(turn_bytes=30_000)
             headers = {
@@ -45,16 +47,24 @@ async def test_unique_prompts_worth_20_times_the_budget_with_errors_and_aborts(f
             if number % 4:
                 await fleet.say(router, conversation, headers, stream=True)
             else:
-                (await fleet.stream(router, conversation, headers | {"abort": "1"})).close()
+                # Not `fleet.stream`, whose kept responses would reuse the router's freed dicts.
+                url, body = f"http://{router.http}{conversation.path}", conversation.next_body()
+                sent = {"json": body | {"stream": True}, "headers": headers | {"abort": "1"}}
+                (await fleet.http.post(url, **sent)).close()
             engine.seen.clear()
         await until(lambda: idle(router) and len(router.state.prefixes.branches) <= BUDGET)
         gc.collect()
-        ours = [tracemalloc.Filter(True, "*/router/kvhome/*")]
-        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
+        ours = [tracemalloc.Filter(True, f"{Path(kvhome.__file__).parent}/*")]
+        return tracemalloc.take_snapshot().filter_traces(ours)
 
     tracemalloc.start()
     try:
-        early, late = await kept_bytes(5 * BUDGET), await kept_bytes(15 * BUDGET)
+        early, late = await kept(5 * BUDGET), await kept(15 * BUDGET)
     finally:
         tracemalloc.stop()
-    assert late - early < 15 * BUDGET * 60  # less than one small object for each prompt
+    assert sum(trace.size for trace in early.traces) > BUDGET * 1000  # so it sees what is kept
+    growth = late.compare_to(early, "lineno")
+    # Less than one small object for each prompt.
+    assert sum(line.size_diff for line in growth) < 15 * BUDGET * 60, "\n".join(
+        map(str, growth[:9])
+    )

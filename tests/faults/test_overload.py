@@ -12,7 +12,7 @@ import pytest
 from kvhome.edge import http_body, http_server
 from kvhome.prompt.body import MAX_BODY_BYTES, MAX_MESSAGES
 from kvhome.v1 import router_pb2 as pb
-from tests.support.fleet import PATHS, Conversation, idle, words
+from tests.support.fleet import PATHS, Conversation, idle, suspicions, words
 from tests.support.meddling import DONE, TOKENS, Holding, begin_stream, on_posts
 from tests.support.processes import until
 
@@ -48,11 +48,13 @@ async def test_when_the_fleet_is_full_running_sessions_go_before_new_ones(fleet,
     ahead = asyncio.create_task(fleet.stream(router, Conversation(system=words(400_000, "long"))))
     await until(lambda: len(engine.seen) == 2)
     wait_seconds, admission = (
-        router.router.placer.wait_seconds("sim", time.time()),
-        router.router.admission,
+        router.router.scheduler.placer.wait_seconds("sim", time.time()),
+        router.router.scheduler.admission,
     )
     admission.limits = admission.limits._replace(wait_seconds=wait_seconds * 0.35)
-    await until(lambda: router.router.watchdog.longest_wait_seconds > wait_seconds * 0.11)
+    await until(
+        lambda: router.router.scheduler.deadlines.longest_wait_seconds > wait_seconds * 0.11
+    )
 
     refused = await fleet.post(router, CHAT, Conversation().next_body())
     assert refused.status == 503
@@ -118,7 +120,7 @@ async def test_a_client_that_never_reads_is_dropped_and_the_node_not_blamed(flee
     await fleet.stream(router, Conversation())
     await until(lambda: idle(router) and not flood.writing)
     assert flood.sent < flood.events
-    assert not router.router.failover.health.failures
+    assert not suspicions(router)
 
 
 @pytest.mark.parametrize("sent_as", ["plain", "chunked", "gzip"])
@@ -147,7 +149,7 @@ async def test_a_body_at_the_limit_is_read_while_other_requests_go_on(fleet):
     engine.meddle = on_posts(lambda request: _async(aiohttp.web.json_response({})))
     body = json.dumps(Conversation(turn_bytes=MAX_BODY_BYTES - 1000).next_body()).encode()
     large = asyncio.create_task(fleet.post(router, CHAT, body.ljust(MAX_BODY_BYTES)))
-    await until(lambda: router.router.admission.body_bytes == MAX_BODY_BYTES)
+    await until(lambda: router.router.scheduler.admission.body_bytes == MAX_BODY_BYTES)
     await fleet.say(router, Conversation())
     assert len(engine.seen) == 1  # the small one has overtaken it
     assert (await large).status == 200

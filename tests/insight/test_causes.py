@@ -161,7 +161,7 @@ async def test_a_restart_is_told_from_an_eviction(fleet):
     epoch = node.state.epoch
     await engine.stop()
     await fleet.engine(port=engine.port)
-    await until(lambda: node.state.epoch > epoch and not node.fault)
+    await until(lambda: node.state.epoch > epoch and node.health.usable)
     await say(fleet, router, agent)
     assert labels(await turns_of(fleet, router, agent))[-1] == "restarted"
 

@@ -152,7 +152,7 @@ async def test_a_turn_log_has_no_text_and_gives_the_live_report(fleet, tmp_path,
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ('{"version": 2}', "line 1: this kvhome cannot read version 2"),
+        ('{"version": 3}', "line 1: this kvhome cannot read version 3"),
         ('\n{"model": "m"}', "line 2: not a turn record"),
         ('{"version": 1,}', "line 1: not a turn record"),
         ("a,b\n1,2", "line 1: not a turn record"),

@@ -131,7 +131,7 @@ class Gateway:
 
     async def request(self, path, body=None, headers=None, method="POST", via=None, **options):
         """Sees the request through, to the picked endpoint or else to `via`."""
-        stream = self.stream()
+        stream = options.pop("stream", None) or self.stream()
         sent = await stream.ask(path, body, headers, method, **options)
         if sent.status:
             return sent

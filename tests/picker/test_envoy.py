@@ -11,7 +11,7 @@ import pytest
 from aiohttp import web
 
 from tests.picker.envoy import DESTINATION, by_header, by_metadata, envoy
-from tests.support.fleet import PATHS, Conversation, idle, state_of, words
+from tests.support.fleet import PATHS, Conversation, idle, state_of, take_down, words
 from tests.support.processes import until
 
 PICKER = {"picker_listen": "127.0.0.1:0"}
@@ -119,10 +119,11 @@ async def test_with_no_fallback_a_dead_pick_gives_503_and_bars_no_prompt(fleet, 
         for _ in range(3):
             assert (await fleet.request("POST", gateway, PATHS["chat"], body)).status == 503
     await until(lambda: idle(replica))
-    state, suspects = state_of(replica), replica.router.failover.suspects
-    state.nodes[engine.name].fault = "found dead"
+    state, suspects = state_of(replica), replica.router.scheduler.quarantine
+    take_down(state.nodes[engine.name])
     suspects.review(time.time())
-    assert not state.store.replicas[state.replica].suspects
+    own = state.store.replicas[state.replica]
+    assert not own.suspects and not own.bystanders
     assert not any(branch.copies for branch in state.prefixes.branches.values())
 
 
@@ -140,7 +141,7 @@ async def test_a_client_that_leaves_ends_the_engines_work_and_leaks_no_load(flee
         calls.cancel()
         await asyncio.gather(calls, return_exceptions=True)
         await until(lambda: model.counters.aborted_requests == 6 and idle(replica))
-        await until(lambda: not replica.router.admission.open)
+        await until(lambda: not replica.router.scheduler.admission.open)
 
 
 @pytest.mark.parametrize("ending", ["cut", "early", "stalled"])

@@ -10,7 +10,7 @@ import pytest
 
 from kvhome.app.logs import JsonFormatter
 from tests.picker.gateway import answer, gateway_for, head
-from tests.support.fleet import PATHS, Conversation, idle, state_of
+from tests.support.fleet import PATHS, Conversation, idle, state_of, suspicions
 from tests.support.processes import until
 
 CHAT = PATHS["chat"]
@@ -87,7 +87,7 @@ async def test_compressed_bodies_are_read_within_the_limit(gateway):
         assert (await ask(body, "gzip")).status == 400
     assert (await ask(b"{}", "compress")).status == 415
     assert (await ask(gzip.compress(bytes(65 * 2**20), 1), "gzip")).status == 413
-    assert gateway.replica.router.admission.body_bytes == 0
+    assert gateway.replica.router.scheduler.admission.body_bytes == 0
 
 
 async def test_a_body_that_never_ends_gets_408(gateway, monkeypatch):
@@ -99,7 +99,7 @@ async def test_a_body_that_never_ends_gets_408(gateway, monkeypatch):
 
 @pytest.mark.parametrize("how", ["cancel", "close", "out of order"])
 async def test_a_stream_that_ends_in_any_phase_leaks_nothing(gateway, how):
-    admission, streams = gateway.replica.router.admission, []
+    admission, streams = gateway.replica.router.scheduler.admission, []
     for phase in range(4):
         streams.append(stream := gateway.stream())
         if phase == 0:
@@ -148,12 +148,11 @@ async def test_a_stream_that_ends_early_gets_an_error_event_and_no_end(gateway):
 
 
 async def test_only_errors_of_the_node_count_against_it(gateway):
-    health = gateway.replica.router.failover.health
-    for status, failures in ((400, 0), (503, 1)):
+    for status, failures in ((400, 0), (500, 1)):
         stream = gateway.stream()
         await stream.ask(CHAT, Conversation().next_body())
         await stream.reply(b"{}", status)
-        assert sum(health.failures.values()) == failures
+        assert suspicions(gateway.replica) == failures
     assert not any(branch.copies for branch in state_of(gateway.replica).prefixes.branches.values())
 
 
@@ -168,7 +167,7 @@ async def test_prompt_text_is_in_no_refusal_status_or_log(gateway, caplog, monke
     def bug(*_):
         raise ValueError(CANARY)
 
-    monkeypatch.setattr(gateway.replica.router.placer, "decide", bug)
+    monkeypatch.setattr(gateway.replica.router.scheduler.placer, "decide", bug)
     with pytest.raises(grpc.aio.AioRpcError) as raised:
         await gateway.ask(CHAT, Conversation().next_body())
     assert raised.value.code() is grpc.StatusCode.INTERNAL

@@ -42,7 +42,8 @@ class Rig:
         return self.placer.decide(chat.fingerprint, chat.client, self.now, tried)
 
     def start(self, chat, on=None, streamed=True):
-        return Reservation(self.placer, self.decide(chat, on), streamed, self.now)
+        decision = self.decide(chat, on)
+        return Reservation(self.placer, decision.node, decision, streamed, self.now)
 
     def turn(self, chat, on=None, cached=None, seconds=None):
         """A whole turn, which goes as predicted unless told otherwise."""

@@ -8,6 +8,7 @@ from kvhome.placement.crowding import FILL_SECONDS
 from kvhome.placement.node import Node
 from kvhome.v1.state_pb2 import Eviction, Prefix, Worker
 from tests.placement.rig import Chat, Rig, join
+from tests.support.fleet import take_down
 
 
 @pytest.mark.parametrize(("pool", "reason"), [(True, "moved-busy"), (False, "home")])
@@ -29,7 +30,8 @@ def test_a_node_that_has_just_joined_fills_gradually():
     rig = Rig("abc")
     for name in "abc" * 40:
         rig.turn(Chat(2_000), name, seconds=0.2)
-    rig.state.add_node(Node("new", joined_at=rig.now))
+    rig.state.add_node(Node("new"))
+    rig.nodes["new"].health.joined_at = rig.now
 
     def share_of_newcomers():
         homes = Counter(rig.turn(Chat(2_000), seconds=0.2).node.name for _ in range(20))
@@ -43,7 +45,7 @@ def test_a_node_that_has_just_joined_fills_gradually():
 def test_the_sessions_of_a_dead_node_spread_go_in_one_at_a_time_and_are_not_held_for_ever():
     rig = Rig()
     chats = [rig.settled("a").grow() for _ in range(4)]
-    rig.nodes["a"].fault = "down"
+    take_down(rig.nodes["a"])
     for chat in chats[:3]:
         assert rig.placer.hold_seconds(rig.decide(chat), 0) == 0
         rig.start(chat)
@@ -71,7 +73,7 @@ def test_in_a_large_fleet_sessions_spread_stay_home_and_find_the_one_healthy_nod
     assert [rig.decide(chat.grow()).node for chat in chats] == homes
 
     for node in list(rig.nodes.values())[1:]:
-        node.fault = "down"
+        take_down(node)
     assert {rig.decide(chat).node.name for chat in chats[:20]} == {"n0"}
 
 

@@ -6,8 +6,7 @@ import json
 import pytest
 
 from kvhome.pools.warmup import warmup_body
-from kvhome.prompt.api import Api
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Api, Call
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import PATHS, Conversation, state_of
 from tests.support.meddling import Holding

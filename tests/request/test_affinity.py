@@ -12,7 +12,7 @@ from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import PATHS, Conversation, idle, state_of, words
 from tests.support.processes import until
 
-LOGS = sorted((Path(__file__).parent / "recorded" / "clients").glob("*.jsonl.gz"))
+LOGS = sorted((Path(__file__).parents[1] / "recorded" / "clients").glob("*.jsonl.gz"))
 
 
 async def play(fleet, router, conversations, turns, headers=None):
@@ -125,7 +125,7 @@ async def test_a_session_whose_engine_dies_goes_on_elsewhere_and_does_not_bounce
 
     await fleet.engine(port=fleet.engines[first.node].port)
     node = state_of(router).nodes[first.node]
-    await until(lambda: node.fault is None)
+    await until(lambda: node.health.usable)
     assert [(await fleet.say(router, conversation)).node for _ in range(3)] == [moved.node] * 3
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from kvhome_loadtest.simulation.capacity import most_sessions
 from kvhome_loadtest.simulation.clock import Clock
-from kvhome_loadtest.simulation.machine import Machine, Request
+from kvhome_loadtest.simulation.machine import ClientTurn, Machine
 from kvhome_loadtest.simulation.prompts import Renderer
 from kvhome_loadtest.simulation.rules import RuleRouter
 from kvhome_loadtest.workloads.agent import Agents
@@ -51,7 +51,7 @@ def test_each_rule_leaves_a_busy_home_where_its_formula_says(rule, queued_tokens
     def send(name, chat):
         rendered = Renderer(64).render(chat.prompt)
         router.send(
-            Request(name, True, *rendered, 1, lambda job, node, _: nodes.append((name, node)))
+            ClientTurn(name, True, *rendered, 1, lambda job, node, _: nodes.append((name, node)))
         )
 
     other.draining = True

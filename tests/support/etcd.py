@@ -23,6 +23,8 @@ class Member:
         self._data = tempfile.TemporaryDirectory()
 
     async def start(self):
+        if self.process:
+            self.process.__exit__()
         cluster = ",".join(f"m{peer.port}={peer.peer_url}" for peer in self.peers)
         self.process = Process(
             *(ETCD, "--name", f"m{self.port}", "--data-dir", self._data.name),

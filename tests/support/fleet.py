@@ -1,5 +1,6 @@
 """Simulated engines and router replicas in the test's own process, on real sockets."""
 
+import io
 import itertools
 import json
 from contextlib import AsyncExitStack
@@ -11,6 +12,8 @@ from aiohttp import web
 
 from kvhome.app.replica import running
 from kvhome.app.settings import Settings
+from kvhome.placement.health import Fault
+from kvhome.plumbing import clock
 from kvhome.plumbing.address import Address
 from kvhome.v1.router_pb2_grpc import RouterStub
 from kvhome_workers.simulated.server import SimulatedEngine
@@ -86,6 +89,7 @@ class Fleet(AsyncExitStack):
     async def request(self, method, address, path, body=None, headers=None):
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         url = f"http://{address}{path}"
+        data = io.BytesIO(data) if len(data or b"") > 2**20 else data  # or aiohttp warns
         async with self.http.request(method, url, data=data, headers=headers) as response:
             return Reply(response.status, response.headers, await response.read())
 
@@ -118,11 +122,19 @@ class Fleet(AsyncExitStack):
 
 
 def state_of(replica):
-    return replica.router.placer.state
+    return replica.state
+
+
+def take_down(node):
+    node.health.record_fault(Fault.UNREACHABLE, "cannot connect", False, clock.now())
+
+
+def suspicions(replica):
+    return sum(node.health.suspicions for node in replica.state.nodes.values())
 
 
 def idle(replica):
-    admission = replica.router.admission
+    admission = replica.router.scheduler.admission
     loads = [node.ledger.in_flight for node in state_of(replica).nodes.values()]
     return not (any(loads) or admission.open or admission.body_bytes or admission.open_by_tenant)
 

@@ -1,6 +1,7 @@
 """Ways for an engine to misbehave: assign one to `engine.meddle`."""
 
 import asyncio
+import json
 
 from aiohttp import web
 
@@ -33,6 +34,50 @@ def answers(status):
         return web.json_response({"error": {"message": "from the engine"}}, status=status)
 
     return on_posts(handle)
+
+
+# How SGLang says that its queue is full, after a stream has had its 200.
+QUEUE_FULL = {
+    "/v1/chat/completions": [{"error": {"message": "The request queue is full.", "code": 503}}],
+    "/v1/completions": [{"error": {"message": "The request queue is full.", "code": 503}}],
+    "/v1/messages": [
+        {"type": "message_start", "message": {"id": "m", "usage": {"input_tokens": 0}}},
+        {"type": "error", "error": {"type": "overloaded_error", "message": "Internal error"}},
+        {"type": "message_stop"},
+    ],
+    "/v1/responses": [
+        {"type": "response.created", "response": {"id": "r"}},
+        {
+            "type": "response.failed",
+            "response": {
+                "error": {"code": "server_error", "message": "The request queue is full."}
+            },
+        },
+    ],
+}
+
+
+def streams(events_by_path):
+    async def handle(request):
+        response = await begin_stream(request)
+        for event in events_by_path.get(request.path, ()):
+            await response.write(b"data: %b\n\n" % json.dumps(event).encode())
+            await asyncio.sleep(0.001)
+        return response
+
+    return on_posts(handle)
+
+
+def edits(path, edit):
+    """Changes the body of the engine's reply on one route."""
+
+    async def meddle(request, handler):
+        response = await handler(request)
+        if request.path != path:
+            return response
+        return web.Response(body=edit(response.body), content_type=response.content_type)
+
+    return meddle
 
 
 def dies_after(tokens):

@@ -12,7 +12,7 @@ from kvhome_workers.simulated.model import EngineModel
 
 
 @dataclass(slots=True, eq=False)
-class Request:
+class ClientTurn:
     conversation: str
     has_id: bool
     prompt: Prompt
@@ -34,6 +34,8 @@ class Machine:
     def __init__(self, name: str, model: EngineModel, clock: Clock) -> None:
         self.name, self.model = name, model
         self.up, self.draining = True, False
+        # As its metrics give it, in which 0 would mean unknown.
+        self.started_at = clock.now + 1
         self.jobs: dict[Job, Watcher] = {}
         self._clock = clock
         self._wake_at = math.inf
@@ -49,6 +51,13 @@ class Machine:
         load = self.model.prefetch(prompt, self._clock.now)
         self._sleep()
         self._clock.at(load.done_at, lambda: done(load.blocks / max(1, len(prompt.blocks))))
+
+    def abort(self, job: Job) -> None:
+        self._wake()
+        if watcher := self.jobs.pop(job, None):
+            self.model.abort(job, self._clock.now)
+            self._sleep()
+            watcher.ended(job)
 
     def crash(self) -> None:
         self.up = False

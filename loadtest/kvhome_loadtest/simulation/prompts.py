@@ -4,11 +4,11 @@ from array import array
 from bisect import bisect_left
 
 from kvhome.prompt.fingerprint import Fingerprint, Head
+from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome_loadtest.workloads.prompt import Kind, Link, Prompt
 from kvhome_workers.simulated import blocks
 
 MODEL = "sim"
-BYTES_PER_TOKEN = 4
 HASH_BITS = 2**62 - 1
 HEAD = (Kind.EFFORT, Kind.TOOL, Kind.SYSTEM)
 REPLIES = (Kind.ANSWER, Kind.CALL)

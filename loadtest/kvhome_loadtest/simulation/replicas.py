@@ -1,33 +1,41 @@
-"""kvhome's own placement code, as replicas that hear from each other late.
+"""kvhome's own scheduler, in replicas that hear from each other late.
 
 They are told only what a real one is: the request, the times of its first and last tokens, the
-engine's usage, and each engine's health, cache size and count of requests.
+engine's usage, and what a check of each engine shows.
 """
 
-import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import cycle
+from itertools import count, cycle
 
 from xxhash import xxh3_64_intdigest
 
+from kvhome.engines.dialect import EngineMetrics, RankLoad
 from kvhome.errors import Refusal
-from kvhome.placement.decision import Decision, Placer
+from kvhome.fleet.checks import CHECK_SECONDS, FOLLOW_UP_SECONDS, INSPECT_EVERY_CHECKS
+from kvhome.fleet.readings import Readings
+from kvhome.placement.decision import Placer
+from kvhome.placement.health import Fault
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
 from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
-from kvhome.placement.reservation import Reservation
 from kvhome.placement.state import FleetState
 from kvhome.placement.store import Record
 from kvhome.placement.usage import Usage
 from kvhome.prompt.client_id import ClientId
+from kvhome.prompt.fingerprint import Key
+from kvhome.prompt.parsed import ParsedRequest
+from kvhome.scheduling.admission import Limits
+from kvhome.scheduling.deadlines import SWEEP_SECONDS
 from kvhome.scheduling.drains import DRAIN_SECONDS, STEP_SECONDS, DrainPlanner, Move
+from kvhome.scheduling.request import Attempt, Request, Tenant
+from kvhome.scheduling.scheduler import Scheduler
 from kvhome_loadtest.simulation.clock import Clock
-from kvhome_loadtest.simulation.machine import Machine, Request, Watcher
+from kvhome_loadtest.simulation.machine import ClientTurn, Machine, Watcher
 from kvhome_loadtest.simulation.scenario import Scenario
 from kvhome_workers.simulated.job import Job
 
-SCRAPE_SECONDS = 5
+TENANT = Tenant("", Key())
 
 
 class Replicas:
@@ -42,10 +50,11 @@ class Replicas:
         for machine in machines:
             self.notice(machine)
 
-    def send(self, request: Request) -> None:
-        next(self._rotation).send(request)
+    def send(self, turn: ClientTurn) -> None:
+        next(self._rotation).send(turn)
 
     def notice(self, machine: Machine) -> None:
+        """Of what an operator does: adding a node, or draining one. Nobody announces a crash."""
         for replica in self.all:
             replica.notice(machine)
 
@@ -59,20 +68,20 @@ class Replicas:
 
 
 class Replica:
-    """What `Router`, `Carrier`, `share` and the health checks do around the placement code."""
+    """Stands in for the sockets and timers around the scheduler, and decides nothing itself."""
 
     def __init__(self, name: str, scenario: Scenario, clock: Clock) -> None:
         self.state = FleetState(name)
-        self._placer = Placer(self.state, scenario.pool)
+        self.scheduler = Scheduler(Placer(self.state, scenario.pool), Limits())
+        self.scheduler.set_alarm = self._set_alarm
         self._scenario, self._clock = scenario, clock
         self._machines: dict[str, Machine] = {}
-        self._down: list[Node] = []
-        self._kept: dict[BranchKey, Request] = {}
-        self._planner = DrainPlanner(self.state, self._kept)
-        self._reporter = Reporter(self.state)
+        self._open: dict[Request, ClientTurn] = {}
+        self._kept: dict[BranchKey, ClientTurn] = {}
+        self._planner, self._reporter = DrainPlanner(self.state, self._kept), Reporter(self.state)
         self._reporting = self._carrying = False
-        self._report_after = 0.0
-        clock.every(SCRAPE_SECONDS, self._scrape)
+        self._report_after, self._alarms = 0.0, 0
+        clock.every(SWEEP_SECONDS, self._tidy)
 
     def share(self) -> None:
         self.state.store.write(self.state.own_replica(), self._clock.now)
@@ -83,70 +92,123 @@ class Replica:
         state, now = self.state, self._clock.now
         if machine.name not in state.nodes:
             self._machines[machine.name] = machine
-            cache_tokens = machine.model.settings.cache_tokens
-            state.add_node(Node(machine.name, cache_tokens=cache_tokens, joined_at=now))
-        node = state.nodes[machine.name]
-        if machine.up and node.fault:
-            node.joined_at = now
-            state.change_node(node, now, epoch=node.state.epoch + 1)
-        node.fault = None if machine.up else "down"
-        self._down = [each for each in state.nodes.values() if each.fault]
+            state.add_node(node := Node(machine.name, url=machine.name))
+            check = partial(self._check, node, Readings(state), count())
+            node.health.joined_at = now
+            node.health.check_soon = partial(self._clock.after, FOLLOW_UP_SECONDS, check)
+            self._clock.every(CHECK_SECONDS, check)
+            check()
         if machine.draining:
-            state.change_node(node, now, drain=1, drain_seconds=DRAIN_SECONDS)
+            state.change_node(state.nodes[machine.name], now, drain=1, drain_seconds=DRAIN_SECONDS)
             if not self._carrying:
                 self._carrying = True
                 self._clock.after(0, self._carry)
 
-    def send(self, request: Request, held_seconds: float = 0.0) -> None:
-        name = request.conversation.encode()
-        client = ClientId(xxh3_64_intdigest(name) if request.has_id else 0)
+    def send(self, turn: ClientTurn) -> None:
+        client = ClientId(xxh3_64_intdigest(turn.conversation.encode()) if turn.has_id else 0)
+        request = Request(TENANT, {}, self._clock.now, model=turn.fingerprint.model)
+        request.parsed = ParsedRequest(
+            turn.fingerprint, client, self._scenario.stream, False, turn.output_tokens, None
+        )
         try:
-            decision = self._placer.decide(request.fingerprint, client, self._clock.now, self._down)
+            self.scheduler.admission.enter(request)
         except Refusal:
-            return request.answer(None, None, None)
-        if hold := self._placer.hold_seconds(decision, held_seconds):
-            return self._clock.after(hold, partial(self.send, request, held_seconds + hold))
-        return self._forward(request, decision)
+            return turn.answer(None, None, None)
+        self._open[request] = turn
+        return self._place(request)
 
-    def _forward(self, request: Request, decision: Decision) -> None:
-        clock, streamed = self._clock, self._scenario.stream
-        reservation = Reservation(self._placer, decision, streamed, clock.now)
+    def _place(self, request: Request) -> None:
+        try:
+            if attempt := self.scheduler.place(request, self._clock.now):
+                self._forward(attempt)
+        except Refusal:
+            self._answer(request)
 
-        def first_token() -> None:
-            if streamed:
-                reservation.first_token(clock.now)
-                self._keep(request, decision)
+    def _set_alarm(self, when: float) -> None:
+        self._alarms += 1
+        self._clock.at(max(when, self._clock.now), partial(self._end_waits, self._alarms))
 
-        def ended(job: Job) -> None:
-            if job.first_token_at == math.inf:
-                reservation.retract(clock.now)
-                return self.send(request)
-            reservation.settle(self._usage(job), clock.now)
-            if not streamed:
-                self._keep(request, decision)
-            return request.answer(job, decision.node.name, decision.reason.value)
+    def _end_waits(self, alarm: int) -> None:
+        for request, result in (
+            self.scheduler.step(self._clock.now) if alarm == self._alarms else ()
+        ):
+            if isinstance(result, Attempt):
+                self._forward(result)
+            else:
+                self._answer(request)
 
-        machine = self._machines[decision.node.name]
-        machine.submit(request.prompt, request.output_tokens, Watcher(ended, first_token))
+    def _forward(self, attempt: Attempt) -> None:
+        machine, turn = self._machines[attempt.node.name], self._open[attempt.request]
+        if not machine.up:
+            return self._fail(attempt, Fault.UNREACHABLE)
+        first_token = partial(self._output, attempt) if self._scenario.stream else lambda: None
+        watcher = Watcher(partial(self._ended, attempt), first_token)
+        job = machine.submit(turn.prompt, turn.output_tokens, watcher)
+        self.scheduler.deadlines.watched[attempt] = partial(machine.abort, job)
+        return None
 
-    def _usage(self, job: Job) -> Usage:
+    def _output(self, attempt: Attempt) -> None:
+        decision, attempt.request.responded = attempt.decision, True
+        if self._scenario.pool and decision and not decision.lineage.side_call:
+            self._kept.pop(key := decision.lineage[:2], None)
+            self._kept[key] = self._open[attempt.request]
+            self._planner.served(key, decision.node)
+        self.scheduler.record_output(attempt, self._scenario.stream, self._clock.now)
+
+    def _ended(self, attempt: Attempt, job: Job) -> None:
+        self.scheduler.deadlines.watched.pop(attempt, None)
         if job.phase != "done":
-            return Usage()
+            return self._fail(attempt, Fault.ERROR, job)
+        if not attempt.has_output:
+            self._output(attempt)
         cached_tokens = job.cached_tokens if self._scenario.report_cached else None
-        return Usage(job.prompt.tokens, cached_tokens, job.output_tokens)
+        attempt.usage = Usage(job.prompt.tokens, cached_tokens, job.output_tokens)
+        attempt.whole = True
+        return self._answer(attempt.request, job)
 
-    def _keep(self, request: Request, decision: Decision) -> None:
-        session, branch, _, side_call = decision.lineage
-        if self._scenario.pool and not side_call:
-            self._kept.pop((session, branch), None)
-            self._kept[session, branch] = request
-            self._planner.served((session, branch), decision.node)
+    def _fail(self, attempt: Attempt, fault: Fault, job: Job | None = None) -> None:
+        scheduler, now = self.scheduler, self._clock.now
+        scheduler.record_fault(attempt, fault, "it has crashed", now)
+        scheduler.finish(attempt, now)
+        if scheduler.may_retry(attempt.request, now):
+            self._place(attempt.request)
+        else:
+            self._answer(attempt.request, job)
+
+    def _answer(self, request: Request, job: Job | None = None) -> None:
+        self.scheduler.close(request, self._clock.now)
+        where = (
+            (request.attempts[-1].node.name, request.attempts[-1].reason) if job else (None, None)
+        )
+        self._open.pop(request).answer(job, *where)
+
+    def _check(self, node: Node, readings: Readings, checks: "count[int]") -> None:
+        machine, health, now = self._machines[node.name], node.health, self._clock.now
+        if not machine.up:
+            health.record_check_failed(Fault.UNREACHABLE, "cannot connect", now, now)
+            return
+        if next(checks) % INSPECT_EVERY_CHECKS == 0 or not health.usable:
+            model = machine.model
+            metrics = EngineMetrics(
+                started_at=machine.started_at, cache_tokens=model.settings.cache_tokens
+            )
+            metrics.ranks[0] = RankLoad(model.running_requests, model.waiting_requests)
+            readings.take_in([node], metrics, now)
+        health.record_check_passed(None, now)
+        if health.needs_probe(bool(node.ledger.requests), now):
+            health.record_probe(None, "", now, now)
+        self.state.on_news()
+
+    def _tidy(self) -> None:
+        for attempt in self.scheduler.deadlines.watched:
+            attempt.chunks += attempt.has_output  # the engine model does not send each token
+        self.scheduler.tidy(self._clock.now)
 
     def _carry(self) -> None:
         for move in self._planner.step(self._clock.now):
-            request = self._kept[move.key]
-            done = partial(self._carried, move, request.fingerprint.size)
-            self._machines[move.home.name].prefetch(request.prompt, done)
+            turn = self._kept[move.key]
+            done = partial(self._carried, move, turn.fingerprint.size)
+            self._machines[move.home.name].prefetch(turn.prompt, done)
         nodes = self.state.nodes.values()
         self._carrying = any(n.draining and (n.ledger.in_flight or not n.closed) for n in nodes)
         if self._carrying:
@@ -163,9 +225,3 @@ class Replica:
     def _report(self) -> None:
         self._reporting = False
         self._report_after = self._clock.now + self._reporter.report(self._clock.now)
-
-    def _scrape(self) -> None:
-        self.state.expire(self._clock.now)
-        for name, node in self.state.nodes.items():
-            model = self._machines[name].model
-            node.ledger.observe(model.running_requests, model.waiting_requests, self._clock.now)

@@ -14,7 +14,7 @@ from random import Random
 from xxhash import xxh3_64_intdigest
 
 from kvhome.errors import UserError
-from kvhome_loadtest.simulation.machine import Machine, Request, Watcher
+from kvhome_loadtest.simulation.machine import ClientTurn, Machine, Watcher
 from kvhome_workers.simulated.job import Job
 
 Machines = Sequence[Machine]
@@ -29,7 +29,7 @@ class RuleRouter:
         self._homes: dict[str, Machine] = {}
         self._cached_tokens: dict[Job, int] = {}  # as of its dispatch
 
-    def send(self, request: Request) -> None:
+    def send(self, request: ClientTurn) -> None:
         machines = [each for each in self._machines if each.up and not each.draining]
         if not machines:
             return request.answer(None, None, None)
@@ -51,23 +51,23 @@ class RuleRouter:
     def notice(self, machine: Machine) -> None:
         """A rule sees every machine as it is."""
 
-    def round_robin(self, request: Request, machines: Machines) -> Machine:
+    def round_robin(self, request: ClientTurn, machines: Machines) -> Machine:
         return machines[next(self._turns) % len(machines)]
 
-    def least_loaded(self, request: Request, machines: Machines) -> Machine:
+    def least_loaded(self, request: ClientTurn, machines: Machines) -> Machine:
         return self._least(machines, lambda each: len(each.jobs))
 
-    def session_hash(self, request: Request, machines: Machines) -> Machine:
+    def session_hash(self, request: ClientTurn, machines: Machines) -> Machine:
         name = request.conversation
         return min(machines, key=lambda each: xxh3_64_intdigest(f"{name}/{each.name}".encode()))
 
-    def sticky(self, request: Request, machines: Machines) -> Machine:
+    def sticky(self, request: ClientTurn, machines: Machines) -> Machine:
         """The first turn on the least loaded node, and then always there."""
         if self._homes.get(request.conversation) not in machines:
             self._homes[request.conversation] = self.least_loaded(request, machines)
         return self._homes[request.conversation]
 
-    def threshold(self, request: Request, machines: Machines, *, match: float = 0.3) -> Machine:
+    def threshold(self, request: ClientTurn, machines: Machines, *, match: float = 0.3) -> Machine:
         """SGLang's gateway and SMG: the best match, unless its load is far above the mean."""
         best = self._least(machines, lambda each: (-_match(request, each), len(each.jobs)))
         mean = sum(len(each.jobs) for each in machines) / len(machines)
@@ -75,7 +75,7 @@ class RuleRouter:
             return best
         return self.least_loaded(request, machines)
 
-    def weighted(self, request: Request, machines: Machines, *, prefix: float = 3) -> Machine:
+    def weighted(self, request: ClientTurn, machines: Machines, *, prefix: float = 3) -> Machine:
         """llm-d: scores for the prefix, the queue and the free cache, each from 0 to 1."""
         queues = {each: each.model.waiting_requests for each in machines}
         longest, shortest = max(queues.values()), min(queues.values())
@@ -88,7 +88,7 @@ class RuleRouter:
 
         return self._least(machines, lambda each: -score(each))
 
-    def filter(self, request: Request, machines: Machines, *, match: float = 0.8) -> Machine:
+    def filter(self, request: ClientTurn, machines: Machines, *, match: float = 0.8) -> Machine:
         """llm-d: nodes that match well, unless they are 18 s behind; then the fewest tokens."""
         queued = {each: self._queued_tokens(each) for each in machines}
         matching = [each for each in machines if _match(request, each) >= match]
@@ -97,7 +97,7 @@ class RuleRouter:
 
     def blocks(
         self,
-        request: Request,
+        request: ClientTurn,
         machines: Machines,
         *,
         w: float = 1,
@@ -126,7 +126,7 @@ class RuleRouter:
         return min(machines, key=lambda each: (key(each), self._random.random()))
 
 
-def _match(request: Request, machine: Machine) -> float:
+def _match(request: ClientTurn, machine: Machine) -> float:
     return machine.model.storage.cached_tokens(request.prompt) / request.prompt.tokens
 
 
@@ -142,7 +142,7 @@ RULES: dict[str, Callable[..., Machine]] = {
 }
 
 
-def parse_rule(text: str) -> Callable[[RuleRouter, Request, Machines], Machine]:
+def parse_rule(text: str) -> Callable[[RuleRouter, ClientTurn, Machines], Machine]:
     """Reads `blocks` or `blocks:w=512:pool=0.75`."""
     name, *settings = text.split(":")
     if name not in RULES:

@@ -6,7 +6,7 @@ from functools import partial
 
 from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.simulation.clock import Clock
-from kvhome_loadtest.simulation.machine import Machine, Request
+from kvhome_loadtest.simulation.machine import ClientTurn, Machine
 from kvhome_loadtest.simulation.prompts import Renderer
 from kvhome_loadtest.simulation.replicas import Replicas
 from kvhome_loadtest.simulation.rules import RuleRouter
@@ -101,7 +101,7 @@ class Simulation:
 
         rendered = renderer.render(turn.prompt)
         self.router.send(
-            Request(turn.conversation, session.has_ids, *rendered, turn.output_tokens, answer)
+            ClientTurn(turn.conversation, session.has_ids, *rendered, turn.output_tokens, answer)
         )
 
     def _record(self, result: Result, job: Job | None, node: str | None, why: str | None) -> None:
@@ -135,13 +135,13 @@ class Simulation:
         else:
             serving = [each for each in self.machines if each.up and not each.draining]
             for machine in serving[: incident.nodes]:
-                machine.draining, machine.up = kind == "drain", kind == "drain"
-                self.router.notice(machine)
-                if not machine.up:
+                if kind == "drain":
+                    machine.draining = True
+                    self.router.notice(machine)
+                else:
                     machine.crash()
                 if kind == "restart":
                     self.clock.after(RESTART_SECONDS, partial(self._revive, machine))
 
     def _revive(self, machine: Machine) -> None:
-        machine.up = True
-        self.router.notice(machine)
+        machine.up, machine.started_at = True, self.clock.now

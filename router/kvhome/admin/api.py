@@ -16,9 +16,8 @@ from kvhome.admin.guard import add_page_policy, admin_guard
 from kvhome.cluster.sync import ClusterSync
 from kvhome.edge.http_errors import shaped_errors
 from kvhome.errors import Refusal
-from kvhome.placement.decision import Placer
 from kvhome.placement.node import Node
-from kvhome.placement.state import PolicyName
+from kvhome.placement.state import FleetState, PolicyName
 from kvhome.plumbing import clock
 from kvhome.pools import PoolKind
 from kvhome.scheduling.drains import DRAIN_SECONDS
@@ -27,14 +26,14 @@ from kvhome.scheduling.drains import DRAIN_SECONDS
 class AdminApi:
     def __init__(
         self,
-        placer: Placer,
+        state: FleetState,
         sync: ClusterSync | None,
         metrics: CollectorRegistry,
         insights: Iterable[web.AbstractRouteDef],
         pool: PoolKind,
         token: str | None,
     ) -> None:
-        self._placer, self._state, self._sync = placer, placer.state, sync
+        self._state, self._sync = state, sync
         self._pool = pool
         app = web.Application(middlewares=[shaped_errors, admin_guard(token)])
         app.on_response_prepare.append(add_page_policy)

@@ -1,10 +1,10 @@
 """The fleet as the admin API shows it, and as `kvhome nodes` and `kvhome drain` read it."""
 
 import math
-from typing import Literal
 
 import msgspec
 
+from kvhome.placement.health import State
 from kvhome.placement.node import Node
 from kvhome.placement.rates import Rates
 from kvhome.placement.state import FleetState, PolicyName
@@ -40,7 +40,9 @@ class RatesView(msgspec.Struct):
 class NodeView(msgspec.Struct):
     name: str
     url: str
-    state: Literal["up", "down", "draining", "drained"]
+    # Its health, unless it is "draining" or "drained".
+    state: str
+    # The evidence for its health, unless that is "up".
     fault: str | None
     epoch: int
     models: list[str]
@@ -49,6 +51,7 @@ class NodeView(msgspec.Struct):
     in_flight: int
     backlog_seconds: float
     drain: DrainView | None
+    health: State = State.UP
     rank: int | None = None
     pool_url: str | None = None
     # These two are its worker's, if it has one.
@@ -78,8 +81,9 @@ def view_node(node: Node, state: FleetState, in_touch: bool, now: float) -> Node
     return NodeView(
         name=node.name,
         url=node.url,
-        state="drained" if safe else "draining" if drain else "down" if node.fault else "up",
-        fault=node.fault,
+        state="drained" if safe else "draining" if drain else node.health.state,
+        fault=node.health.evidence,
+        health=node.health.state,
         epoch=node.state.epoch,
         models=sorted(node.models or ()),
         sessions=state.prefixes.residents[node.name],

@@ -1,6 +1,7 @@
 """Takes each ended turn, and serves what is known of them."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,10 +15,14 @@ from kvhome.admin.turn_metrics import TurnMetrics
 from kvhome.insight.history import History
 from kvhome.insight.prices import Prices
 from kvhome.insight.recorder import Recorder
-from kvhome.insight.settled import Settled
 from kvhome.placement.state import FleetState
+from kvhome.plumbing import clock
 from kvhome.plumbing.tasks import race
+from kvhome.scheduling.request import Request
 
+log = logging.getLogger(__name__)
+
+LOGGED = "request_id", "tenant", "session", "node", "reason", "outcome"
 STATIC = Path(__file__).parent / "static"
 # A node that has left the fleet keeps its figures for this long at least, to be scraped.
 FORGET_SECONDS = 300
@@ -38,8 +43,17 @@ class Insights:
         self._metrics = TurnMetrics(registry)
         self._log = TurnLog(turn_log, self._metrics.dropped) if turn_log else None
 
-    def record(self, settled: Settled) -> None:
-        turn = self._recorder.record(settled)
+    def record(self, request: Request) -> None:
+        """Only a request with a prompt is a turn, but the attempts of any are counted."""
+        for attempt in request.attempts:
+            self._metrics.attempts.labels(attempt.node.name, attempt.outcome.value).inc()
+        if (decision := attempt.decision) is None:
+            return
+        turn = self._recorder.record(attempt, decision, clock.now())
+        facts = {name: getattr(turn, name) for name in LOGGED} | {
+            "seconds": round(turn.total_seconds, 3)
+        }
+        log.info("turn failed" if turn.failed else "turn", extra=facts)
         if self.prices:
             turn = self.prices.priced(turn)
         self._history.add(turn)

@@ -13,7 +13,7 @@ class ReplicaMetrics(Collector):
         self._router = router
         # By name: what it means, and how to read it.
         self._gauges: dict[str, tuple[str, Callable[[], float]]] = {}
-        admission = router.admission
+        admission = router.scheduler.admission
         self.add_gauge("open_requests", "Open on this replica.", lambda: len(admission.open))
         self.add_gauge(
             "body_bytes", "Of requests with no first token.", lambda: admission.body_bytes
@@ -25,12 +25,12 @@ class ReplicaMetrics(Collector):
     def collect(self) -> Iterator[Metric]:
         for name, (meaning, read) in self._gauges.items():
             yield GaugeMetricFamily(name, meaning, read())
-        retries = self._router.failover.retries
-        yield CounterMetricFamily("kvhome_retries", "Requests tried on a second node.", retries)
+        retries = self._router.scheduler.retries.retries
+        yield CounterMetricFamily("kvhome_retries", "Attempts after a request's first.", retries)
         refusals = CounterMetricFamily(
             "kvhome_refusals", "Requests that the router failed or refused.", labels=["status"]
         )
-        counts = dict.fromkeys((429, 502, 503, 504), 0) | self._router.admission.refusals_by_status
+        counts = dict.fromkeys((429, 502, 503, 504), 0) | self._router.refusals_by_status
         for status, count in sorted(counts.items()):
             refusals.add_metric([str(status)], count)
         yield refusals

@@ -17,7 +17,8 @@ class StateMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         prefixes = self._state.prefixes
-        yield self._by_node("up", "1 if healthy.", lambda node: node.fault is None)
+        yield self._by_node("up", "1 if up or busy.", lambda node: node.health.usable)
+        yield self._states()
         yield self._by_node("draining", "1 if draining or drained.", lambda node: node.draining)
         yield self._by_node("in_flight", "Open requests.", lambda node: node.ledger.in_flight)
         yield self._by_node(
@@ -43,6 +44,15 @@ class StateMetrics(Collector):
             yield CounterMetricFamily(
                 "kvhome_etcd_unreadable", "Records that were skipped.", sync.mirror.unreadable
             )
+
+    def _states(self) -> Metric:
+        meaning = "1, with the node's state and the evidence for it."
+        family = GaugeMetricFamily(
+            "kvhome_node_state", meaning, labels=["node", "state", "evidence"]
+        )
+        for node in list(self._state.nodes.values()):
+            family.add_metric([node.name, node.health.state, node.health.evidence or ""], 1)
+        return family
 
     def _predictions(self) -> Iterator[Metric]:
         """Each error is to be divided by the total before it."""

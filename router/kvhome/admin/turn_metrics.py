@@ -5,6 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from kvhome.insight.names import Variety
 from kvhome.insight.record import Kind, TurnRecord
 from kvhome.insight.totals import reread_by_cause
+from kvhome.scheduling.request import Outcome
 
 MAX_MODELS = 100
 MAX_CLIENTS = 50
@@ -23,17 +24,20 @@ class TurnMetrics:
             )
 
         self._turns = counter("turns", "Ended turns.", "node", "model", "reason", "kind", "outcome")
+        self.attempts = counter("attempts", "Tries of a request on a node.", "node", "outcome")
         self._tokens = counter("tokens", "As engines report them.", "node", "model", "type")
         self._breaks = counter("breaks", "Breaks, once for each cause.", "cause", "client")
         self._reread = counter("reread_tokens", "Tokens computed again.", "cause", "client")
-        self._first_token = histogram("first_token_seconds", "Of streamed turns.")
-        self._total = histogram("turn_seconds", "From dispatch to the reply's end.")
+        self._first_token = histogram("first_token_seconds", "From arrival, of streamed turns.")
+        self._total = histogram("turn_seconds", "From arrival to the reply's end.")
         self.dropped = counter("turn_log_dropped", "Turns that the turn log could not take.")
         self._models, self._clients = Variety(MAX_MODELS), Variety(MAX_CLIENTS)
 
     def observe(self, turn: TurnRecord) -> None:
         node, model = turn.node, self._models.of(turn.model, admit=not turn.failed)
-        outcome = "failed" if turn.failed else "ok"
+        outcome = (
+            "failed" if turn.failed else "ok" if turn.outcome is Outcome.COMPLETED else "cancelled"
+        )
         self._turns.labels(node, model, turn.reason, turn.kind.value, outcome).inc()
         tokens = {
             "input": turn.input_tokens,
@@ -55,5 +59,5 @@ class TurnMetrics:
             self._total.labels(node).observe(turn.total_seconds)
 
     def forget(self, node: str) -> None:
-        for metric in (self._turns, self._tokens, self._first_token, self._total):
+        for metric in (self._turns, self.attempts, self._tokens, self._first_token, self._total):
             metric.remove_by_labels({"node": node})

@@ -59,17 +59,17 @@ async def _close(
     async def close_http() -> None:
         http.stop_listening()
         await asyncio.sleep(POLL_SECONDS)  # for requests on connections already accepted
-        await until(lambda: not tickets)
+        await until(lambda: not requests)
         await http.stop()
 
     for server in servers:
         await server.fail_readiness()
-    tickets = router.admission.open
-    older = set(tickets)
-    await until(lambda: older.isdisjoint(tickets))
+    requests = router.scheduler.admission.open
+    older = set(requests)
+    await until(lambda: older.isdisjoint(requests))
     closing = asyncio.create_task(close_http())
     # Health watches never end by themselves, so gRPC's own grace would always run out.
-    await until(lambda: not tickets)
-    if tickets:
-        log.warning("cutting %d requests that are still open at the deadline", len(tickets))
+    await until(lambda: not requests)
+    if requests:
+        log.warning("cutting %d requests that are still open at the deadline", len(requests))
     await asyncio.gather(closing, *(server.stop(POLL_SECONDS) for server in servers))

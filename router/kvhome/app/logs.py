@@ -12,15 +12,11 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from kvhome.insight.settled import Settled
-
-log = logging.getLogger(__name__)
-
 # Lines beyond these are dropped.
 MAX_WAITING_LINES = 10_000
 WRITE_SECONDS = 0.2
 LAST_WRITE_SECONDS = 2
-FACTS = ("request_id", "status", "tenant", "session", "node", "reason", "seconds")
+FACTS = ("request_id", "status", "tenant", "session", "node", "reason", "outcome", "seconds")
 
 
 class JsonFormatter(logging.Formatter):
@@ -77,16 +73,3 @@ def json_logs(level: str) -> Iterator[None]:
     finally:
         handler.stopping.set()
         writer.join(LAST_WRITE_SECONDS)
-
-
-def log_turn(settled: Settled) -> None:
-    decision = settled.decision
-    facts = {
-        "request_id": settled.request_id,
-        "tenant": settled.tenant,
-        "session": decision.session,
-        "node": decision.node.name,
-        "reason": decision.reason.value,
-        "seconds": round(settled.ended_at - settled.started_at, 3),
-    }
-    log.info("turn failed" if settled.failed else "turn", extra=facts)

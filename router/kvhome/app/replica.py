@@ -16,7 +16,6 @@ from kvhome.admin.price_file import load_prices
 from kvhome.admin.replica_metrics import ReplicaMetrics
 from kvhome.admin.state_metrics import StateMetrics
 from kvhome.app.listeners import listening
-from kvhome.app.logs import log_turn
 from kvhome.app.reload import Reloader
 from kvhome.app.settings import Settings
 from kvhome.cluster.sharing import share
@@ -26,7 +25,6 @@ from kvhome.errors import needing_extra
 from kvhome.fleet.checks import HealthChecks
 from kvhome.fleet.membership import Membership
 from kvhome.fleet.workers import Workers
-from kvhome.insight.settled import Settled
 from kvhome.placement.decision import Placer
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
@@ -35,15 +33,11 @@ from kvhome.plumbing.tasks import Loops
 from kvhome.pools.carrier import Carrier
 from kvhome.prompt.client_id import session_hash
 from kvhome.prompt.fingerprint import Key
-from kvhome.request.admission import Admission, Limits
-from kvhome.request.attempts import Failover
 from kvhome.request.parser import Parser
 from kvhome.request.router import Router
 from kvhome.request.tenants import Tenants
-from kvhome.request.watchdog import Watchdog
-from kvhome.scheduling.quarantine import PromptQuarantine
-
-TIDY_SECONDS = 0.5
+from kvhome.scheduling import deadlines
+from kvhome.scheduling.scheduler import Scheduler
 
 
 @asynccontextmanager
@@ -116,10 +110,10 @@ class Replica:
             workers = Workers(self.state, self.membership, settings.workers)
             workers.refresh(time.monotonic())
             self.loops.start(workers.run())
-            self.loops.start(share(router.placer))
+            self.loops.start(share(self.state))
 
-        health = router.failover.health
-        for part in (health, router.watchdog, router.carrier, self.insights, self.reloader):
+        health = HealthChecks(router.engines, self.state, self.membership)
+        for part in (health, router.carrier, self.insights, self.reloader):
             self.loops.start(part.run())
         self.loops.start(self._tidy())
         await self.loops.beside(health.first_round())
@@ -127,7 +121,7 @@ class Replica:
     async def open_admin_port(self) -> None:
         settings, routes = self._settings, self.insights.routes()
         edge = AdminApi(
-            self.router.placer,
+            self.state,
             self.sync,
             self.registry,
             routes,
@@ -150,22 +144,13 @@ class Replica:
         self._stack.push_async_callback(engines.close)
         self._stack.callback(parser.close)
         pool = settings.pool_client(engines)
-        placer, health = (
-            Placer(state, pool is not None),
-            HealthChecks(engines, state, self.membership),
-        )
-        watchdog = Watchdog(health, settings.first_token_seconds, settings.idle_seconds)
-        body_bytes = settings.body_memory_mb * 2**20
-        limits = Limits(settings.max_requests, body_bytes, settings.max_wait_seconds)
         return Router(
-            admission=Admission(self._tenants(settings), limits, placer, watchdog),
+            tenants=self._tenants(settings),
             parser=parser,
-            placer=placer,
+            scheduler=Scheduler(Placer(state, pool is not None), settings.limits()),
             engines=engines,
-            failover=Failover(health, PromptQuarantine(state)),
-            watchdog=watchdog,
             carrier=Carrier(state, pool, settings.carry_memory_mb * 2**20),
-            on_settled=self._settled,
+            record=lambda request: self.insights.record(request),
         )
 
     def _tenants(self, fresh: Settings) -> Tenants:
@@ -175,18 +160,13 @@ class Replica:
     def _apply(self, fresh: Settings) -> None:
         members, tenants = fresh.members(), self._tenants(fresh)
         self.insights.prices = load_prices(fresh.prices) if fresh.prices else None
-        self.router.admission.tenants = tenants
+        self.router.tenants = tenants
         self.membership.offer("settings", members)
 
-    def _settled(self, settled: Settled) -> None:
-        log_turn(settled)
-        self.insights.record(settled)
-
     def _hashes_of(self, client_id: str) -> list[int]:
-        return [session_hash(client_id, each.key) for each in self.router.admission.tenants.known()]
+        return [session_hash(client_id, each.key) for each in self.router.tenants.known()]
 
     async def _tidy(self) -> None:
         while True:
-            await asyncio.sleep(TIDY_SECONDS)
-            self.state.expire(clock.now())
-            self.router.failover.suspects.review(clock.now())
+            await asyncio.sleep(deadlines.SWEEP_SECONDS)
+            self.router.scheduler.tidy(clock.now())

@@ -19,6 +19,9 @@ from kvhome.pools import Pool, PoolKind
 from kvhome.pools.grpc import GrpcPool
 from kvhome.pools.lmcache import LMCache
 from kvhome.pools.warmup import Warmup
+from kvhome.scheduling.admission import Limits
+
+DEFAULT = Limits()
 
 
 @Parameter(name="*")
@@ -103,25 +106,29 @@ class Settings(TlsSettings, EtcdSettings, FleetSettings):
     log_level: Literal["info", "warning", "error"] = "info"
     """`info` has a line for each request."""
 
-    max_requests: PositiveInt = 10_000
+    max_requests: PositiveInt = DEFAULT.requests
     """Open requests on this replica. The last tenth is kept for running sessions."""
-    max_wait_seconds: PositiveFloat = 120
+    max_wait_seconds: PositiveFloat = DEFAULT.wait_seconds
     """A new session is refused if every node's queue is longer, and a running one at three times
     this."""
-    body_memory_mb: PositiveInt = 512
+    body_memory_mb: PositiveInt = DEFAULT.body_bytes // 2**20
     """Memory for the bodies of requests that have no first token yet."""
     carry_memory_mb: NonNegativeInt = 512
     """Memory for sessions' last requests, from which a drain carries them. Only with a pool."""
-    first_token_seconds: PositiveFloat = 60
+    first_token_seconds: PositiveFloat = DEFAULT.first_token_seconds
     """How long an engine may take to start answering. More is allowed for the prompt's length and
     for the queue ahead of it."""
-    idle_seconds: PositiveFloat = 300
+    idle_seconds: PositiveFloat = DEFAULT.idle_seconds
     """How long a stream may stall. Engines send nothing while they write some tool calls."""
     shutdown_seconds: NonNegativeFloat = 300
     """How long open streams may go on after SIGTERM."""
 
     config: Path | None = None
     """A YAML file with any of these settings. Flags win over variables, and those over the file."""
+
+    def limits(self) -> Limits:
+        seconds = self.max_wait_seconds, self.first_token_seconds, self.idle_seconds
+        return Limits(self.max_requests, self.body_memory_mb * 2**20, *seconds)
 
     def pool_client(self, engines: Engines) -> Pool | None:
         match self.pool:

@@ -31,7 +31,8 @@ def text_lines(path: Path) -> Iterator[str]:
             )
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = gzip.GzipFile(fileobj=file)
-            yield from io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "surrogateescape")
+            encoding = json.detect_encoding(file.peek(4))
+            yield from stack.enter_context(io.TextIOWrapper(file, encoding, "surrogateescape"))
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         raise UserError(
             f"cannot read {path}: {getattr(error, 'strerror', None) or error}"

@@ -17,7 +17,7 @@ from kvhome.cli.tables import Page, counted, number, percent, seconds
 from kvhome.errors import UserError
 from kvhome.insight import views
 from kvhome.insight.names import printable
-from kvhome.insight.record import FORMAT_VERSION, TurnRecord
+from kvhome.insight.record import READABLE_VERSIONS, TurnRecord
 from kvhome.insight.tally import Tally
 from kvhome.insight.totals import DEPTHS, SessionTotals, Totals, by_session, client_name
 
@@ -67,7 +67,7 @@ def _read(path: Path) -> Iterator[TurnRecord]:
             continue
         try:
             version = msgspec.json.decode(text, type=_Versioned, strict=False).version
-            if version != FORMAT_VERSION:
+            if version not in READABLE_VERSIONS:
                 raise UserError(f"{path}, line {count}: this kvhome cannot read version {version}")
             yield msgspec.json.decode(text, type=TurnRecord, strict=False)
         except (msgspec.DecodeError, RecursionError) as error:

@@ -3,14 +3,14 @@
 import asyncio
 from contextlib import suppress
 
-from kvhome.placement.decision import Placer
 from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
+from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 
 
-async def share(placer: Placer) -> None:
-    reporter, news = Reporter(placer.state), asyncio.Event()
-    placer.state.load.on_news = news.set
+async def share(state: FleetState) -> None:
+    reporter, news = Reporter(state), asyncio.Event()
+    state.load.on_news = news.set
     while True:
         with suppress(TimeoutError):
             async with asyncio.timeout(COUNTS_SECONDS):

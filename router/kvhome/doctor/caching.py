@@ -7,7 +7,7 @@ from kvhome.doctor.engines import CACHING_ADVICE
 from kvhome.doctor.finding import Finding
 from kvhome.doctor.probe import Probe, Sample
 from kvhome.insight.advice import duration
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Call
 
 # Less prefill than this is lost in the noise of a network and a busy engine.
 TELLING_SECONDS = 0.05

@@ -76,7 +76,7 @@ async def _check_engines(
 
     drawn = random.sample(sorted(by_model), min(MEASURED_MODELS, len(by_model)))
     for model, engines in by_model.items():
-        fit = [e for e in engines if e.prefix_caching is not False and not e.node.draining]
+        fit = [e for e in engines if e.metrics.prefix_caching is not False and not e.node.draining]
         measured = random.sample(fit, min(MEASURED_NODES, len(fit))) if model in drawn else []
         measured.sort(key=lambda engine: engine.node.name)
         yield Finding(

@@ -9,7 +9,7 @@ from kvhome.doctor.probe import ANSWER_SECONDS, Sample
 from kvhome.engines.client import EngineError
 from kvhome.insight.advice import duration
 from kvhome.pools import Pool
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Call
 
 # A pool is written behind the request, so a miss is tried again with a longer wait.
 WRITE_SECONDS = (0.5, 3.0)

@@ -12,8 +12,7 @@ import msgspec
 from kvhome.doctor.engines import Engine
 from kvhome.engines.client import EngineError, Engines
 from kvhome.engines.reading import ReplyReader
-from kvhome.prompt.api import Api
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Api, Call
 
 # Each is one token in the usual vocabularies.
 WORDS = ("the", "and", "sun", "red", "dog", "cat", "map", "box", "key", "sea", "old", "run", "day")
@@ -50,7 +49,7 @@ class Probe:
         self.empty_seconds = min(short.seconds, longer.seconds)
 
     def usual_prompt(self) -> Call:
-        wanted = max(USUAL_TOKENS, 2 * (self.engine.block_tokens or 0))
+        wanted = max(USUAL_TOKENS, 2 * (self.engine.metrics.block_tokens or 0))
         return self.prompt(min(wanted, self.engine.context_tokens / 2))
 
     def prompt(self, tokens: float) -> Call:
@@ -64,7 +63,7 @@ class Probe:
         node, reader, started = self.engine.node, ReplyReader(streamed=False), time.monotonic()
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                reader.feed(await self.client.read(node.url + call.target, call.body, node=node))
+                reader.feed(await self.client.read(node.url + call.api.path, call.body, node=node))
         except TimeoutError:
             raise EngineError(f"no answer to a prompt in {ANSWER_SECONDS} s") from None
         seconds = time.monotonic() - started

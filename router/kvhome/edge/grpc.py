@@ -8,20 +8,22 @@ from typing import Any
 
 import grpc
 
-from kvhome.edge.grpc_messages import from_decision, from_usage, to_body, to_usage
+from kvhome.edge.grpc_messages import from_choice, from_usage, to_body, to_usage
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.labels import REQUEST_ID, labels, request_id
+from kvhome.engines.client import added_headers
 from kvhome.engines.events import EventSplitter
 from kvhome.engines.reading import parse_event
 from kvhome.errors import Refusal
-from kvhome.placement.decision import Decision
+from kvhome.placement.health import Fault
+from kvhome.plumbing import clock
 from kvhome.prompt.body import MAX_BODY_BYTES
 from kvhome.prompt.client_id import GRPC_SESSION
 from kvhome.prompt.parsed import tenant_salt
-from kvhome.request.admission import Ticket
-from kvhome.request.flight import Flight, Turn, engine_headers
-from kvhome.request.response import Answer
-from kvhome.request.router import Router
+from kvhome.request.response import ResponseStream
+from kvhome.request.router import NodeFailed, Router
+from kvhome.request.routes import find_route
+from kvhome.scheduling.request import Attempt, Choice, Request, Sender
 from kvhome.v1 import router_pb2 as pb
 from kvhome.v1 import router_pb2_grpc
 
@@ -46,6 +48,7 @@ MAX_DETAIL_BYTES = 1000
 ROUTE_SECONDS = 3600
 # A committed choice counts as load until its prefill should be over, and then this much more.
 COMMIT_SECONDS = 5
+CANCELLATION_SECONDS = 0.1
 
 
 def router_server(router: Router) -> GrpcServer:
@@ -61,72 +64,71 @@ class RouterService:
     def __init__(self, router: Router) -> None:
         self._router = router
 
-    async def Generate(self, request: pb.Request, context: Context) -> None:
-        async with self._admitted(context) as ticket:
-            as_json = bool(request.json_body)
-            turn = await self._begin(request, ticket)
-            async with self._router.forward(turn) as answer:
-                flight = answer.flight
-                assert flight is not None
-                await _send_labels(context, turn, flight.decision)
-                if answer.reply.status != 200:
-                    said = (await answer.reply.read())[:MAX_DETAIL_BYTES]
-                    raise Refusal(answer.reply.status, said.decode(errors="replace"))
-                await context.write(pb.GenerateResponse(decision=from_decision(flight.decision)))
-                finish_reason = ""
-                if as_json:
-                    async for chunk in answer.chunks():
-                        await context.write(pb.GenerateResponse(data=chunk))
-                else:
-                    finish_reason = await _send_text(context, answer)
-            if flight.failed:
-                raise Refusal(502, f"Node {flight.decision.node.name} failed during its answer.")
-            usage = from_usage(flight.usage)
+    async def Generate(self, message: pb.Request, context: Context) -> None:
+        async with self._statuses(context) as headers:
+            with self._router.admit(headers) as request:
+                await self._read(message, request)
+                async with self._router.forward(request) as stream:
+                    attempt = stream.attempt
+                    await context.send_initial_metadata(tuple(labels(request, attempt).items()))
+                    if stream.status != 200:
+                        said = await anext(stream.chunks(), b"")
+                        raise Refusal(
+                            stream.status, said[:MAX_DETAIL_BYTES].decode(errors="replace")
+                        )
+                    await context.write(pb.GenerateResponse(decision=from_choice(attempt)))
+                    finish_reason = await _send_answer(context, stream, bool(message.json_body))
+                if attempt.fault:
+                    raise NodeFailed(attempt, attempt.fault)
+                usage = from_usage(attempt.usage)
             await context.write(pb.GenerateResponse(usage=usage, finish_reason=finish_reason))
 
-    async def Route(self, steps: AsyncIterator[pb.RouteRequest], context: Context) -> None:
-        async with self._admitted(context) as ticket, asyncio.timeout(ROUTE_SECONDS):
-            steps = aiter(steps)
-            first = await anext(steps, pb.RouteRequest())
-            if not first.HasField("request"):
-                raise Refusal(400, "The first message must be a `request`.")
-            turn = await self._begin(first.request, ticket)
-            decision = self._router.locate(turn)
-            # As if not streamed, since the gateway need not tell us of the first token.
-            with self._router.reserve(turn, decision, streamed=False) as flight:
-                await _send_labels(context, turn, decision)
-                await context.write(_for_gateway(turn, decision))
-                async for step in steps:
-                    if step.HasField("outcome"):
-                        flight.usage = to_usage(step.outcome.usage)
-                        flight.failed = step.outcome.failed
-                        break
-                    if step.first_token:
-                        flight.first_token()
-                        self._keep(flight)
-                if not flight.failed:
-                    self._keep(flight)
+    async def Route(self, _: object, context: Context) -> None:
+        router = self._router
+        async with self._statuses(context) as headers, asyncio.timeout(ROUTE_SECONDS):
+            with router.admit(headers, Sender.CLIENT) as request:
+                if not (step := await context.read() or pb.RouteRequest()).HasField("request"):
+                    raise Refusal(400, "The first message must be a `request`.")
+                await self._read(step.request, request)
+                async with router.attempt(request) as attempt:
+                    await context.write(await _announce(context, request, attempt))
+                    while (step := await context.read()) and not step.HasField("outcome"):
+                        if step.first_token and not attempt.has_output:
+                            router.record_output(attempt, streamed=True)
+                    if not step:  # gRPC shows a cancellation as an end first, and only then as one
+                        await asyncio.sleep(CANCELLATION_SECONDS)
+                    if step and step.outcome.failed:
+                        evidence = "a gateway reports that it failed"
+                        router.scheduler.record_fault(attempt, Fault.ERROR, evidence, clock.now())
+                    else:
+                        attempt.usage = to_usage(step.outcome.usage if step else pb.Usage())
+                        self._complete(attempt)
 
-    async def Locate(self, request: pb.Request, context: Context) -> pb.Decision:
-        async with self._admitted(context) as ticket:
-            turn = await self._begin(request, ticket)
-            decision = self._router.locate(turn)
-            if request.commit:
-                held, price = ExitStack(), decision.chosen
-                self._keep(held.enter_context(self._router.reserve(turn, decision, streamed=False)))
-                seconds = price.first_token_seconds + COMMIT_SECONDS
-                asyncio.get_running_loop().call_later(seconds, held.close)
-            await _send_labels(context, turn, decision)
-            return _for_gateway(turn, decision)
+    async def Locate(self, message: pb.Request, context: Context) -> pb.Decision:
+        scheduler = self._router.scheduler
+        async with self._statuses(context) as headers:
+            with ExitStack() as stack:
+                request = stack.enter_context(self._router.admit(headers, Sender.CLIENT))
+                request.may_wait = False
+                await self._read(message, request)
+                if not message.commit:
+                    return await _announce(context, request, scheduler.locate(request, clock.now()))
+                attempt = scheduler.place(request, clock.now())
+                assert attempt and attempt.decision
+                self._complete(attempt)
+                # The request stays open, so that it counts against its tenant's cap meanwhile.
+                seconds = attempt.decision.chosen.first_token_seconds + COMMIT_SECONDS
+                asyncio.get_running_loop().call_later(seconds, stack.pop_all().close)
+                return await _announce(context, request, attempt)
 
     @asynccontextmanager
-    async def _admitted(self, context: Context) -> AsyncIterator[Ticket]:
+    async def _statuses(self, context: Context) -> AsyncIterator[dict[str, str]]:
+        """Gives the metadata as headers, and ends the call with the status for any error."""
         metadata = {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
         metadata[REQUEST_ID] = request_id(metadata)
         trailers = [(REQUEST_ID, metadata[REQUEST_ID])]
         try:
-            with self._router.admission.admit(metadata) as ticket:
-                yield ticket
+            yield metadata
             return
         except Refusal as refusal:
             code, message = CODES.get(refusal.status, grpc.StatusCode.UNAVAILABLE), refusal.message
@@ -142,37 +144,38 @@ class RouterService:
             code, message = grpc.StatusCode.INTERNAL, "Internal error."
         await context.abort(code, message[:MAX_DETAIL_BYTES], tuple(trailers))
 
-    async def _begin(self, request: pb.Request, ticket: Ticket) -> Turn:
-        if request.session_id:
-            ticket.headers[GRPC_SESSION] = request.session_id
-        api, body = to_body(request)
+    async def _read(self, message: pb.Request, request: Request) -> None:
+        if message.session_id:
+            request.headers[GRPC_SESSION] = message.session_id
+        api, body = to_body(message)
         if len(body) > MAX_BODY_BYTES:
             raise Refusal(413, f"The body is over {MAX_BODY_BYTES // 2**20} MiB.")
-        ticket.hold(len(body))
-        return await self._router.begin(ticket, api, body)
+        self._router.scheduler.admission.hold(request, len(body))
+        await self._router.read(request, find_route("POST", api.path), body)
 
-    def _keep(self, flight: Flight) -> None:
-        """We have not seen an engine accept this client, so it must at least have brought a key."""
-        flight.accepted(may_carry=self._router.engines.may_act_for(flight.turn.call.headers))
+    def _complete(self, attempt: Attempt) -> None:
+        if not attempt.has_output:
+            self._router.record_output(attempt, streamed=False)
+        attempt.whole = True
 
 
-def _for_gateway(turn: Turn, decision: Decision) -> pb.Decision:
-    message, tenant = from_decision(decision), turn.ticket.tenant
-    message.headers.update(engine_headers(decision))
-    if tenant.name:
-        message.cache_salt = tenant_salt(turn.parsed.cache_salt, tenant.key)
+async def _announce(context: Context, request: Request, choice: Attempt | Choice) -> pb.Decision:
+    """Sends the labels, and gives the decision for a client that forwards by itself."""
+    await context.send_initial_metadata(tuple(labels(request, choice).items()))
+    message = from_choice(choice)
+    message.headers.update(added_headers(choice.node, choice.decision))
+    if request.tenant.name and request.parsed:
+        message.cache_salt = tenant_salt(request.parsed.cache_salt, request.tenant.key)
     return message
 
 
-async def _send_labels(context: Context, turn: Turn, decision: Decision) -> None:
-    said = labels(decision) | {REQUEST_ID: turn.request_id}
-    await context.send_initial_metadata(tuple(said.items()))
-
-
-async def _send_text(context: Context, answer: Answer) -> str:
-    """Returns the finish reason."""
+async def _send_answer(context: Context, stream: ResponseStream, as_json: bool) -> str:
+    """Returns the finish reason of an answer that is sent as text."""
     splitter, finish_reason = EventSplitter(), ""
-    async for chunk in answer.chunks():
+    async for chunk in stream.chunks():
+        if as_json:
+            await context.write(pb.GenerateResponse(data=chunk))
+            continue
         choices = [choice for data in splitter.feed(chunk) for choice in parse_event(data).choices]
         for choice in choices:
             finish_reason = choice.finish_reason or finish_reason

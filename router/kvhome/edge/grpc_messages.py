@@ -3,9 +3,9 @@
 import msgspec
 
 from kvhome.errors import Refusal
-from kvhome.placement.decision import Decision
 from kvhome.placement.usage import Usage
 from kvhome.prompt.api import Api
+from kvhome.scheduling.request import Attempt, Choice
 from kvhome.v1 import router_pb2 as pb
 
 APIS = {
@@ -42,7 +42,9 @@ def to_body(request: pb.Request) -> tuple[Api, bytes]:
     return Api.CHAT, msgspec.json.encode(body)
 
 
-def from_decision(decision: Decision) -> pb.Decision:
+def from_choice(choice: Attempt | Choice) -> pb.Decision:
+    decision = choice.decision
+    assert decision is not None  # every request on gRPC has a prompt
     runner_up = decision.runner_up
     return pb.Decision(
         node=decision.node.name,

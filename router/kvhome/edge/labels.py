@@ -4,8 +4,7 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from kvhome.placement.decision import Decision, Reason
-from kvhome.placement.node import Node
+from kvhome.scheduling.request import Attempt, Choice, Request
 
 REQUEST_ID = "x-request-id"
 _USABLE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
@@ -16,9 +15,7 @@ def request_id(headers: Mapping[str, str]) -> str:
     return given if _USABLE_ID.fullmatch(given) else secrets.token_hex(12)
 
 
-def node_labels(node: Node, reason: Reason) -> dict[str, str]:
-    return {"x-kvhome-node": node.name, "x-kvhome-reason": reason.value}
-
-
-def labels(decision: Decision) -> dict[str, str]:
-    return node_labels(decision.node, decision.reason) | {"x-kvhome-session": decision.session}
+def labels(request: Request, choice: Attempt | Choice) -> dict[str, str]:
+    said = {"x-kvhome-node": choice.node.name, "x-kvhome-reason": choice.reason.value}
+    session = {"x-kvhome-session": choice.decision.session} if choice.decision else {}
+    return said | session | {REQUEST_ID: request.id}

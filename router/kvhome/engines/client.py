@@ -1,14 +1,24 @@
 """What is sent to an engine, for clients' requests and for the router's own."""
 
 import ssl
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
 from yarl import URL
 
-from kvhome.engines.connections import ConnectionPool, EngineError, Reply, Stale
+from kvhome.engines.connections import (
+    ConnectionLost,
+    ConnectionPool,
+    EngineError,
+    Reply,
+    Stale,
+    Unreachable,
+)
+from kvhome.engines.reading import fault_of
+from kvhome.placement.decision import Decision
+from kvhome.placement.health import Fault
 from kvhome.placement.node import Node
 
 __all__ = ["EngineError", "Engines"]
@@ -46,8 +56,18 @@ def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
     return passed
 
 
-def node_headers(node: Node) -> dict[str, str]:
-    return {} if node.rank is None else {RANK_HEADER: str(node.rank)}
+def added_headers(node: Node, decision: Decision | None = None) -> dict[str, str]:
+    headers = {} if node.rank is None else {RANK_HEADER: str(node.rank)}
+    if decision:
+        headers[TAG_HEADER] = f"{decision.session}-{decision.lineage.branch:016x}-{decision.turn}"
+    return headers
+
+
+async def _begun(reply: Reply) -> Reply:
+    with ExitStack() as unless_it_begins:
+        await unless_it_begins.enter_context(reply).begun()
+        unless_it_begins.pop_all()
+    return reply
 
 
 class Engines:
@@ -62,38 +82,35 @@ class Engines:
         """The router's key does no work for a client that brought none."""
         return not self._own_headers or "authorization" in headers or "x-api-key" in headers
 
-    async def send(
-        self, method: str, url: str, headers: dict[str, str], body: bytes, reuse: bool = True
-    ) -> Reply:
-        """Sends with the caller's credentials alone."""
+    async def send(self, method: str, url: str, headers: dict[str, str], body: bytes) -> Reply:
+        """With the caller's credentials alone. Returns once the reply's body has begun."""
         if body:
             headers = headers | {"content-type": "application/json"}
-        return await self._connections.send(method, url, headers, body, reuse)
+        with suppress(Stale):
+            return await _begun(await self._connections.send(method, url, headers, body))
+        try:
+            return await _begun(await self._connections.send(method, url, headers, body, False))
+        except Unreachable:  # so it died with the request, and was not just down
+            raise ConnectionLost("the connection ended with no reply") from None
 
-    @asynccontextmanager
     async def ask(
         self, url: str, body: bytes | None = None, with_key: bool = True, node: Node | None = None
-    ) -> AsyncIterator[Reply]:
+    ) -> Reply:
         """A call of the router's own, which must succeed. `node` picks a rank."""
-        headers = (self._own_headers if with_key else {}) | (node_headers(node) if node else {})
-        for reuse in (True, False):
-            with await self.send(
-                "POST" if body else "GET", url, headers, body or b"", reuse
-            ) as reply:
-                try:
-                    await reply.begun()
-                except Stale:
-                    continue
-                if reply.status >= 300:
-                    raise EngineError(f"{URL(url).path} answered {reply.status}", reply.status)
-                yield reply
-                return
+        headers = (self._own_headers if with_key else {}) | (added_headers(node) if node else {})
+        reply = await self.send("POST" if body else "GET", url, headers, body or b"")
+        if (status := reply.status) < 300:
+            return reply
+        with reply:
+            # A health check's 503 says that the engine is dead, and not that it is busy.
+            fault = fault_of(status, await reply.read()) if body else Fault.ERROR
+            raise EngineError(f"{URL(url).path} answered {status}", status, fault)
 
     async def read(
         self, url: str, body: bytes | None = None, with_key: bool = True, node: Node | None = None
     ) -> bytes:
         whole = bytearray()
-        async with self.ask(url, body, with_key, node) as reply:
+        with await self.ask(url, body, with_key, node) as reply:
             while chunk := await reply.read():
                 whole += chunk
                 if len(whole) > MAX_READ_BYTES:

@@ -14,6 +14,7 @@ from typing import NamedTuple, Self, cast
 import httptools
 from yarl import URL
 
+from kvhome.placement.health import Fault
 from kvhome.plumbing.tasks import fair_timeout
 
 CONNECT_SECONDS = 3
@@ -28,13 +29,16 @@ MAX_UNREAD_BYTES = 64 * 1024
 class EngineError(Exception):
     """An engine or a pool did not answer as it should. The message never quotes what it sent."""
 
-    def __init__(self, message: str, status: int | None = None) -> None:
+    def __init__(self, message: str, status: int | None = None, fault: Fault = Fault.ERROR) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.fault = status, fault
 
 
 class Unreachable(EngineError):
     """No connection was made, so the engine has seen nothing of the request."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, fault=Fault.UNREACHABLE)
 
 
 class ConnectionLost(EngineError):
@@ -61,7 +65,6 @@ class Reply:
         self.headers: dict[str, str] = {}
         # Called in place of a waiting `read`. False leaves the chunk to `read` after all.
         self.shortcut: Callable[[bytes], bool] | None = None
-        self.chunks_received = 0
         self._paused = False
         self._connection = connection
         self._stale_until = time.monotonic() + STALE_SECONDS if reused else 0.0
@@ -72,15 +75,6 @@ class Reply:
         self._parsed: list[bytes] = []
         self.on_body = self._parsed.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-
-    @property
-    def streamed(self) -> bool:
-        return self.headers.get("content-type", "").startswith("text/event-stream")
-
-    @property
-    def paused(self) -> bool:
-        """Whether any delay is its reader's, since nothing is expected of the engine."""
-        return self._paused or self._parser is None
 
     async def begun(self) -> None:
         """Waits for the first of the body, or its end. Headers alone come even before prefill."""
@@ -125,7 +119,6 @@ class Reply:
         if self._parsed:
             chunk = b"".join(self._parsed)
             self._parsed.clear()
-            self.chunks_received += 1
             if not (self._waiter and self.shortcut and self.shortcut(chunk)):
                 self._hold(chunk)
         if self._ended:

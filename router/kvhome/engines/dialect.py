@@ -38,10 +38,9 @@ class EngineMetrics:
     def shows_restart_since(self, earlier: "EngineMetrics") -> bool:
         if self.started_at and earlier.started_at:
             return is_later_start(self.started_at, earlier.started_at)
-        fell = (
+        return (
             self.prompt_tokens < earlier.prompt_tokens or self.output_tokens < earlier.output_tokens
         )
-        return fell and bool(self.ranks)
 
 
 def is_later_start(started_at: float, earlier: float) -> bool:

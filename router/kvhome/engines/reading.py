@@ -3,9 +3,13 @@
 A stream is parsed up to its first token and at its end. The events between are only passed on.
 """
 
+import re
+
 import msgspec
 
 from kvhome.engines.events import EventSplitter
+from kvhome.engines.metrics import DIALECTS
+from kvhome.placement.health import Fault
 from kvhome.placement.usage import Usage
 
 # Usage is in the last event, or in the one before a closing event.
@@ -16,6 +20,23 @@ MAX_KEPT_BYTES = 16 * 2**20
 # These can be sent before prefill has ended.
 PREAMBLE = ("response.created", "response.queued", "response.in_progress", "message_start", "ping")
 ENDINGS = ("message_stop", "response.completed", "response.incomplete")
+# A proxy or an engine that is set up wrongly says these too, so another node may not.
+DENIALS = (401, 403, 404, 405, 407)
+# An error event names its HTTP status on chat and completions.
+ERROR_CODE = re.compile(rb'"code": ?([345]\d\d)\b')
+
+
+def fault_of(status: int | None, text: bytes) -> Fault:
+    """What an error means, from its status, if it has one, and the start of its text."""
+    if status in (429, 503) or (not status and any(d.says_busy.search(text) for d in DIALECTS)):
+        return Fault.BUSY
+    if status in (None, 400) and any(each.says_too_long.search(text) for each in DIALECTS):
+        return Fault.TOO_LONG
+    if status is None:
+        return Fault.INVALID if b'"invalid_request_error"' in text else Fault.ERROR
+    if status in DENIALS or status < 400:
+        return Fault.DENIED
+    return Fault.INVALID if status < 500 else Fault.ERROR
 
 
 class _Details(msgspec.Struct):
@@ -59,6 +80,7 @@ def _first(*counts: int | None) -> int | None:
 
 class _Whole(msgspec.Struct):
     id: str | None = None
+    error: object = None
     usage: _Counts | None = None
 
 
@@ -72,7 +94,6 @@ class Event(_Whole):
     """One event of any API's stream, or a reply that is not streamed."""
 
     type: str | None = None
-    error: object = None
     choices: list[_Choice] = []
     response: _Whole | None = None
     message: _Whole | str | None = None
@@ -114,7 +135,8 @@ class ReplyReader:
     def __init__(self, streamed: bool) -> None:
         self.streamed = streamed
         self.has_output = False
-        self.failed = False
+        # What the first error in it means.
+        self.fault: Fault | None = None
         # Known after `finish`: whether the last event came, and whether at least a choice finished.
         self.ended = self.finished = False
         self.response_id: str | None = None
@@ -132,9 +154,8 @@ class ReplyReader:
         self.keep(chunk)
         if not self.has_output:
             for data in self._splitter.feed(chunk):
-                event = parse_event(data)
-                self._note(event)
-                self.has_output |= event.has_output
+                self._note(event := parse_event(data))
+                self.has_output |= event.has_output and not self.fault
 
     def keep(self, chunk: bytes) -> None:
         """All that `feed` does for a stream once it has output."""
@@ -162,7 +183,11 @@ class ReplyReader:
         return tail[start:]
 
     def _note(self, event: Event) -> None:
-        self.failed |= event.failed
+        if event.failed and not self.fault:
+            # The error alone, since a failed response repeats the request's instructions.
+            text = msgspec.json.encode(event.error or event.whole.error or event.message)
+            code = ERROR_CODE.search(text)
+            self.fault = fault_of(int(code[1]) if code else None, text)
         self.response_id = self.response_id or event.whole.id
         if counts := event.whole.usage:
             pairs = zip(self.usage, counts.usage(), strict=True)

@@ -20,7 +20,7 @@ def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
     # A sleeping engine passes /health, and takes requests that it never answers.
     for labels, value in samples["engine_sleep_state"]:
         if labels.get("sleep_state") == "awake" and not value:
-            metrics.unavailable = "it is asleep: POST /wake_up wakes it"
+            metrics.unavailable = "it is asleep: send it POST /wake_up"
 
 
 VLLM = Dialect(

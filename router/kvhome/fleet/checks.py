@@ -1,21 +1,18 @@
-"""Keeps each node's health, models, load and epoch up to date."""
+"""Asks each engine how it is, and keeps its nodes' health, models, load and epoch up to date."""
 
 import asyncio
 import itertools
 import logging
 import random
-import time
 from contextlib import suppress
-from typing import Any
-from weakref import WeakValueDictionary
-
-import msgspec
 
 from kvhome.engines.client import Engines
-from kvhome.engines.connections import EngineError, Unreachable
-from kvhome.engines.dialect import EngineMetrics
+from kvhome.engines.connections import EngineError
 from kvhome.engines.metrics import parse_metrics
-from kvhome.fleet.membership import UNCHECKED, Member, Membership
+from kvhome.engines.models import Models, list_models, probe
+from kvhome.fleet.membership import Member, Membership
+from kvhome.fleet.readings import Readings
+from kvhome.placement.health import NO_ANSWER, STUCK, UNCHECKED, Fault, State
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
@@ -24,193 +21,140 @@ from kvhome.plumbing.tasks import fair_timeout
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 2
-# A busy engine can be slow to answer, so only a refusal takes it out at once.
 ANSWER_SECONDS = 3
-MISSES_ALLOWED = 2
+PROBE_SECONDS = 20
 # A failed request is followed up this soon, which is before its client tries again.
-DOUBT_SECONDS = 0.1
+FOLLOW_UP_SECONDS = 0.1
 # Models and metrics cost more to fetch.
 INSPECT_EVERY_CHECKS = 3
-# /health can be green on an engine that does no work. After this many failures, it has to show one.
-FAILURES_BEFORE_PROBE = 3
-PROBE_SECONDS = 20
-# An engine that refuses the probe, for want of a key, is given another chance after this long.
-UNPROVEN_SECONDS = 60
-
-SILENT = "no answer to health checks"
-STUCK = "it does not complete requests"
-
-
-class _Models(msgspec.Struct):
-    data: list[dict[str, Any]]
 
 
 class HealthChecks:
     def __init__(self, engines: Engines, state: FleetState, membership: Membership) -> None:
         self.engines, self.state, self.membership = engines, state, membership
-        # Requests that have failed in a row, other than by their client's fault.
-        self.failures: dict[Node, int] = {}
-        # By URL. Setting one brings that engine's next check forward.
-        self.doubts: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
-        # Nodes that pass before this is set were there from the start, and need no gradual fill.
-        self.started = False
-
-    def take_out(self, node: Node, fault: str) -> None:
-        if node.fault in (None, UNCHECKED):
-            log.warning("node %s is out: %s", node.name, fault)
-        if node.fault == STUCK:  # whatever it is called now, it must pass a probe to come back
-            self.failures[node] = FAILURES_BEFORE_PROBE
-        node.fault = fault
-
-    def failed(self, node: Node) -> None:
-        if self.state.nodes.get(node.name) is node:
-            self.failures[node] = self.failures.get(node, 0) + 1
-            if doubt := self.doubts.get(node.url):
-                doubt.set()
-
-    def succeeded(self, node: Node) -> None:
-        self.failures.pop(node, None)
+        self.checked = asyncio.Event()
 
     async def first_round(self) -> None:
-        while any(node.fault == UNCHECKED for node in self.state.nodes.values()):
-            await asyncio.sleep(0.005)
-        self.started = True
+        nodes = self.state.nodes.values()
+        while any(node.health.evidence == UNCHECKED for node in nodes):
+            self.checked.clear()
+            await self.checked.wait()
+        for node in nodes:
+            node.health.joined_at = 0.0  # so it is given its full share of the sessions at once
 
     async def run(self) -> None:
-        watches: dict[tuple[str, str], asyncio.Task[None]] = {}
+        """An engine that has left is stopped at once, before it could touch its old nodes."""
+        running: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as tasks:
-            while True:
-                self.membership.changed.clear()
-                members = {(each.name, each.url): each for each in self.membership.members.values()}
-                for key in watches.keys() - members.keys():
-                    watches.pop(key).cancel()
-                for key in members.keys() - watches.keys():
-                    watches[key] = tasks.create_task(_EngineWatch(self, members[key]).run())
-                for node in self.failures.keys() - self.state.nodes.values():
-                    del self.failures[node]
-                await self.membership.changed.wait()
+
+            def follow(name: str, member: Member | None) -> None:
+                if task := running.pop(name, None):
+                    task.cancel()
+                if member:
+                    running[name] = tasks.create_task(_EngineChecks(self, member).run())
+                self.checked.set()
+
+            self.membership.on_change = follow
+            for name, member in self.membership.members.items():
+                follow(name, member)
+            try:
+                await asyncio.Future()
+            finally:
+                self.membership.on_change = lambda name, member: None
 
 
-class _EngineWatch:
-    def __init__(self, health: HealthChecks, member: Member) -> None:
-        self._health, self._engines, self._state = health, health.engines, health.state
+class _EngineChecks:
+    def __init__(self, checks: HealthChecks, member: Member) -> None:
+        self._checks, self._engines, self._state = checks, checks.engines, checks.state
         self._name, self._url = member.name, member.url
-        self._doubt = health.doubts[member.url] = asyncio.Event()
-        self._misses = MISSES_ALLOWED
-        self._models: dict[str, dict[str, Any]] | None = None
+        self._soon = asyncio.Event()
+        self._models: Models | None = None
         self._key_refused = False
-        self._last = EngineMetrics()
-        # By node: its epoch at the last scrape, and since when it has been out with no probe run.
-        self._epochs: dict[str, int] = {}
-        self._unproven_since: dict[str, float] = {}
+        self._readings = Readings(checks.state)
+        # By node, its state as last logged.
+        self._logged: dict[str, State] = {}
 
     @property
     def _nodes(self) -> list[Node]:
-        return self._health.membership.nodes.get(self._name, [])
+        return self._checks.membership.nodes[self._name]
 
     async def run(self) -> None:
         for count in itertools.count():
-            out = any(node.fault for node in self._nodes)
+            out = not all(node.health.usable for node in self._nodes)
             await self._check(inspect=out or count % INSPECT_EVERY_CHECKS == 0)
+            self._tell()
+            for node in self._nodes:
+                if node.health.needs_probe(bool(node.ledger.requests), clock.now()):
+                    await self._probe(node)
+                    self._tell()
             with suppress(TimeoutError):
                 async with asyncio.timeout(CHECK_SECONDS * random.uniform(0.75, 1.25)):
-                    await self._doubt.wait()
-                    await asyncio.sleep(DOUBT_SECONDS)
-            self._doubt.clear()
+                    await self._soon.wait()
+                    await asyncio.sleep(FOLLOW_UP_SECONDS)
+            self._soon.clear()
 
     async def _check(self, inspect: bool) -> None:
+        sent_at, slow = clock.now(), False
         try:
-            async with fair_timeout(ANSWER_SECONDS):
-                await self._engines.read(f"{self._url}/health")
-                if inspect:
+            try:
+                async with fair_timeout(ANSWER_SECONDS):
+                    await self._engines.read(f"{self._url}/health")
+            except TimeoutError:
+                slow = True  # if it lists its models, the process at least is alive
+            if inspect or slow:
+                async with fair_timeout(ANSWER_SECONDS):
                     await self._list_models()
         except (EngineError, TimeoutError) as error:
-            self._misses += 1
-            failing = any(node in self._health.failures for node in self._nodes)
-            certain = isinstance(error, Unreachable) or (failing and isinstance(error, EngineError))
-            if certain or self._misses > MISSES_ALLOWED:
-                for node in self._nodes:
-                    self._health.take_out(node, str(error) or SILENT)
+            fault = error.fault if isinstance(error, EngineError) else Fault.TIMEOUT
+            for node in self._nodes:
+                node.health.record_check_failed(
+                    fault, str(error) or NO_ANSWER, sent_at, clock.now()
+                )
             return
-        self._misses = 0
         if inspect:
             with suppress(EngineError, TimeoutError):  # metrics can be switched off
                 async with fair_timeout(ANSWER_SECONDS):
-                    self._take_in(parse_metrics(await self._engines.read(f"{self._url}/metrics")))
+                    metrics = parse_metrics(await self._engines.read(f"{self._url}/metrics"))
+                if metrics.ranks:
+                    self._checks.membership.split(self._name, sorted(metrics.ranks))
+                self._readings.take_in(self._nodes, metrics, clock.now())
         for node in self._nodes:
             node.models = self._models
-            doubted = self._health.failures.get(node, 0) >= FAILURES_BEFORE_PROBE
-            if (doubted or node.fault == STUCK) and not await self._works(node):
-                self._health.take_out(node, STUCK)
-            elif node.fault:
-                self._bring_back(node)
-        self._health.membership.hold_drain(self._name)
+            if slow:
+                node.health.record_check_slow(clock.now())
+            else:
+                node.health.record_check_passed(self._readings.latest.unavailable, clock.now())
+        self._checks.membership.hold_drain(self._name)
 
     async def _list_models(self) -> None:
         try:
-            listed = await self._engines.read_json(f"{self._url}/v1/models", _Models)
+            self._models = await list_models(self._engines, self._url)
         except EngineError as error:
             if error.status not in (401, 403):
                 raise
             if not self._key_refused:
                 log.warning("node %s will not list its models: check --engine-key", self._name)
             self._key_refused = True
-        else:
-            self._models = {str(model["id"]): model for model in listed.data if "id" in model}
 
-    def _take_in(self, scrape: EngineMetrics) -> None:
-        now = clock.now()
-        if scrape.ranks:
-            self._health.membership.split(self._name, sorted(scrape.ranks))
-        for node in self._nodes:
-            node.cache_tokens = scrape.cache_tokens
-            if scrape.ranks:
-                load = scrape.ranks[min(scrape.ranks) if node.rank is None else node.rank]
-                node.ledger.observe(load.running, load.waiting, now)
-            self._notice_restart(node, scrape, now)
-            self._epochs[node.name] = node.state.epoch
-        self._last = scrape
-
-    def _notice_restart(self, node: Node, scrape: EngineMetrics, now: float) -> None:
-        known = node.state
-        if scrape.started_at and not known.started_at:
-            self._state.change_node(node, now, started_at=scrape.started_at)
-            return
-        if scrape.started_at:
-            # The kernel's boot time, and so a process's start time, wobbles by up to a second.
-            restarted = scrape.started_at > known.started_at + 1
-        else:
-            # Unless another replica has seen the counter fall first.
-            fell = scrape.prompt_tokens < self._last.prompt_tokens
-            restarted = fell and self._epochs.get(node.name) == known.epoch
-        if restarted:
-            log.info("node %s has restarted, and holds nothing", node.name)
-            node.joined_at = now
-            self._state.change_node(
-                node, now, started_at=scrape.started_at, epoch=known.epoch + 1, drain=0
-            )
-
-    async def _works(self, node: Node) -> bool:
-        """Asks for one token."""
-        probe = {"model": next(iter(self._models or ()), ""), "prompt": "Hello", "max_tokens": 1}
+    async def _probe(self, node: Node) -> None:
+        sent_at, fault, evidence = clock.now(), None, ""
         try:
             async with fair_timeout(PROBE_SECONDS):
-                url = f"{self._url}/v1/completions"
-                await self._engines.read(url, msgspec.json.encode(probe), node=node)
+                await probe(self._engines, node, node.health.failed_path)
         except TimeoutError:
-            return False
+            fault, evidence = Fault.TIMEOUT, STUCK
         except EngineError as error:
-            if (error.status or 500) >= 500:
-                return False
-            since = self._unproven_since.setdefault(node.name, time.monotonic())
-            if node.fault == STUCK and time.monotonic() - since < UNPROVEN_SECONDS:
-                return False
-        self._unproven_since.pop(node.name, None)
-        self._health.succeeded(node)
-        return True
+            fault, evidence = error.fault, f"asked for one token, {error}"
+        node.health.record_probe(fault, evidence, sent_at, clock.now())
 
-    def _bring_back(self, node: Node) -> None:
-        if self._health.started:
-            log.info("node %s is in", node.name)
-            node.joined_at = clock.now()
-        node.fault = None
+    def _tell(self) -> None:
+        for node in self._nodes:
+            health = node.health
+            health.check_soon = self._soon.set
+            if self._logged.get(node.name, State.UP) is not health.state:
+                self._logged[node.name] = health.state
+                level = logging.INFO if health.usable else logging.WARNING
+                why = f": {health.evidence}" if health.evidence else ""
+                log.log(level, "node %s is %s%s", node.name, health.state, why)
+        self._checks.checked.set()
+        self._state.on_news()

@@ -1,12 +1,12 @@
 """Which engines make up the fleet: those that the settings, Kubernetes and the workers name."""
 
-import asyncio
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from kvhome.placement.health import NodeHealth
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
@@ -15,7 +15,6 @@ from kvhome.scheduling.drains import DRAIN_SECONDS
 log = logging.getLogger(__name__)
 
 Source = Literal["workers", "kubernetes", "settings"]
-UNCHECKED = "not checked yet"
 
 
 class Member(NamedTuple):
@@ -42,7 +41,8 @@ class Membership:
         self.offers: dict[Source, list[Member]] = {"workers": [], "kubernetes": [], "settings": []}
         self.members: dict[str, Member] = {}
         self.nodes: dict[str, list[Node]] = {}
-        self.changed = asyncio.Event()
+        # Called with each member that joins, and with None for each that leaves.
+        self.on_change: Callable[[str, Member | None], None] = lambda name, member: None
 
     def offer(self, source: Source, members: Iterable[Member]) -> None:
         """Replaces all that this source named before."""
@@ -82,7 +82,7 @@ class Membership:
     def _admit(self, member: Member) -> None:
         if member.name not in self.members:
             self._add_nodes(member, [None])
-            self.changed.set()
+            self.on_change(member.name, member)
         self.members[member.name] = member
         for node in self.nodes[member.name]:
             node.pool_url, known = member.pool_url, node.state
@@ -99,7 +99,9 @@ class Membership:
         self.nodes[member.name] = []
         for rank in ranks:
             name = member.name if rank is None else f"{member.name}@{rank}"
-            node = Node(name, member.url, member.pool_url, rank=rank, fault=UNCHECKED)
+            node = Node(
+                name, member.url, member.pool_url, rank=rank, health=NodeHealth(checked=False)
+            )
             self.nodes[member.name].append(node)
             self._state.add_node(node)
 
@@ -111,7 +113,7 @@ class Membership:
             if for_good and member.uid and node.state.uid == member.uid and not node.state.left_at:
                 self._change(node, left_at=clock.now())
             self._state.remove_node(node)
-        self.changed.set()
+        self.on_change(member.name, None)
 
     def _change(self, node: Node, **fields: float | str) -> None:
         self._state.change_node(node, clock.now(), **fields)

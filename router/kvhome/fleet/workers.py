@@ -59,7 +59,9 @@ class Workers:
 
     def _is_healthy(self, name: str) -> bool:
         nodes = self._state.nodes.values()
-        return any(node.worker and node.worker.name == name and not node.fault for node in nodes)
+        return any(
+            node.worker and node.worker.name == name and node.health.usable for node in nodes
+        )
 
     def _speaks_for(self, worker: Worker, member: Member) -> bool:
         """Kubernetes knows which pods are ending, and a new one may have the last one's name."""

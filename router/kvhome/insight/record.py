@@ -4,8 +4,12 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from kvhome.scheduling.request import Outcome, WaitReason
+
 # Of the turn log. It goes up only when a field changes its meaning or goes away.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Version 1 has a line for each attempt, and its times run from dispatch.
+READABLE_VERSIONS = 1, 2
 
 
 class Kind(StrEnum):
@@ -81,7 +85,11 @@ class TurnRecord(Struct, frozen=True, kw_only=True, gc=False):
     node: str
     previous_node: str | None = None
     reason: str = ""
+    # Of its last attempt. None in version 1.
+    outcome: Outcome | None = None
+    # Whether the client was given an error.
     failed: bool = False
+    attempts: int = 1
 
     # The whole prompt. It is the sum of the next three, unless the engine counts no cached tokens.
     prompt_tokens: int | None = None
@@ -91,8 +99,11 @@ class TurnRecord(Struct, frozen=True, kw_only=True, gc=False):
     output_tokens: int | None = None
     # What the router thought that the node and the pool would have.
     expected_cached_tokens: int | None = None
+    # These two run from the request's arrival, and so include its wait in the router.
     first_token_seconds: float | None = None
     total_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    wait_reason: WaitReason | None = None
     # Since the request that it follows from was sent.
     idle_seconds: float | None = None
 

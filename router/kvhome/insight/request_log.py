@@ -16,10 +16,9 @@ from kvhome.placement.prefix_map import PrefixMap
 from kvhome.prompt.body import Body
 from kvhome.prompt.client_id import client_id
 from kvhome.prompt.fingerprint import Fingerprint, Key, fingerprint
+from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.v1.state_pb2 import Branch
 
-# With no engine to count them, tokens are told from bytes.
-BYTES_PER_TOKEN = 4
 # A log has no times. At this pace, a branch is live for the twenty requests after its last.
 SECONDS_PER_REQUEST = 30.0
 KEY = Key().within("explain")

@@ -54,7 +54,8 @@ def working_sets(nodes: Sequence[Node], known: PrefixMap, now: float) -> list[fl
 
 
 def _unfilled(node: Node, now: float) -> float:
-    return min(1.0, max(0.0, 1 - (now - node.joined_at) / FILL_SECONDS)) if node.joined_at else 0.0
+    joined_at = node.health.joined_at
+    return min(1.0, max(0.0, 1 - (now - joined_at) / FILL_SECONDS)) if joined_at else 0.0
 
 
 def _crowding(nodes: Sequence[Node], demand: Demand, known: PrefixMap) -> float:

@@ -1,12 +1,12 @@
 """The choice of a node for a turn. Deciding changes nothing; reserving does."""
 
 import random
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvhome.errors import Refusal
-from kvhome.placement.candidates import by_hash, eligible, rendezvous, shortlist, unknown_model
+from kvhome.placement.candidates import Needs, by_hash, eligible, rendezvous, shortlist
 from kvhome.placement.cost import CostEstimate, CostModel, Demand, patience_seconds
 from kvhome.placement.crowding import spread
 from kvhome.placement.lineage import Lineage, identify
@@ -29,7 +29,7 @@ class Reason(StrEnum):
     HOME = "home"
     MOVED_BUSY = "moved-busy"  # waiting at home would have cost more
     MOVED_DRAIN = "moved-drain"
-    MOVED_DOWN = "moved-down"  # home is unhealthy, gone, or without this model
+    MOVED_DOWN = "moved-down"  # home is unhealthy, gone, or cannot take this model or length
     PINNED = "pinned"  # it names a response that this node keeps
     HASHED = "hashed"  # by policy; or unknown, and other replicas cannot be told
     LOAD = "load"  # a route without affinity
@@ -71,26 +71,41 @@ class Placer:
         self.has_pool = has_pool
 
     def decide(
-        self, prompt: Fingerprint, client: ClientId, now: float, tried: Collection[Node] = ()
+        self,
+        prompt: Fingerprint,
+        client: ClientId,
+        now: float,
+        excluded: Collection[Node] = (),
+        output_tokens: float = 0,
+        lineage: Lineage | None = None,
     ) -> Decision:
+        """`lineage` is that of an earlier decision on the same request, if there was one."""
         if prompt.previous_response:
-            return self._pinned(prompt, client, now, tried)
+            return self._pinned(prompt, client, now, excluded)
         state, model = self.state, prompt.model
-        lineage = identify(prompt, client, state.prefixes, now)
+        lineage = (
+            lineage.updated(state.prefixes)
+            if lineage
+            else identify(prompt, client, state.prefixes, now)
+        )
         previous = lineage.previous
         home = previous.copies[0].node if previous else None
         match = PrefixMatch(prompt, previous, state, now)
-        lot = client.hash or prompt.opening
+        lot, fleet = client.hash or prompt.opening, state.rates.of(model)
+        density = _tokens_per_byte(prompt, previous, fleet)
+        # With a pool, a draining node serves its own sessions until they have been carried.
+        needs = Needs(
+            model, excluded, prompt.size * density + output_tokens, home if self.has_pool else None
+        )
 
         hashed = state.policy == "hash" or (home is None and state.cut_off)
         if hashed:
-            nodes: Sequence[Node] = [by_hash(self.eligible(model, tried), prompt, client, home)]
+            nodes: Sequence[Node] = [by_hash(eligible(state, needs), prompt, client, home)]
         else:
-            holders, sample = match.best_holders(), lineage.branch ^ prompt.hashes[-1]
-            nodes = shortlist(state, model, tried, self._kept(home), holders, sample)
+            nodes = shortlist(
+                state, needs, match.best_holders(), lineage.branch ^ prompt.hashes[-1]
+            )
 
-        fleet = state.rates.of(model)
-        density = _tokens_per_byte(prompt, previous, fleet)
         pooled_size = match.computed_size if self.has_pool else None
         demand = Demand(prompt.size * density, density, pooled_size, home)
         pricer = CostModel(demand, fleet, now)
@@ -142,38 +157,25 @@ class Placer:
             backlog = node.ledger.backlog_seconds(now, patience_seconds(rates))
             return backlog and rates.delay_seconds(backlog, node.ledger.prefills, 0.0)
 
-        return min(map(wait_on, self.eligible(model)))
+        return min(map(wait_on, eligible(self.state, Needs(model))))
 
-    def eligible(
-        self, model: str | None, tried: Collection[Node] = (), home: str | None = None
-    ) -> Sequence[Node]:
-        """Never empty."""
-        return eligible(self.state, model, tried, self._kept(home))
-
-    def idlest(self, model: str | None, tried: Collection[Node] = ()) -> Node:
-        nodes = self.eligible(model, tried)
+    def idlest(self, model: str | None, excluded: Collection[Node] = ()) -> Node:
+        nodes = eligible(self.state, Needs(model, excluded))
         return min(nodes, key=lambda node: (node.ledger.requests, random.random()))
 
-    def models(self) -> dict[str, Mapping[str, Any]]:
-        listings = (node.models or {} for node in self.state.nodes.values())
-        return {name: entry for listing in listings for name, entry in listing.items()}
-
-    def unknown_model(self) -> Refusal:
-        return unknown_model(self.state)
-
-    def keeper(self, response: int, tried: Collection[Node] = ()) -> tuple[Node, StoredResponse]:
+    def keeper(self, response: int, excluded: Collection[Node] = ()) -> tuple[Node, StoredResponse]:
         """The one node that keeps a stored response, draining or not."""
         stored = self.state.store.responses.get(response)
         if stored is None or stored.node not in self.state.nodes:
             raise Refusal(404, "No stored response has that id.")
-        if (node := self.state.nodes[stored.node]) in tried:
+        if (node := self.state.nodes[stored.node]) in excluded:
             raise Refusal(503, "The node that keeps that response is down.")
         return node, stored
 
     def _pinned(
-        self, prompt: Fingerprint, client: ClientId, now: float, tried: Collection[Node]
+        self, prompt: Fingerprint, client: ClientId, now: float, excluded: Collection[Node]
     ) -> Decision:
-        node, stored = self.keeper(prompt.previous_response, tried)
+        node, stored = self.keeper(prompt.previous_response, excluded)
         previous = self.state.prefixes.branches.get((stored.session, stored.branch))
         rates = self.state.rates.of(prompt.model, node.name)
         density = rates.tokens_per_byte.value
@@ -181,10 +183,6 @@ class Placer:
         lineage = Lineage(stored.session, stored.branch, previous)
         chosen = CostModel(demand, rates, now).price(node, rates, 0)
         return Decision(prompt, client, lineage, Reason.PINNED, chosen, None, demand.tokens, 0)
-
-    def _kept(self, home: str | None) -> str | None:
-        """A draining node serves its own sessions until they have been carried."""
-        return home if self.has_pool else None
 
     def _reason(self, chosen: CostEstimate, home: str | None, priced: Sequence[Node]) -> Reason:
         if home is None:

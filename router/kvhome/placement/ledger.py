@@ -1,8 +1,6 @@
 """What a node is working on: for this replica, for the others, and for whoever bypasses them."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 # A prefill that is well past its estimate was colder than we thought. Such overruns have a long
@@ -128,11 +126,6 @@ class Ledger:
         self._unseen_waiting = min(unseen_waiting, self._last_unseen[1])
         self._last_unseen, self._observed_at = (unseen, unseen_waiting), now
 
-    @contextmanager
-    def errand(self) -> Iterator[None]:
-        """Counts a request with no prefill to speak of, such as an embedding or a token count."""
-        self._open.add(work := Work(0.0, streamed=False))
-        try:
-            yield
-        finally:
-            self._open.remove(work)
+    def count(self, work: Work) -> None:
+        """Opens a request with no prefill to speak of, such as an embedding or a token count."""
+        self._open.add(work)

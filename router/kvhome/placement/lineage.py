@@ -31,6 +31,12 @@ class Lineage(NamedTuple):
     previous: Branch | None = None
     side_call: bool = False
 
+    def updated(self, known: PrefixMap) -> "Lineage":
+        """While a request waits, the turn before it may be counted, or carried to a new home."""
+        latest = known.find(self.previous) if self.previous else None
+        same = latest and self.previous and latest.turn == self.previous.turn and latest.copies
+        return self._replace(previous=latest) if same else self
+
 
 def identify(prompt: Fingerprint, client: ClientId, known: PrefixMap, now: float) -> Lineage:
     # Strangers can open with the very same prompt, so the time is part of a new name.

@@ -1,9 +1,11 @@
 """One engine, as a replica sees it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvhome.placement.health import NodeHealth
 from kvhome.placement.ledger import Ledger
 from kvhome.v1.state_pb2 import NodeState, Worker
 
@@ -18,14 +20,13 @@ class Node:
     rank: int | None = None
     # The size of its cache, if its metrics say.
     cache_tokens: int | None = None
-    # When it was added, restarted or came back from a fault. 0 if it was there from the start.
-    joined_at: float = 0.0
+    # The longest request that it takes for any model, if its metrics say.
+    max_tokens: int | None = None
     # The record of the agent beside it, if it has one.
     worker: Worker | None = None
     # Its entries in /v1/models, by id. None until it has listed them, and then any model may go.
     models: Mapping[str, Mapping[str, Any]] | None = None
-    # Why it is out, or None while it is healthy.
-    fault: str | None = None
+    health: NodeHealth = field(default_factory=NodeHealth)
     # The cluster's record of it, kept up to date by `FleetState`.
     state: NodeState = field(default_factory=NodeState)
     # The last drain for which this replica has stopped sending even the node's own sessions.
@@ -48,3 +49,8 @@ class Node:
 
     def serves(self, model: str | None) -> bool:
         return model is None or self.models is None or model in self.models
+
+    def context_tokens(self, model: str | None) -> float:
+        """How many tokens a prompt and its answer may come to."""
+        listed = (self.models or {}).get(model or "", {}).get("max_model_len")
+        return min(listed or math.inf, self.max_tokens or math.inf)

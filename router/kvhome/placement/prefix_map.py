@@ -8,13 +8,12 @@ from kvhome.placement.branches import extends
 from kvhome.placement.lru import SHARDS, ShardedLru
 from kvhome.placement.retention import RetentionEstimate
 from kvhome.prompt.fingerprint import Fingerprint
+from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.v1.state_pb2 import Branch
 
 # A branch this recently used will probably be back, and counts towards its home's working set.
 LIVE_SECONDS = 600
 MAX_BRANCHES = 200_000
-# For a branch whose engine has not counted its tokens yet.
-BYTES_PER_TOKEN = 4
 
 BranchKey = tuple[int, int]
 

@@ -4,6 +4,7 @@ from kvhome.placement.branches import describe
 from kvhome.placement.decision import Decision, Placer
 from kvhome.placement.learning import Timing, learn_from
 from kvhome.placement.ledger import Work
+from kvhome.placement.node import Node
 from kvhome.placement.prefix_match import ANCHOR_REFRESH_SECONDS, anchors_to_write
 from kvhome.placement.store import next_version
 from kvhome.placement.usage import Usage
@@ -18,80 +19,94 @@ BIG_WORK = 4
 
 
 class Reservation:
-    """Made at dispatch. It must end with `settle` or `retract`; doing so twice is harmless."""
+    """Made at dispatch. It must end with `settle`, `retract` or `abandon`; the first one counts.
 
-    def __init__(self, placer: Placer, decision: Decision, streamed: bool, now: float) -> None:
-        self.decision = decision
-        self.started_at = now
+    A request with no prompt has no decision, and only counts towards its node's load.
+    """
+
+    def __init__(
+        self, placer: Placer, node: Node, decision: Decision | None, streamed: bool, now: float
+    ) -> None:
+        self._node, self.decision, self._started_at = node, decision, now
         self.first_token_at: float | None = None
         self._state, self._has_pool, self._ended = placer.state, placer.has_pool, False
-        chosen, ledger = decision.chosen, decision.node.ledger
+        if decision is None:
+            self._work = Work(0.0, streamed)
+            node.ledger.count(self._work)
+            return
+        chosen = decision.chosen
         self._work = Work(chosen.prefill_seconds, streamed, chosen.load_seconds)
-        self._ahead = ledger.prefills, ledger.link_seconds(now)
-        self._key = decision.lineage.session, decision.lineage.branch
-        self._replaced = self._state.prefixes.branches.get(self._key)
-        self._record = self._dispatched(now)
+        self._ahead = node.ledger.prefills, node.ledger.link_seconds(now)
+        self._replaced = self._state.prefixes.branches.get(decision.lineage[:2])
+        self._record = self._dispatched(decision, now)
         self._state.store.write(self._record, now)
-        ledger.open(self._work, now)
+        node.ledger.open(self._work, now)
         empty_seconds = self._state.rates.of(decision.prompt.model).overhead_seconds.value
         if chosen.prefill_seconds + chosen.load_seconds > BIG_WORK * empty_seconds:
-            self._state.load.announce(self._work, decision.node)
+            self._state.load.announce(self._work, node)
 
     def first_token(self, now: float) -> None:
-        if self.first_token_at is None and not self._ended:
+        if self.decision and self.first_token_at is None and not self._ended:
             self.first_token_at = now
-            self.decision.node.ledger.prefilled(self._work, now)
+            self._node.ledger.prefilled(self._work, now)
             self._state.load.withdraw(self._work)
-            self._write_anchors(now)
+            self._write_anchors(self.decision, now)
 
     def stored_as(self, response: int, now: float) -> None:
-        session, branch = self._key
-        node = self.decision.node.name
-        record = StoredResponse(
-            version=1, hash=response, node=node, session=session, branch=branch, used_at=now
-        )
+        record = StoredResponse(version=1, hash=response, node=self._node.name, used_at=now)
+        record.session, record.branch = self._record.session, self._record.branch
         self._state.store.write(record, now)
 
-    def settle(self, usage: Usage, now: float) -> None:
-        """The engine computed the prompt, or may have."""
-        if not self._end(now) or self.decision.prompt.previous_response:
+    def settle(self, usage: Usage, now: float, from_engine: bool = True) -> None:
+        """The engine has computed the prompt. Only what we saw it say is learned from."""
+        if not (decision := self._end(now)) or decision.prompt.previous_response:
             return  # a stored response's counts cover a history that was not in the request
         if self.first_token_at is None and usage.prompt_tokens:
-            self._write_anchors(now)
-        if usage.prompt_tokens or self.first_token_at is not None:
-            timing = Timing(self.started_at, self.first_token_at, now, *self._ahead)
-            learn_from(self._state, self.decision, usage, timing, self._has_pool)
-        if usage.prompt_tokens and (latest := self._still_latest()):
-            record = next_version(latest)
+            self._write_anchors(decision, now)
+        if from_engine and (usage.prompt_tokens or self.first_token_at is not None):
+            timing = Timing(self._started_at, self.first_token_at, now, *self._ahead)
+            learn_from(self._state, decision, usage, timing, self._has_pool)
+        if usage.prompt_tokens and (record := self._amendment()):
             record.prompt_tokens = usage.prompt_tokens
             for copy in record.copies:
-                if copy.node == self.decision.node.name:  # it was in use until now
-                    copy.idle_seconds = self.started_at - now
+                if copy.node == self._node.name:  # it was in use until now
+                    copy.idle_seconds = self._started_at - now
             self._state.store.write(record, now)
 
     def retract(self, now: float) -> None:
         """The engine did not compute the prompt, so the branch is as it was."""
-        if self._end(now) and (latest := self._still_latest()):
-            record = next_version(self._replaced or latest)
-            record.version = latest.version + 1
+        if self._end(now) and (latest := self._amendment()):
+            record = next_version(self._replaced) if self._replaced else latest
+            record.version = latest.version
             if self._replaced is None:
                 record.ClearField("copies")
             self._state.store.write(record, now)
 
-    def _end(self, now: float) -> bool:
+    def abandon(self, now: float) -> None:
+        """The client left before any output. The node stays the branch's home, since it may have
+        begun, but is only known to hold what it held before."""
+        if (decision := self._end(now)) and (record := self._amendment()):
+            held_share = decision.chosen.local_tokens / max(1.0, decision.prompt_tokens)
+            for copy in record.copies:
+                if copy.node == self._node.name:
+                    copy.size = int(copy.size * held_share)
+            self._state.store.write(record, now)
+
+    def _end(self, now: float) -> Decision | None:
+        """Gives the decision the first time only."""
         was_open, self._ended = not self._ended, True
-        self.decision.node.ledger.close(self._work, now)
+        self._node.ledger.close(self._work, now)
         self._state.load.withdraw(self._work)
-        return was_open
+        return self.decision if was_open else None
 
-    def _still_latest(self) -> Branch | None:
-        """The branch's record, unless a later turn has replaced this one."""
-        latest = self._state.prefixes.branches.get(self._key)
+    def _amendment(self) -> Branch | None:
+        """The next version of the branch's record, unless a later turn has replaced this one."""
+        latest = self._state.prefixes.find(self._record)
         ours = latest and latest.version // TURN_STEP == self._record.version // TURN_STEP
-        return latest if ours else None
+        return next_version(latest) if latest and ours else None
 
-    def _dispatched(self, now: float) -> Branch:
-        decision, node = self.decision, self.decision.node
+    def _dispatched(self, decision: Decision, now: float) -> Branch:
+        node = self._node
         session, branch, previous, side_call = decision.lineage
         record = describe(decision.prompt)
         record.session, record.branch, record.side_call = session, branch, side_call
@@ -113,10 +128,14 @@ class Reservation:
             )
         return record
 
-    def _write_anchors(self, now: float) -> None:
-        prompt, name, state = self.decision.prompt, self.decision.node.name, self._state
-        epoch = self.decision.node.state.epoch
-        for piece in anchors_to_write(prompt, self.decision.inherited_size, state.prefixes):
+    def _write_anchors(self, decision: Decision, now: float) -> None:
+        prompt, name, epoch, state = (
+            decision.prompt,
+            self._node.name,
+            self._node.state.epoch,
+            self._state,
+        )
+        for piece in anchors_to_write(prompt, decision.inherited_size, state.prefixes):
             anchor = prompt.hashes[piece]
             held = state.prefixes.anchors.holders(anchor).get(name)
             if held is None or held.epoch != epoch or now - held.used_at > ANCHOR_REFRESH_SECONDS:

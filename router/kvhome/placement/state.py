@@ -27,8 +27,10 @@ class FleetState:
         self.rates = RateTable()
         # Whether what this replica writes fails to reach the others.
         self.cut_off = False
-        # Each is called when a node joins or leaves, or a record of the fleet or a replica changes.
-        self.listeners: list[Callable[[], None]] = []
+        # Called when a node joins or its record changes, and when anything happens that a request
+        # may be waiting for.
+        self.on_node_change: Callable[[], None] = lambda: None
+        self.on_news: Callable[[], None] = lambda: None
         self._unestimated: list[str] = []
 
     @property
@@ -44,12 +46,12 @@ class FleetState:
     def add_node(self, node: Node) -> None:
         node.state = self.store.nodes.get(node.name, node.state)
         self.nodes[node.name] = node
-        self.notify()
+        self.on_node_change()
 
     def remove_node(self, node: Node) -> None:
         del self.nodes[node.name]
         self.rates.forget(node.name)
-        self.notify()
+        self.on_news()
 
     def change_node(self, node: Node, now: float, **fields: float | str) -> None:
         state = next_version(node.state)
@@ -60,10 +62,6 @@ class FleetState:
     def own_replica(self) -> Replica:
         """The next version of this replica's record, to change and write."""
         return next_version(self.store.replicas.get(self.replica) or Replica(id=self.replica))
-
-    def notify(self) -> None:
-        for listener in self.listeners:
-            listener()
 
     def expire(self, now: float) -> None:
         """A slice of the upkeep. Call it every second or so."""
@@ -87,9 +85,10 @@ class FleetState:
                 self.rates.adopt(record)
             case Learned() if record.node and record.node not in self.nodes:
                 self.rates.forget(record.node)
-            case NodeState() if record.name in self.nodes:
-                self.nodes[record.name].state = NodeState() if dropped else record
+            case NodeState():
+                if node := self.nodes.get(record.name):
+                    node.state = NodeState() if dropped else record
+                self.on_node_change()
             case Replica() if record.id != self.replica:
                 self.load.hear(Replica(id=record.id) if dropped else record, now)
-        if isinstance(record, NodeState | Replica | Policy):
-            self.notify()
+        self.on_news()

@@ -3,7 +3,7 @@
 from typing import Literal, Protocol
 
 from kvhome.placement.node import Node
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Call
 
 PoolKind = Literal["none", "lmcache", "warmup", "grpc"]
 

@@ -8,12 +8,13 @@ from contextlib import asynccontextmanager, suppress
 from typing import NamedTuple
 
 from kvhome.engines.client import EngineError
+from kvhome.placement.decision import Decision
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 from kvhome.pools import Pool
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Api, Call
 from kvhome.scheduling.drains import STEP_SECONDS, DrainPlanner, Move
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,6 @@ LOAD_SECONDS = 120
 
 
 class Kept(NamedTuple):
-    # Without the client's headers, and so without its credentials.
     call: Call
     size: int
 
@@ -39,26 +39,26 @@ class Carrier:
         self._planner = DrainPlanner(state, self._kept)
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
-        state.listeners.append(self._wake.set)
+        state.on_node_change = self._wake.set
 
-    def keep(self, key: BranchKey, call: Call, size: int, node: Node) -> None:
+    def keep(self, decision: Decision, api: Api, body: bytes) -> None:
         """Remembers, in memory only, a request that an engine has accepted."""
-        if self._pool is None:
+        if self._pool is None or decision.lineage.side_call:
             return
-        if old := self._kept.pop(key, None):
+        if old := self._kept.pop(key := decision.lineage[:2], None):
             self._free_bytes += len(old.call.body)
-        self._kept[key] = Kept(Call(call.api, call.body), size)
-        self._planner.served(key, node)
-        self._free_bytes -= len(call.body)
+        self._kept[key] = Kept(Call(api, body), decision.prompt.size)
+        self._planner.served(key, decision.node)
+        self._free_bytes -= len(body)
         while self._free_bytes < 0:
             self._free_bytes += len(self._kept.popitem(last=False)[1].call.body)
 
-    def hint(self, node: Node, call: Call) -> None:
+    def hint(self, node: Node, api: Api, body: bytes) -> None:
         """Asks the pool for a turn that is moving now. The turn does not wait."""
 
         async def ask(pool: Pool) -> None:
             async with _loading(node):
-                await pool.hint(node, call)
+                await pool.hint(node, Call(api, body))
 
         if self._pool is not None:
             self._own(asyncio.create_task(ask(self._pool)))

@@ -8,7 +8,7 @@ from yarl import URL
 from kvhome.engines.client import EngineError
 from kvhome.placement.node import Node
 from kvhome.plumbing.address import Address
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Call
 from kvhome.v1 import router_pb2
 from kvhome.v1.pool_pb2 import LoadPrefixRequest, LoadPrefixResponse
 from kvhome.v1.pool_pb2_grpc import PoolStub

@@ -8,8 +8,7 @@ import msgspec
 from kvhome.engines.client import EngineError, Engines
 from kvhome.placement.node import Node
 from kvhome.pools.warmup import Warmup
-from kvhome.prompt.api import Api
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Api, Call
 
 POLL_SECONDS = 0.05
 # LMCache writes to the shared tier behind the request, so a very recent turn may not be there yet.

@@ -5,8 +5,7 @@ import msgspec
 from kvhome.engines.client import EngineError, Engines
 from kvhome.engines.reading import ReplyReader
 from kvhome.placement.node import Node
-from kvhome.prompt.api import Api
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Api, Call
 
 # What would store a response, multiply the work, or clash with a limit of one token.
 NOT_REPEATED = frozenset(
@@ -35,7 +34,7 @@ class Warmup:
     async def load(self, node: Node, call: Call) -> float:
         reader = ReplyReader(streamed=True)
         url = node.url + call.api.path
-        async with self._engines.ask(url, warmup_body(call), node=node) as reply:
+        with await self._engines.ask(url, warmup_body(call), node=node) as reply:
             while chunk := await reply.read():
                 reader.feed(chunk)
                 if reader.has_output:

@@ -1,5 +1,6 @@
 """The four APIs that are routed by affinity."""
 
+from dataclasses import dataclass, field
 from enum import Enum
 
 
@@ -12,3 +13,11 @@ class Api(Enum):
     @property
     def path(self) -> str:
         return self.value
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A body for one of them, without the client's headers and so without its credentials."""
+
+    api: Api
+    body: bytes = field(repr=False)

@@ -22,6 +22,8 @@ from kvhome.prompt.body import (
     parse,
 )
 
+# Of canonical text, for use until an engine has counted the tokens.
+BYTES_PER_TOKEN = 4
 # Vision models spend about a thousand tokens on an image, however long its base64 is.
 MEDIA_BYTES = 4096
 

@@ -1,118 +1,179 @@
-"""The path of every request: fingerprint, identify, place and reserve, forward, settle."""
+"""The one path of a request: admit, read, then attempts until one answers, and record.
+
+An edge calls `admit` and `read`, and then `forward`. If somebody else is to take the request to the
+engine, the edge calls `attempt` in place of `forward`, and reports how that went.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 
-from kvhome.engines.client import Engines, passed_headers
+from kvhome.engines.client import Engines, added_headers, passed_headers
 from kvhome.engines.connections import EngineError, Reply
-from kvhome.insight.settled import Settled
-from kvhome.placement.decision import Decision, Placer
-from kvhome.placement.node import Node
-from kvhome.placement.reservation import Reservation
+from kvhome.errors import Full, Refusal
+from kvhome.placement.decision import Reason
+from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
 from kvhome.pools.carrier import Carrier
 from kvhome.prompt.api import Api
-from kvhome.prompt.call import Call
 from kvhome.prompt.parsed import salted
-from kvhome.request.admission import Admission, Ticket
-from kvhome.request.attempts import Attempts, Failover
-from kvhome.request.flight import Flight, Turn, engine_headers
 from kvhome.request.parser import Parser
-from kvhome.request.response import Answer
-from kvhome.request.watchdog import R, Watch, Watchdog
+from kvhome.request.response import ResponseStream, Upstream
+from kvhome.request.routes import Goes, Route
+from kvhome.request.tenants import Tenants
+from kvhome.scheduling.request import Attempt, Request, Sender
+from kvhome.scheduling.scheduler import Scheduler
 
-# Of 10 ms each, before a request that could otherwise only fail.
-RESPONSE_WAITS = 50
+log = logging.getLogger(__name__)
+
+STATUS_OF_FAULT = {Fault.UNREACHABLE: 503, Fault.BUSY: 503, Fault.TIMEOUT: 504}
+STATUS_OF_FAULT |= {Fault.INVALID: 400, Fault.TOO_LONG: 400}
+# The picker's protocol keeps 503 for when there is no endpoint at all.
+GATEWAY_FULL_STATUS = 429
+
+
+class NodeFailed(Refusal):
+    """An attempt has ended with no reply to pass on, or with half of one."""
+
+    def __init__(self, attempt: Attempt, fault: Fault) -> None:
+        message = f"Node {attempt.node.name} failed: {attempt.evidence}."
+        super().__init__(STATUS_OF_FAULT.get(fault, 502), message)
 
 
 @dataclass(kw_only=True)
 class Router:
-    """An edge takes a ticket from `admission`, begins a turn, and forwards or reserves it."""
-
-    admission: Admission
+    tenants: Tenants
     parser: Parser
-    placer: Placer
+    scheduler: Scheduler
     engines: Engines
-    failover: Failover
-    watchdog: Watchdog
     carrier: Carrier
-    on_settled: Callable[[Settled], None]
+    # Called once for each request that has had an attempt, when it ends.
+    record: Callable[[Request], None]
+    refusals_by_status: Counter[int] = field(default_factory=Counter)
 
-    async def begin(self, ticket: Ticket, api: Api, body: bytes, query: str = "") -> Turn:
-        tenant, headers = ticket.tenant, ticket.headers
-        parsed = await self.parser.parse(api, body, headers, tenant.key)
-        if tenant.name:
-            body = salted(body, parsed.cache_salt, tenant.key)
-        await self.await_stored_response(parsed.prompt.previous_response)
-        return Turn(ticket, Call(api, body, headers, query), parsed)
-
-    def locate(self, turn: Turn, tried: Collection[Node] = ()) -> Decision:
-        decision = self.placer.decide(turn.parsed.prompt, turn.parsed.client, clock.now(), tried)
-        self.admission.make_room(decision)
-        return decision
+    def __post_init__(self) -> None:
+        self._waiters: dict[Request, asyncio.Future[Attempt]] = {}
+        self._alarm: asyncio.TimerHandle | None = None
+        self.scheduler.set_alarm = self._set_alarm
 
     @contextmanager
-    def reserve(
-        self, turn: Turn, decision: Decision, streamed: bool, started_at: float | None = None
-    ) -> Iterator[Flight]:
-        """Owns the node's load. However the block ends, the turn is settled or retracted."""
-        reservation = Reservation(self.placer, decision, streamed, started_at or clock.now())
-        flight = Flight(turn, reservation, self.carrier)
+    def admit(self, headers: dict[str, str], sender: Sender = Sender.ROUTER) -> Iterator[Request]:
+        """Lasts as long as the request. However the block ends, all that it held is freed."""
         try:
-            if decision.reason.moved and self.engines.may_act_for(turn.call.headers):
-                self.carrier.hint(decision.node, turn.call)
-            yield flight
-        except EngineError:
-            flight.failed = True
+            tenant = self.tenants.identify(headers)
+            request = Request(tenant, self.tenants.for_engines(headers), clock.now(), sender)
+            self.scheduler.admission.enter(request)
+            try:
+                yield request
+            finally:
+                self.scheduler.close(request, clock.now())
+                if request.attempts:
+                    self.record(request)
+                    request.attempts = []  # a cycle would be left for the garbage collector
+        except Refusal as refusal:
+            if isinstance(refusal, Full) and sender is Sender.GATEWAY:
+                refusal.status = GATEWAY_FULL_STATUS
+            self.refusals_by_status[refusal.status] += 1
+            facts = {"request_id": headers.get("x-request-id"), "status": refusal.status}
+            log.info("refused", extra=facts)
             raise
-        finally:
-            self.on_settled(flight.settle())
+
+    async def read(self, request: Request, route: Route, body: bytes, query: str = "") -> None:
+        """Finds what the request is to be placed by, and what the engine is to get."""
+        request.method, request.path, request.query = route.method, route.path, query
+        tenant = request.tenant
+        if route.goes is Goes.TO_STORED_RESPONSE:
+            request.stored_response = tenant.key.hash("response", route.name)
+            return
+        if route.goes is Goes.BY_PROMPT:
+            parsed = await self.parser.parse(Api(route.path), body, request.headers, tenant.key)
+            request.parsed, request.stored_response = parsed, parsed.prompt.previous_response
+            request.model, own_salt = parsed.prompt.model, parsed.cache_salt
+        else:
+            fields = await self.parser.address(body)
+            request.model, own_salt = fields.model, fields.cache_salt
+        request.body = salted(body, own_salt, tenant.key) if tenant.name else body
 
     @asynccontextmanager
-    async def forward(self, turn: Turn) -> AsyncIterator[Answer]:
-        """Sends the client's bytes to the best node that answers."""
-        tip = turn.parsed.prompt.hashes[-1]
-        attempts = Attempts(self.failover, partial(self.locate, turn), turn.request_id, tip)
-        while not attempts.answered:
-            decision = await self.place(attempts.choose)
-            with (
-                attempts.on(decision.node),
-                self.reserve(turn, decision, turn.parsed.streamed) as flight,
-                await self._send(flight, attempts.may_reuse_connection) as reply,
-                self.watchdog.watching(watch_for(flight, reply)) as watch,
-            ):
-                await reply.begun()
-                attempts.judge(decision.node, reply.status)
-                flight.replied(reply.status, reply.streamed)
-                yield Answer(watch, attempts, flight)
+    async def forward(self, request: Request) -> AsyncIterator[ResponseStream]:
+        """Tries nodes until one answers, or until a node's refusal is to be the answer."""
+        while True:
+            try:
+                async with self.attempt(request) as attempt:
+                    with await self._send(attempt) as reply, self.reading(attempt, reply) as stream:
+                        await stream.begin()
+                        if not (attempt.fault and self.scheduler.may_retry(request, clock.now())):
+                            request.responded = True
+                            yield stream
+                            return
+            except NodeFailed:
+                if not self.scheduler.may_retry(request, clock.now()):
+                    raise
 
-    async def place(self, choose: Callable[[], Decision]) -> Decision:
-        """After a node's death, the cold prefills that it causes take turns."""
-        decision, held_seconds = choose(), 0.0
-        while seconds := self.placer.hold_seconds(decision, held_seconds):
-            await asyncio.sleep(seconds)
-            decision, held_seconds = choose(), held_seconds + seconds
-        return decision
+    @asynccontextmanager
+    async def attempt(self, request: Request, now: float | None = None) -> AsyncIterator[Attempt]:
+        """Waits for a node, and holds the attempt's load and its time limits while it lasts."""
+        scheduler, watched = self.scheduler, self.scheduler.deadlines.watched
+        attempt = scheduler.place(request, now or clock.now()) or await self._wait(request)
+        try:
+            async with asyncio.timeout(None) as limit:
+                if request.sender is not Sender.CLIENT:  # which need not tell us of any progress
+                    watched[attempt] = lambda: limit.reschedule(0)
+                if attempt.reason.moved and self.engines.may_act_for(request.headers):
+                    self.carrier.hint(attempt.node, Api(request.path), request.body)
+                yield attempt
+        except EngineError as error:
+            scheduler.record_fault(attempt, error.fault, str(error), clock.now())
+            raise NodeFailed(attempt, error.fault) from None
+        except TimeoutError:
+            if attempt.fault:
+                raise NodeFailed(attempt, attempt.fault) from None
+            raise Refusal(408, "The client has stopped reading the answer.") from None
+        finally:
+            watched.pop(attempt, None)
+            scheduler.finish(attempt, clock.now())
+            if attempt.fault in (Fault.ERROR, Fault.TIMEOUT, Fault.UNREACHABLE):
+                facts = {"request_id": request.id}
+                log.warning("node %s failed: %s", attempt.node.name, attempt.evidence, extra=facts)
 
-    async def await_stored_response(self, named: int) -> None:
-        """A quick client can name a response before the replica that served it has told us."""
-        state = self.placer.state
-        for _ in range(RESPONSE_WAITS):
-            if not named or named in state.store.responses or len(state.store.replicas) < 2:
-                return
-            await asyncio.sleep(0.01)
+    def reading(self, attempt: Attempt, upstream: Upstream) -> ResponseStream:
+        return ResponseStream(attempt, upstream, self.scheduler, self.record_output)
 
-    async def _send(self, flight: Flight, reuse: bool) -> Reply:
-        call, node = flight.turn.call, flight.decision.node
-        headers = passed_headers(call.headers) | engine_headers(flight.decision)
-        return await self.engines.send("POST", node.url + call.target, headers, call.body, reuse)
+    def record_output(self, attempt: Attempt, streamed: bool) -> None:
+        """The engine has computed the prompt, so from now on a drain can carry its branch."""
+        request, decision = attempt.request, attempt.decision
+        # Unless we have seen an engine accept this client, it must at least have brought a key.
+        accepted = request.sender is not Sender.CLIENT or self.engines.may_act_for(request.headers)
+        if decision and accepted and attempt.reason is not Reason.PINNED:
+            self.carrier.keep(decision, Api(request.path), request.body)
+        self.scheduler.record_output(attempt, streamed, clock.now())
 
+    async def _send(self, attempt: Attempt) -> Reply:
+        request = attempt.request
+        url = attempt.node.url + request.path + (request.query and f"?{request.query}")
+        headers = passed_headers(request.headers) | added_headers(attempt.node, attempt.decision)
+        return await self.engines.send(request.method, url, headers, request.body)
 
-def watch_for(flight: Flight, reply: R) -> Watch[R]:
-    decision, parsed = flight.decision, flight.turn.parsed
-    expected_seconds = decision.chosen.first_token_seconds
-    unsent_tokens = 0 if parsed.streamed else parsed.max_tokens
-    return Watch(decision.node, reply, decision.prompt_tokens, expected_seconds, unsent_tokens)
+    async def _wait(self, request: Request) -> Attempt:
+        self._waiters[request] = asyncio.get_running_loop().create_future()
+        try:
+            return await self._waiters[request]
+        finally:
+            del self._waiters[request]
+
+    def _set_alarm(self, when: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm = asyncio.get_running_loop().call_later(when - clock.now(), self._end_waits)
+
+    def _end_waits(self) -> None:
+        for request, result in self.scheduler.step(clock.now()):
+            if (waiter := self._waiters[request]).cancelled():
+                continue  # its client has just left, and `admit` is about to free the attempt
+            if isinstance(result, Attempt):
+                waiter.set_result(result)
+            else:
+                waiter.set_exception(result)

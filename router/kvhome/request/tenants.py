@@ -3,25 +3,19 @@
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 
 from kvhome.errors import Refusal, UserError
 from kvhome.plumbing.yaml_file import convert, load_yaml
 from kvhome.prompt.fingerprint import Key
+from kvhome.scheduling.request import Tenant
 
 CREDENTIALS = ("authorization", "x-api-key")
 MAX_NAME_CHARACTERS = 200
 # Remembered so that a client's session id can be looked up without naming its tenant.
 MAX_SEEN = 1000
-
-
-class Tenant(NamedTuple):
-    # Empty when no tenants are set.
-    name: str
-    key: Key
-    max_requests: int | None = None
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):

@@ -118,7 +118,7 @@ class DrainPlanner:
 
     def _start(self, node: Node, drain: _Drain, now: float) -> list[Move]:
         nodes, hurry = self._state.nodes.values(), now > drain.hurry_at
-        homes = [each for each in nodes if each.fault is None and not each.draining]
+        homes = [each for each in nodes if each.health.usable and not each.draining]
         spare = [each for each in homes if self._has_room(each, hurry, now)]
         sizes = dict(zip(homes, working_sets(homes, self._state.prefixes, now), strict=True))
         spare.sort(key=sizes.__getitem__)

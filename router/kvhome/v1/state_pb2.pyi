@@ -431,6 +431,7 @@ class Replica(_message.Message):
     ADMIN_URL_FIELD_NUMBER: _builtins.int
     DRAINS_FIELD_NUMBER: _builtins.int
     SUSPECTS_FIELD_NUMBER: _builtins.int
+    BYSTANDERS_FIELD_NUMBER: _builtins.int
     PREFILLS_FIELD_NUMBER: _builtins.int
     IN_FLIGHT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
@@ -442,8 +443,12 @@ class Replica(_message.Message):
 
     @_builtins.property
     def suspects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Recent deaths of engines: 48 bits of the hash of a prompt in prefill, and 16 for the engine."""
+        """Recent deaths of engines: 48 bits of the hash of a prompt in prefill, and 16 for the engine.
+        A suspect stood out from the other prompts that the engine had, and a bystander did not.
+        """
 
+    @_builtins.property
+    def bystanders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def prefills(self) -> _containers.RepeatedCompositeFieldContainer[Global___Prefill]:
         """The big prefills and pool loads that it has under way, oldest first."""
@@ -460,12 +465,13 @@ class Replica(_message.Message):
         admin_url: _builtins.str = ...,
         drains: _abc.Mapping[_builtins.str, Global___DrainReport] | None = ...,
         suspects: _abc.Iterable[_builtins.int] | None = ...,
+        bystanders: _abc.Iterable[_builtins.int] | None = ...,
         prefills: _abc.Iterable[Global___Prefill] | None = ...,
         in_flight: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "prefills", b"prefills", "suspects", b"suspects", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "bystanders", b"bystanders", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "prefills", b"prefills", "suspects", b"suspects", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

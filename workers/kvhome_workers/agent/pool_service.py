@@ -12,8 +12,7 @@ import msgspec
 from kvhome.engines.client import EngineError
 from kvhome.placement.node import Node
 from kvhome.pools import Pool
-from kvhome.prompt.api import Api
-from kvhome.prompt.call import Call
+from kvhome.prompt.api import Api, Call
 from kvhome.v1.pool_pb2 import LoadPrefixRequest, LoadPrefixResponse
 from kvhome.v1.pool_pb2_grpc import PoolServicer
 

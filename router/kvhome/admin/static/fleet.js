@@ -12,9 +12,10 @@ export function fleetPage(report, fleet, view) {
     dateStyle: "medium",
     timeStyle: "short",
   });
-  const out = fleet.nodes.filter((node) => node.state !== "up").length;
+  const states = fleet.nodes.map((node) => node.state).filter((state) => state !== "up");
+  const out = [...new Set(states)].map((one) => `${states.filter((s) => s === one).length} ${one}`);
   const facts = [
-    counted(fleet.nodes.length, "node") + (out ? `, ${out} down or draining` : ""),
+    [counted(fleet.nodes.length, "node"), ...out].join(", "),
     counted(fleet.replicas.length, "router replica"),
     figures.turns > 0 && `${counted(figures.turns, "turn")} since ${since}`,
     figures.failed > 0 && `${whole(figures.failed)} failed`,
@@ -113,9 +114,9 @@ function sessions(report, view) {
 
 function nodes(report, fleet) {
   const served = new Map(report.nodes.map((row) => [row.node, row]));
-  const state = ({ state, fault, drain }) => [
+  const state = ({ state, health, fault, drain }) => [
     h(`span.state.${state}`, state),
-    fault && h("p.note", fault),
+    fault && h("p.note", health === state ? fault : `${health}: ${fault}`),
     drain?.carried + drain?.pending > 0 &&
       h("p.note", `${drain.carried} carried, ${drain.pending} to go`),
   ];

@@ -7,9 +7,11 @@ from functools import lru_cache
 from yarl import URL
 
 from kvhome.errors import Refusal
-from kvhome.placement.decision import Decision, Placer, Reason
+from kvhome.placement.candidates import Needs, eligible
+from kvhome.placement.decision import Placer, Reason
 from kvhome.placement.node import Node
 from kvhome.plumbing.address import Address
+from kvhome.scheduling.request import Attempt
 
 
 def endpoint_of(node: Node) -> str | None:
@@ -28,17 +30,19 @@ def outside(nodes: Collection[Node], subset: Iterable[str] | None) -> set[Node]:
     return unnamed | {node for node in nodes if endpoint_of(node) not in wanted}
 
 
-def fallback_for(decision: Decision, placer: Placer, excluded: Collection[Node]) -> Node | None:
+def fallback_for(attempt: Attempt, placer: Placer) -> Node | None:
     """One only, since a request that an engine never answered may be what killed it."""
-    if decision.reason is Reason.PINNED:
+    request, picked, decision = attempt.request, attempt.node, attempt.decision
+    if decision is None or attempt.reason is Reason.PINNED:
         return None
-    picked, second = decision.node, decision.runner_up and decision.runner_up.node
+    needs = Needs(request.model, {*request.out_of_reach(), picked}, decision.prompt_tokens)
     try:
-        nodes = placer.eligible(decision.prompt.model, {*excluded, picked})
+        nodes = eligible(placer.state, needs)
     except Refusal:
         return None
     # It will be sent the same headers, which name the rank.
-    others = [node for node in nodes if node.rank == picked.rank and node.fault is None]
+    others = [node for node in nodes if node.rank == picked.rank and node.health.usable]
+    second = decision.runner_up and decision.runner_up.node
     return min(others, key=lambda node: (node is not second, node.ledger.requests), default=None)
 
 

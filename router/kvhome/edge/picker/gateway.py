@@ -4,7 +4,7 @@ Each comes as headers, body and perhaps trailers, and goes on only as we send th
 """
 
 from collections.abc import AsyncIterator, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import grpc
 
@@ -12,6 +12,7 @@ from kvhome.edge.grpc import Context
 from kvhome.edge.picker import messages
 from kvhome.edge.picker.messages import Message, Side
 from kvhome.engines.client import HOP_HEADERS
+from kvhome.request.response import Shortcut
 
 # Envoy asks for at most 64 KiB a message.
 CHUNK_BYTES = 60 * 1024
@@ -21,13 +22,18 @@ class Gone(Exception):
     """The gateway has ended the stream, or has given up on the request."""
 
 
-class ResponseHead(NamedTuple):
-    """Of a response."""
-
+@dataclass
+class GatewayReply:
     status: int
-    streamed: bool
+    headers: dict[str, str]
     # The endpoint that it came from, if the gateway says.
     served: str | None
+    chunks: AsyncIterator[bytes]
+    # Never used, since every chunk has to go back to the gateway.
+    shortcut: Shortcut | None = None
+
+    async def read(self) -> bytes:
+        return await anext(self.chunks, b"")
 
 
 class Gateway:
@@ -54,23 +60,19 @@ class Gateway:
         self.headers = {name: value for name, value in given.items() if not name.startswith(":")}
         self.full_duplex = messages.is_full_duplex(message)
 
-    async def read_response_head(self) -> ResponseHead:
+    async def read_response_head(self) -> GatewayReply:
         message = await self._read("response_headers")
         given = messages.read_headers(message.response_headers)
         served = messages.read_endpoints(message, *messages.SERVED) or [""]
-        streamed = given.get("content-type", "").startswith("text/event-stream")
-        return ResponseHead(int(given.get(":status", 200)), streamed, served[0] or None)
+        status = int(given.get(":status", 200))
+        return GatewayReply(status, given, served[0] or None, self.chunks("response"))
 
     async def chunks(self, side: Side) -> AsyncIterator[bytes]:
         body, trailers = f"{side}_body", f"{side}_trailers"
         while not self._ended_with:
             message = await self._read(body, trailers)
-            if message.HasField(body):
-                yield getattr(message, body).body
-
-    @property
-    def body_ended(self) -> bool:
-        return self._ended_with == "body"
+            if chunk := getattr(message, body).body:
+                yield chunk
 
     async def send_request(
         self, endpoints: str, passed: Mapping[str, str], ours: Mapping[str, str], body: bytes
@@ -80,22 +82,23 @@ class Gateway:
         changed |= ours
         removed = self.headers.keys() - passed.keys() - HOP_HEADERS
         await self._context.write(messages.destination(endpoints, changed, removed))
-        starts = range(0, len(body) or self.body_ended, CHUNK_BYTES)
-        for start in starts:
-            last = self.body_ended and start == starts[-1]
-            await self.send_chunk("request", body[start : start + CHUNK_BYTES], last)
-        await self.send_trailers("request")
+        for start in range(0, len(body), CHUNK_BYTES):
+            await self.send_chunk("request", body[start : start + CHUNK_BYTES])
+        await self.send_end("request")
         self.dispatched = True
 
-    async def send_response_head(self, head: ResponseHead, labels: Mapping[str, str]) -> None:
+    async def send_response_head(self, reply: GatewayReply, labels: Mapping[str, str]) -> None:
         await self._context.write(messages.response_headers(labels))
-        self.streaming = head.streamed
+        self.streaming = "event-stream" in reply.headers.get("content-type", "")
 
-    async def send_chunk(self, side: Side, chunk: bytes, last: bool = False) -> None:
-        await self._context.write(messages.body(side, chunk, last))
+    async def send_chunk(self, side: Side, chunk: bytes) -> None:
+        await self._context.write(messages.body(side, chunk, last=False))
 
-    async def send_trailers(self, side: Side) -> None:
-        if self._ended_with == "trailers":
+    async def send_end(self, side: Side) -> None:
+        """In the way that the gateway ended this side."""
+        if self._ended_with == "body":
+            await self._context.write(messages.body(side, b"", last=True))
+        elif self._ended_with == "trailers":
             await self._context.write(messages.trailers(side))
 
     async def answer(self, status: int, headers: Mapping[str, str], content: object) -> None:

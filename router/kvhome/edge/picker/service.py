@@ -2,34 +2,23 @@
 
 import asyncio
 import logging
-import re
 from contextlib import suppress
-from functools import partial
-from urllib.parse import unquote
 
 import grpc
 
 from kvhome.edge.grpc import Context
-from kvhome.edge.http import ROUTED_BY_LOAD
 from kvhome.edge.http_errors import error_body, error_event, error_headers
 from kvhome.edge.labels import REQUEST_ID, request_id
 from kvhome.edge.picker.body import read_body
-from kvhome.edge.picker.exchange import Exchange
+from kvhome.edge.picker.exchange import exchange
 from kvhome.edge.picker.gateway import Gateway, Gone
 from kvhome.errors import Refusal
-from kvhome.placement.decision import Reason
-from kvhome.prompt.api import Api
-from kvhome.request.admission import Ticket
-from kvhome.request.errand import by_load
+from kvhome.placement.candidates import listed_models
 from kvhome.request.router import Router
+from kvhome.request.routes import Goes, find_route
+from kvhome.scheduling.request import Sender
 
 log = logging.getLogger(__name__)
-
-TURNS = {api.path: api for api in Api}
-STORED = re.compile(r"GET /v1/responses/([\w-]+)|POST /v1/responses/([\w-]+)/cancel", re.ASCII)
-MODELS = re.compile(r"GET /v1/models(?:/(.+))?")
-# The protocol keeps 503 for when there is no endpoint at all.
-FULL_STATUS = 429
 
 
 class PickerService:
@@ -42,8 +31,7 @@ class PickerService:
             await gateway.read_request_head()
             label[REQUEST_ID] = request_id(gateway.headers)
             try:
-                with self._router.admission.admit(gateway.headers | label, FULL_STATUS) as ticket:
-                    await self._route(gateway, ticket)
+                await self._serve(gateway, label)
             except Refusal as refusal:
                 await _refuse(gateway, refusal, label)
             return
@@ -58,37 +46,17 @@ class PickerService:
         with suppress(grpc.aio.BaseError):
             await context.abort(code, "The request was not seen through.")
 
-    async def _route(self, gateway: Gateway, ticket: Ticket) -> None:
+    async def _serve(self, gateway: Gateway, label: dict[str, str]) -> None:
         if not gateway.full_duplex:
             raise Refusal(500, "The gateway must send the picker bodies as FULL_DUPLEX_STREAMED.")
-        router, path, route = self._router, gateway.path, f"{gateway.method} {gateway.path}"
-        exchange = Exchange(router, gateway, ticket)
-        if gateway.method == "POST" and path in TURNS:
-            turn = await router.begin(ticket, TURNS[path], await read_body(gateway, ticket))
-            await exchange.turn(turn, self._with_fallback)
-        elif gateway.method == "POST" and path in ROUTED_BY_LOAD:
-            body, choose = await by_load(router, ticket, await read_body(gateway, ticket))
-            await exchange.errand(body, Reason.LOAD, choose)
-        elif stored := STORED.fullmatch(route):
-            await read_body(gateway, ticket)
-            keeper = partial(
-                router.placer.keeper, ticket.tenant.key.hash("response", stored[1] or stored[2])
-            )
-            await exchange.errand(b"", Reason.PINNED, lambda tried: keeper(tried)[0])
-        elif models := MODELS.fullmatch(route):
-            await gateway.answer(
-                200, {REQUEST_ID: ticket.headers[REQUEST_ID]}, self._models(models[1])
-            )
-        else:
-            raise Refusal(404, "There is no such route.")
-
-    def _models(self, name: str | None) -> object:
-        models = self._router.placer.models()
-        if name is None:
-            return {"object": "list", "data": list(models.values())}
-        if (name := unquote(name)) not in models:
-            raise self._router.placer.unknown_model()
-        return models[name]
+        router, route = self._router, find_route(gateway.method, gateway.path)
+        with router.admit(gateway.headers | label, Sender.GATEWAY) as request:
+            if route.goes is Goes.NOWHERE:
+                return await gateway.answer(
+                    200, label, listed_models(router.scheduler.state, route.name)
+                )
+            await router.read(request, route, await read_body(gateway, router, request))
+            return await exchange(router, gateway, request, self._with_fallback)
 
 
 async def _refuse(gateway: Gateway, refusal: Refusal, label: dict[str, str]) -> None:

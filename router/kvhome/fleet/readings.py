@@ -1,0 +1,42 @@
+"""What each reading of an engine's metrics says of its nodes."""
+
+import logging
+from collections.abc import Iterable
+
+from kvhome.engines.dialect import EngineMetrics, is_later_start
+from kvhome.placement.node import Node
+from kvhome.placement.state import FleetState
+
+log = logging.getLogger(__name__)
+
+
+class Readings:
+    def __init__(self, state: FleetState) -> None:
+        self._state, self.latest = state, EngineMetrics()
+        # By node, its epoch at the latest reading.
+        self._epochs: dict[str, int] = {}
+
+    def take_in(self, nodes: Iterable[Node], metrics: EngineMetrics, now: float) -> None:
+        for node in nodes:
+            node.cache_tokens, node.max_tokens = metrics.cache_tokens, metrics.context_tokens
+            if metrics.ranks:
+                load = metrics.ranks[min(metrics.ranks) if node.rank is None else node.rank]
+                node.ledger.observe(load.running, load.waiting, now)
+            self._notice_restart(node, metrics, now)
+            self._epochs[node.name] = node.state.epoch
+        self.latest = metrics
+
+    def _notice_restart(self, node: Node, metrics: EngineMetrics, now: float) -> None:
+        """By the cluster's record, so that a restart counts once however many replicas see it."""
+        known, started_at = node.state, metrics.started_at
+        if started_at and not known.started_at:
+            self._state.change_node(node, now, started_at=started_at)
+            return
+        seen_here = metrics.shows_restart_since(self.latest)
+        is_news = seen_here and self._epochs.get(node.name) == known.epoch
+        if is_later_start(started_at, known.started_at) if started_at else is_news:
+            log.info("node %s has restarted, and holds nothing", node.name)
+            epoch, seen_here = known.epoch + 1, True
+            self._state.change_node(node, now, started_at=started_at, epoch=epoch, drain=0)
+        if seen_here:
+            node.health.record_restart(now)

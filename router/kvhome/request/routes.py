@@ -1,0 +1,48 @@
+"""The routes that the router serves, on every edge. No other reaches an engine."""
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from kvhome.errors import Refusal
+from kvhome.prompt.api import Api
+
+
+class Goes(Enum):
+    BY_PROMPT = auto()
+    BY_LOAD = auto()
+    TO_STORED_RESPONSE = auto()
+    NOWHERE = auto()  # the router lists the models itself
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    goes: Goes
+    # The response or the model that the path names, if any.
+    name: str = ""
+
+
+BY_LOAD = (
+    *("/v1/embeddings", "/v1/messages/count_tokens", "/tokenize", "/detokenize"),
+    *("/v1/score", "/v1/rerank", "/v2/rerank"),
+)
+# A path is a pattern, and its group is the name.
+ROUTES = (
+    *(Route("POST", api.path, Goes.BY_PROMPT) for api in Api),
+    *(Route("POST", path, Goes.BY_LOAD) for path in BY_LOAD),
+    Route("GET", r"/v1/responses/([\w-]+)", Goes.TO_STORED_RESPONSE),
+    Route("POST", r"/v1/responses/([\w-]+)/cancel", Goes.TO_STORED_RESPONSE),
+    Route("GET", "/v1/models(?:/(.+))?", Goes.NOWHERE),
+    Route("HEAD", "/v1/models(?:/(.+))?", Goes.NOWHERE),
+)
+_PATTERNS = [(re.compile(route.path, re.ASCII), route) for route in ROUTES]
+
+
+def find_route(method: str, path: str) -> Route:
+    """`path` is as it was sent, still percent-encoded."""
+    for pattern, route in _PATTERNS:
+        if route.method == method and (found := pattern.fullmatch(path)):
+            return Route(method, path, route.goes, unquote("".join(found.groups(""))))
+    raise Refusal(404, "There is no such route, or not with that method.")

@@ -1,0 +1,83 @@
+"""Time limits on attempts. One sweep serves them all, so that an event costs no timer."""
+
+from collections.abc import Callable, Iterator
+
+from kvhome.placement.health import State
+from kvhome.placement.node import Node
+from kvhome.prompt.parts import BYTES_PER_TOKEN
+from kvhome.scheduling.admission import Limits
+from kvhome.scheduling.request import Attempt
+
+SWEEP_SECONDS = 0.5
+# Slower than any engine in use, so that a long prefill is not taken for a hang.
+SLOWEST_PREFILL_TOKENS_PER_SECOND = 200
+SLOWEST_OUTPUT_TOKENS_PER_SECOND = 2
+# A first token may also take this many times as long as was expected.
+SLACK = 10
+# Once a node is found hung, its requests get this much longer, in case it was a pause.
+HUNG_SECONDS = 5
+# One whose reply has begun can only be cut, so it waits out a longer pause.
+HUNG_STREAM_SECONDS = 45
+# For a reply that is not streamed, since nothing shows until it is whole.
+MAX_OUTPUT_SECONDS = 3600
+
+
+class Deadlines:
+    def __init__(self, limits: Limits, has_better_node: Callable[[Attempt, float], bool]) -> None:
+        self._limits, self._has_better_node = limits, has_better_node
+        # In order of dispatch, each with what ends it.
+        self.watched: dict[Attempt, Callable[[], None]] = {}
+        # Of any attempt, for its first token, as of the last sweep.
+        self.longest_wait_seconds = 0.0
+
+    def overdue(self, now: float) -> Iterator[Attempt]:
+        for attempt in self.watched:
+            if attempt.chunks > attempt.chunks_seen:
+                attempt.chunks_seen, attempt.heard_at = attempt.chunks, now
+                if attempt.has_output:
+                    attempt.node.health.heard_at = now
+
+        # No attempt is late while one ahead of it on its node may still be in prefill.
+        prefilled_by: dict[Node, float] = {}
+        self.longest_wait_seconds = 0.0
+        for attempt in list(self.watched):
+            deadline = attempt.heard_at + self._limits.idle_seconds if attempt.heard_at else 0.0
+            if not attempt.has_output:
+                self.longest_wait_seconds = max(self.longest_wait_seconds, now - attempt.started_at)
+                ahead = max(prefilled_by.get(attempt.node, 0.0), self._prefill_deadline(attempt))
+                prefilled_by[attempt.node] = ahead
+                deadline = max(deadline, ahead + _output_seconds(attempt))
+            if now > deadline or (attempt.node.health.hung and self._is_stranded(attempt, now)):
+                yield attempt
+
+    def _prefill_deadline(self, attempt: Attempt) -> float:
+        decision = attempt.decision
+        tokens = decision.prompt_tokens if decision else len(attempt.request.body) / BYTES_PER_TOKEN
+        slowest = max(tokens / SLOWEST_PREFILL_TOKENS_PER_SECOND, SLACK * _expected(attempt))
+        return attempt.started_at + self._limits.first_token_seconds + slowest
+
+    def _is_stranded(self, attempt: Attempt, now: float) -> bool:
+        """Its node has been found hung since it was sent, and another one could serve it."""
+        health, begun = attempt.node.health, attempt.request.responded
+        quiet_seconds = now - max(health.since, health.heard_at)
+        # A probe also goes unanswered behind a long prefill, so that alone is less certain.
+        late = now - attempt.started_at > SLACK * _expected(attempt) and not begun
+        return (
+            attempt.started_at < health.since
+            and quiet_seconds > (HUNG_STREAM_SECONDS if begun else HUNG_SECONDS)
+            and (late or health.state is State.SILENT)
+            and self._has_better_node(attempt, now)
+        )
+
+
+def _expected(attempt: Attempt) -> float:
+    return attempt.decision.chosen.first_token_seconds if attempt.decision else 0.0
+
+
+def _output_seconds(attempt: Attempt) -> float:
+    """The time to generate what must be generated before anything is sent."""
+    parsed = attempt.request.parsed
+    if parsed is None or parsed.streamed:
+        return 0.0
+    seconds = (parsed.max_tokens or 2**31) / SLOWEST_OUTPUT_TOKENS_PER_SECOND
+    return min(MAX_OUTPUT_SECONDS, seconds)
