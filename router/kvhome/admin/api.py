@@ -6,13 +6,13 @@ import secrets
 from collections.abc import Iterable
 from typing import cast
 
-import msgspec
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from kvhome.admin.fleet_view import FleetView, NodeView, view_node
 from kvhome.admin.guard import add_page_policy, admin_guard
+from kvhome.admin.insight_api import as_json
 from kvhome.cluster.sync import ClusterSync
 from kvhome.edge.http_errors import shaped_errors
 from kvhome.errors import Refusal
@@ -53,7 +53,7 @@ class AdminApi:
         state = self._state
         fault = self._sync.fault if self._sync else None
         nodes = [self._view(node) for node in state.nodes.values()]
-        return _json(
+        return as_json(
             FleetView(
                 state.replica, sorted(state.store.replicas), fault, nodes, state.policy, self._pool
             )
@@ -69,13 +69,13 @@ class AdminApi:
                 drain = secrets.randbits(63) + 1
                 self._state.change_node(node, clock.now(), drain=drain, drain_seconds=seconds)
         await self._published(nodes)
-        return _json(self._view(nodes[0]))
+        return as_json(self._view(nodes[0]))
 
     async def _undrain(self, request: web.Request) -> web.Response:
         for node in (nodes := self._changeable(request)):
             self._state.change_node(node, clock.now(), drain=0)
         await self._published(nodes)
-        return _json(self._view(nodes[0]))
+        return as_json(self._view(nodes[0]))
 
     async def _set_policy(self, request: web.Request) -> web.Response:
         """It holds here at once even with etcd down, since it is meant for a bad night."""
@@ -106,7 +106,3 @@ class AdminApi:
         sync = self._sync
         in_touch = sync is None or (not sync.fault and sync.publisher.is_published(node.state))
         return view_node(node, self._state, in_touch, clock.now())
-
-
-def _json(view: msgspec.Struct) -> web.Response:
-    return web.Response(body=msgspec.json.encode(view), content_type="application/json")

@@ -55,7 +55,7 @@ class InsightApi:
             parts, late = await self._peers.gather(path, list[SessionTotals])
             ranked = by_session(chain(self._history.sessions(ids), *parts))
             silent = sorted({*silent, *late})
-        return _json(report(totals, ranked[:RANKED_SESSIONS], silent))
+        return as_json(report(totals, ranked[:RANKED_SESSIONS], silent))
 
     async def _session(self, request: web.Request) -> web.Response:
         path = f"/api/v1/local/session?{request.rel_url.raw_query_string}"
@@ -69,16 +69,16 @@ class InsightApi:
             each = ", ".join(f"{one.session} ({one.tenant})" for one in found)
             raise Refusal(409, f"several tenants use that id; ask for one of {each}")
         turns = [turn for part in parts for turn in part.turns]
-        return _json(session_view(found[0], turns, silent))
+        return as_json(session_view(found[0], turns, silent))
 
     async def _local_summary(self, request: web.Request) -> web.Response:
-        return _json(self._summary())
+        return as_json(self._summary())
 
     async def _local_sessions(self, request: web.Request) -> web.Response:
-        return _json(self._history.sessions(request.query.get("ids", "").split(",")))
+        return as_json(self._history.sessions(request.query.get("ids", "").split(",")))
 
     async def _local_session(self, request: web.Request) -> web.Response:
-        return _json(self._find(request))
+        return as_json(self._find(request))
 
     def _summary(self) -> _Summary:
         return _Summary(self._history.totals, self._history.worst(RANKED_SESSIONS))
@@ -91,5 +91,5 @@ class InsightApi:
         return _Session(self._history.sessions(ids), turns)
 
 
-def _json(view: object) -> web.Response:
+def as_json(view: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(view), content_type="application/json")

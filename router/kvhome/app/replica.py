@@ -11,14 +11,12 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 
 from kvhome.admin.api import AdminApi
 from kvhome.admin.insights import Insights
+from kvhome.admin.metrics import LiveMetrics
 from kvhome.admin.peers import Peers
 from kvhome.admin.price_file import load_prices
-from kvhome.admin.replica_metrics import ReplicaMetrics
-from kvhome.admin.state_metrics import StateMetrics
 from kvhome.app.listeners import listening
 from kvhome.app.reload import Reloader
 from kvhome.app.settings import Settings
-from kvhome.cluster.sharing import share
 from kvhome.cluster.sync import ClusterSync
 from kvhome.engines.client import Engines
 from kvhome.errors import needing_extra
@@ -26,10 +24,11 @@ from kvhome.fleet.checks import HealthChecks
 from kvhome.fleet.membership import Membership
 from kvhome.fleet.workers import Workers
 from kvhome.placement.decision import Placer
+from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 from kvhome.plumbing.address import Address, listen
-from kvhome.plumbing.tasks import Loops
+from kvhome.plumbing.tasks import Loops, set_within
 from kvhome.pools.carrier import Carrier
 from kvhome.prompt.client_id import session_hash
 from kvhome.prompt.fingerprint import Key
@@ -74,18 +73,17 @@ class Replica:
         self.router = self._build_router()
         self.reloader = Reloader(settings, reread, self._apply)
 
-        self.registry, metrics = CollectorRegistry(), ReplicaMetrics(self.router)
+        self.registry, metrics = CollectorRegistry(), LiveMetrics(self.router, self.sync)
         meaning = "1 if the last reload failed."
-        metrics.add_gauge("reload_refused", meaning, lambda: bool(self.reloader.fault))
+        metrics.gauges["reload_refused"] = meaning, lambda: bool(self.reloader.fault)
         self._discovery = None
         if service := settings.kubernetes_service:
             with needing_extra("kubernetes", "--kubernetes-service"):
                 from kvhome.fleet.kubernetes import Discovery
             self._discovery = discovery = Discovery(service, self.membership, settings.pool_port)
             meaning = "1 while the watch of EndpointSlices is current."
-            metrics.add_gauge("kubernetes_up", meaning, lambda: discovery.fault is None)
+            metrics.gauges["kubernetes_up"] = meaning, lambda: discovery.fault is None
         self.registry.register(metrics)
-        self.registry.register(StateMetrics(state, self.sync))
         ProcessCollector(registry=self.registry)
         peers = Peers(state, settings.admin_token, settings.peer_context())
         self.insights = Insights(state, peers, self.registry, self._hashes_of, settings.turn_log)
@@ -110,7 +108,7 @@ class Replica:
             workers = Workers(self.state, self.membership, settings.workers)
             workers.refresh(time.monotonic())
             self.loops.start(workers.run())
-            self.loops.start(share(self.state))
+            self.loops.start(self._share_load())
 
         health = HealthChecks(router.engines, self.state, self.membership)
         for part in (health, router.carrier, self.insights, self.reloader):
@@ -165,6 +163,13 @@ class Replica:
 
     def _hashes_of(self, client_id: str) -> list[int]:
         return [session_hash(client_id, each.key) for each in self.router.tenants.known()]
+
+    async def _share_load(self) -> None:
+        reporter, news = Reporter(self.state), asyncio.Event()
+        self.state.load.on_news = news.set
+        while True:
+            await set_within(news, COUNTS_SECONDS)
+            await asyncio.sleep(reporter.report(clock.now()))
 
     async def _tidy(self) -> None:
         while True:

@@ -53,26 +53,17 @@ def explain(
         sys.exit(1)
 
 
+def _row(each: Explained) -> list[str]:
+    where = str(each.line), each.session, each.kind, str(each.follows_line or "")
+    reread = f"{each.reread_tokens:,}" if each.causes else ""
+    return [*where, f"{each.prompt_tokens:,}", reread, ", ".join(each.causes)]
+
+
 def _print(requests: Sequence[Explained], breaks: Sequence[Explained]) -> None:
     page = Page()
     sessions = {each.session for each in requests}
-    page.table(
-        [">line", ">session", "kind", ">follows", ">tokens", ">re-read", "causes"],
-        (
-            (
-                *(
-                    str(each.line),
-                    each.session,
-                    each.kind,
-                    str(each.follows_line or ""),
-                ),
-                f"{each.prompt_tokens:,}",
-                f"{each.reread_tokens:,}" if each.causes else "",
-                ", ".join(each.causes),
-            )
-            for each in requests
-        ),
-    )
+    columns = [">line", ">session", "kind", ">follows", ">tokens", ">re-read", "causes"]
+    page.table(columns, map(_row, requests))
     for each in breaks:
         page.heading(f"Line {each.line}: {what_happened(each.causes, each.tool_changes)}")
         if difference := each.difference:

@@ -7,10 +7,10 @@ from urllib.parse import quote
 import msgspec
 from cyclopts.types import NonNegativeFloat
 from rich.console import Console
-from rich.table import Table
 
 from kvhome.admin.client import LOCAL, Admin
 from kvhome.admin.fleet_view import DrainView, FleetView, NodeView, RatesView
+from kvhome.cli.tables import Page
 from kvhome.errors import UserError
 from kvhome.placement.state import PolicyName
 from kvhome.scheduling.drains import DRAIN_SECONDS
@@ -34,24 +34,18 @@ async def nodes(*, admin: Admin = LOCAL, json: bool = False) -> None:
     if json:
         print(msgspec.json.encode(fleet).decode())
         return
-    table = Table(box=None)
-    for heading in ("node", "state", "models"):
-        table.add_column(heading, overflow="fold")
-    for heading in ("sessions", "in flight", "queued"):
-        table.add_column(heading, justify="right")
-    for node in fleet.nodes:
-        state = f"{node.state} ({node.fault})" if node.fault else node.state
-        counts = str(node.sessions), str(node.in_flight), f"{node.backlog_seconds:.1f} s"
-        table.add_row(node.name, state, ", ".join(node.models), *counts)
-    console = Console(markup=False, emoji=False, highlight=False)
-    console.print(table)
-    if any(node.rates for node in fleet.nodes):
-        console.print()
-        console.print(_rates_table(fleet))
+    page = Page()
+    page.table(
+        ["node", "state", "models", ">sessions", ">in flight", ">queued"], map(_row, fleet.nodes)
+    )
+    if rows := [_rates_row(node, *each) for node in fleet.nodes for each in node.rates.items()]:
+        page.line()
+        rates = [">prefill tok/s", ">blocking", ">pool tok/s", ">pool hits", ">cache lasts"]
+        page.table(["node", "model", *rates], rows)
     if fleet.policy == "hash":
-        console.print("Turns are placed by session hash. `kvhome policy priced` ends that.")
+        page.line("Turns are placed by session hash. `kvhome policy priced` ends that.")
     if fleet.etcd_fault:
-        console.print(f"This replica cannot reach etcd: {fleet.etcd_fault}")
+        page.line(f"This replica cannot reach etcd: {fleet.etcd_fault}")
 
 
 async def policy(
@@ -133,26 +127,20 @@ async def undrain(node: str, /, *, admin: Admin = LOCAL, json: bool = False) -> 
     print(msgspec.json.encode(view).decode() if json else f"{view.name} is {view.state}")
 
 
-def _rates_table(fleet: FleetView) -> Table:
-    table = Table(box=None)
-    for heading in ("node", "model"):
-        table.add_column(heading, overflow="fold")
-    for heading in ("prefill tok/s", "blocking", "pool tok/s", "pool hits", "cache lasts"):
-        table.add_column(heading, justify="right")
-    for node in fleet.nodes:
-        lasts = "-" if node.survival_seconds is None else f"{node.survival_seconds:,.0f} s"
-        for model, rates in node.rates.items():
-            table.add_row(node.name, model, *_rates_cells(rates), lasts)
-    return table
+def _row(node: NodeView) -> list[str]:
+    why = node.fault if node.state == node.health else f"{node.health}: {node.fault}"
+    state = f"{node.state} ({why})" if node.fault else node.state
+    counts = str(node.sessions), str(node.in_flight), f"{node.backlog_seconds:.1f} s"
+    return [node.name, state, ", ".join(node.models), *counts]
 
 
-def _rates_cells(rates: RatesView) -> list[str]:
-    load, hits = rates.pool_tokens_per_second, rates.pool_hit_share
+def _rates_row(node: NodeView, model: str, rates: RatesView) -> list[str]:
+    load, hits, lasts = rates.pool_tokens_per_second, rates.pool_hit_share, node.survival_seconds
     return [
-        f"{rates.prefill_tokens_per_second:,.0f}",
-        f"{rates.blocking:.0%}",
+        *(node.name, model, f"{rates.prefill_tokens_per_second:,.0f}", f"{rates.blocking:.0%}"),
         "-" if load is None else f"{load:,.0f}",
         "-" if hits is None else f"{hits:.0%}",
+        "-" if lasts is None else f"{lasts:,.0f} s",
     ]
 
 

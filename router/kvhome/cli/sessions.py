@@ -42,25 +42,21 @@ def print_json(value: object) -> None:
 def print_sessions(page: Page, rows: Sequence[SessionRow]) -> None:
     if not rows:
         return page.line("No sessions yet.")
-    return page.table(
-        ["session", "client", ">turns", ">hit rate", ">breaks", ">re-read", "main cause"],
-        (
-            (
-                *(
-                    row.session,
-                    row.client,
-                    number(row.figures.turns),
-                    percent(row.figures.hit_rate),
-                ),
-                *(
-                    number(row.figures.breaks),
-                    number(row.figures.reread_tokens),
-                    row.causes[0] if row.causes else "",
-                ),
-            )
-            for row in rows
-        ),
-    )
+    columns = ["session", "client", ">turns", ">hit rate", ">breaks", ">re-read", "main cause"]
+    return page.table(columns, map(_session_row, rows))
+
+
+def _session_row(row: SessionRow) -> list[str]:
+    figures, cause = row.figures, row.causes[0] if row.causes else ""
+    served = number(figures.turns), percent(figures.hit_rate)
+    return [
+        row.session,
+        row.client,
+        *served,
+        number(figures.breaks),
+        number(figures.reread_tokens),
+        cause,
+    ]
 
 
 def _print_session(session: SessionView) -> None:
@@ -92,7 +88,7 @@ def _print_session(session: SessionView) -> None:
 
 
 def _turn_row(count: int, turn: TurnView, extras: Sequence[str]) -> Sequence[str]:
-    kind = "failed" if turn.failed else turn.kind
+    kind = turn.outcome or "failed" if turn.failed or turn.outcome == "cancelled" else turn.kind
     optional = {
         ">cost": amount(turn.money.cost, turn.currency) if turn.money and turn.currency else "",
         ">joules": "" if turn.joules is None else f"{turn.joules:,.0f}",

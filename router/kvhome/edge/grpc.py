@@ -12,8 +12,7 @@ from kvhome.edge.grpc_messages import from_choice, from_usage, to_body, to_usage
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.labels import REQUEST_ID, labels, request_id
 from kvhome.engines.client import added_headers
-from kvhome.engines.events import EventSplitter
-from kvhome.engines.reading import parse_event
+from kvhome.engines.reading import EventSplitter, parse_event
 from kvhome.errors import Refusal
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock

@@ -4,10 +4,8 @@ import re
 from collections import defaultdict
 
 from kvhome.engines.dialect import Dialect, EngineMetrics, Samples, total
-from kvhome.engines.sglang import SGLANG
-from kvhome.engines.vllm import VLLM
+from kvhome.engines.dialects import DIALECTS
 
-DIALECTS = VLLM, SGLANG
 LABEL = re.compile(r'\b(\w+)="([^"]*)"')
 # Both engines have these, under their own prefixes.
 PROMPT_TOKENS, OUTPUT_TOKENS = "prompt_tokens_total", "generation_tokens_total"
@@ -16,7 +14,7 @@ STARTED = "process_start_time_seconds"
 
 def parse_metrics(text: bytes) -> EngineMetrics:
     lines = "\n" + text.decode("latin-1")
-    dialect = next((each for each in DIALECTS if f"\n{each.name}:" in lines), VLLM)
+    dialect = next((each for each in DIALECTS if f"\n{each.name}:" in lines), DIALECTS[0])
     metrics, samples = EngineMetrics(), _samples(lines, dialect)
     # SGLang repeats a rank's figure for each tensor-parallel process, hence max and not sum.
     for name, field in ((dialect.running_metric, "running"), (dialect.waiting_metric, "waiting")):

@@ -7,8 +7,7 @@ import re
 
 import msgspec
 
-from kvhome.engines.events import EventSplitter
-from kvhome.engines.metrics import DIALECTS
+from kvhome.engines.dialects import DIALECTS
 from kvhome.placement.health import Fault
 from kvhome.placement.usage import Usage
 
@@ -129,6 +128,21 @@ def parse_event(data: bytes) -> Event:
         return msgspec.json.decode(data, type=Event)
     except (msgspec.DecodeError, UnicodeDecodeError):
         return Event()
+
+
+class EventSplitter:
+    """Server-sent events, out of chunks that may end anywhere."""
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The data of each event that this chunk completes. Engines put it on one line."""
+        self._unfinished += chunk
+        if b"\n" not in chunk:
+            return []
+        *lines, self._unfinished = self._unfinished.split(b"\n")
+        return [bytes(line[5:].strip()) for line in lines if line.startswith(b"data:")]
 
 
 class ReplyReader:

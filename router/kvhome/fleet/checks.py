@@ -16,7 +16,7 @@ from kvhome.placement.health import NO_ANSWER, STUCK, UNCHECKED, Fault, State
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
-from kvhome.plumbing.tasks import fair_timeout
+from kvhome.plumbing.tasks import fair_timeout, set_within
 
 log = logging.getLogger(__name__)
 
@@ -87,11 +87,8 @@ class _EngineChecks:
                 if node.health.needs_probe(bool(node.ledger.requests), clock.now()):
                     await self._probe(node)
                     self._tell()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CHECK_SECONDS * random.uniform(0.75, 1.25)):
-                    await self._soon.wait()
-                    await asyncio.sleep(FOLLOW_UP_SECONDS)
-            self._soon.clear()
+            if await set_within(self._soon, CHECK_SECONDS * random.uniform(0.75, 1.25)):
+                await asyncio.sleep(FOLLOW_UP_SECONDS)
 
     async def _check(self, inspect: bool) -> None:
         sent_at, slow = clock.now(), False

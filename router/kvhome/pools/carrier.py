@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from kvhome.engines.client import EngineError
@@ -13,6 +13,7 @@ from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
+from kvhome.plumbing.tasks import set_within
 from kvhome.pools import Pool
 from kvhome.prompt.api import Api, Call
 from kvhome.scheduling.drains import STEP_SECONDS, DrainPlanner, Move
@@ -66,12 +67,9 @@ class Carrier:
     async def run(self) -> None:
         try:
             while True:
-                self._wake.clear()
                 for move in self._planner.step(clock.now()):
                     self._own(asyncio.create_task(self._carry(move, self._kept[move.key])))
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(STEP_SECONDS if self._planner.active else None):
-                        await self._wake.wait()
+                await set_within(self._wake, STEP_SECONDS if self._planner.active else None)
         finally:
             for task in self._tasks:
                 task.cancel()

@@ -5,6 +5,14 @@ import { card, h, sessionLink, silence, table } from "./elements.js";
 import { counted, duration, energy, money, percent, short, whole } from "./format.js";
 import { tiles } from "./tiles.js";
 
+const OUTCOMES = {
+  cancelled: "The client left before the answer had ended.",
+  rejected: "The engine found fault with the request.",
+  refused: "No node would take it.",
+  failed: "The engine failed before any output.",
+  cut: "The engine broke off during the answer.",
+};
+
 const KINDS = {
   first: "The start of a conversation, so all but a shared beginning is new.",
   append: "It went on from the turn before, and lost nothing.",
@@ -51,10 +59,11 @@ function details(turn) {
   const differs =
     turn.differs_in &&
     ` The first difference is near token ${whole(turn.differs_at_token)}${place}.`;
-  const kind = turn.failed ? "failed" : turn.kind.replace("_", " ");
+  const unfinished = turn.outcome in OUTCOMES ? turn.outcome : turn.failed && "failed";
+  const kind = unfinished || turn.kind.replace("_", " ");
   const story =
     turn.story ||
-    (turn.failed ? "It failed: the engine refused it, or broke off." : KINDS[turn.kind]);
+    (OUTCOMES[unfinished] ?? KINDS[turn.kind]);
   const facts = [
     ...Object.entries(partsOf(turn)).map(([part, tokens]) => [swatch(part), whole(tokens)]),
     ["Hit rate", percent(turn.hit_rate)],

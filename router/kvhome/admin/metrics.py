@@ -1,0 +1,91 @@
+"""Prometheus metrics of the fleet, etcd and this replica, read from the live state when scraped."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvhome.cluster.sync import ClusterSync
+from kvhome.placement.node import Node
+from kvhome.plumbing import clock
+from kvhome.request.router import Router
+
+# A number, or one for each tuple of label values.
+Value = float | Mapping[tuple[str, ...], float]
+
+
+class LiveMetrics(Collector):
+    def __init__(self, router: Router, sync: ClusterSync | None) -> None:
+        self._router, self._state, self._sync = router, router.scheduler.state, sync
+        # Of the replica's other parts, by name: what each means, and how to read it.
+        self.gauges: dict[str, tuple[str, Callable[[], float]]] = {}
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._replica()
+        yield from self._nodes()
+        yield from self._placement()
+        if sync := self._sync:
+            yield _metric("etcd_up", "1 if connected.", sync.fault is None)
+            yield _metric("etcd_backlog", "Records waiting to be written.", sync.publisher.backlog)
+            yield _metric(
+                "etcd_paused", "1 if etcd is too full to write to.", sync.publisher.paused
+            )
+            yield _metric(
+                "etcd_unreadable_total", "Records that were skipped.", sync.mirror.unreadable
+            )
+
+    def _replica(self) -> Iterator[Metric]:
+        admission, retries = self._router.scheduler.admission, self._router.scheduler.retries
+        yield from (_metric(name, meaning, read()) for name, (meaning, read) in self.gauges.items())
+        yield _metric("open_requests", "Open on this replica.", len(admission.open))
+        yield _metric("body_bytes", "Of requests with no first token.", admission.body_bytes)
+        yield _metric("retries_total", "Attempts after a request's first.", retries.retries)
+        counts = dict.fromkeys((429, 502, 503, 504), 0) | self._router.refusals_by_status
+        by_status: Value = {(str(status),): count for status, count in sorted(counts.items())}
+        meaning = "Requests that the router failed or refused."
+        yield _metric("refusals_total", meaning, by_status, ["status"])
+
+    def _nodes(self) -> Iterator[Metric]:
+        nodes, residents = list(self._state.nodes.values()), self._state.prefixes.residents
+        readers: dict[str, tuple[str, Callable[[Node], float]]] = {
+            "up": ("1 if up or busy.", lambda node: node.health.usable),
+            "draining": ("1 if draining or drained.", lambda node: node.draining),
+            "in_flight": ("Open requests.", lambda node: node.ledger.in_flight),
+            "sessions": ("Live sessions.", lambda node: residents[node.name]),
+            "backlog_seconds": ("Prefill queued by all replicas.", _backlog_seconds),
+        }
+        for name, (meaning, read) in readers.items():
+            yield _metric(f"node_{name}", meaning, {(n.name,): read(n) for n in nodes}, ["node"])
+        states: Value = {(n.name, n.health.state, n.health.evidence or ""): 1 for n in nodes}
+        meaning = "1, with the node's state and the evidence for it."
+        yield _metric("node_state", meaning, states, ["node", "state", "evidence"])
+
+    def _placement(self) -> Iterator[Metric]:
+        state, errors = self._state, self._state.rates.errors
+        yield _metric("policy_hash", "1 if placing by session hash.", state.policy == "hash")
+        yield _metric("branches", "Branches in the map.", len(state.prefixes.branches))
+        # Each error is to be divided by the total before it.
+        for name, meaning, value in (
+            ("prompt_tokens", "Of turns with a count of cached tokens.", errors.prompt_tokens),
+            ("error_tokens", "Absolute error of their cached tokens.", errors.cached_error_tokens),
+            ("first_token_seconds", "Of streamed turns.", errors.first_token_seconds),
+            ("error_seconds", "Absolute error of those times.", errors.first_token_error_seconds),
+        ):
+            yield _metric(f"prediction_{name}_total", meaning, value)
+        shares = {model: state.rates.of(model).pool_hit_share for model in list(state.rates.models)}
+        tried: Value = {(model,): share.value for model, share in shares.items() if share.tried}
+        yield _metric(
+            "pool_hit_share", "How often the pool has what it was given.", tried, ["model"]
+        )
+
+
+def _backlog_seconds(node: Node) -> float:
+    return node.ledger.backlog_seconds(clock.now())
+
+
+def _metric(name: str, meaning: str, value: Value, labels: Sequence[str] = ()) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"kvhome_{name}", meaning, labels=labels)
+    for label_values, number in value.items() if isinstance(value, Mapping) else [((), value)]:
+        family.add_metric(label_values, number)
+    return family
