@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
+from itertools import islice
 
 from kvhome.placement.anchor_map import KEEP_SECONDS, AnchorMap
 from kvhome.placement.branches import extends
@@ -14,6 +15,9 @@ from kvhome.v1.state_pb2 import Branch
 # A branch this recently used will probably be back, and counts towards its home's working set.
 LIVE_SECONDS = 600
 MAX_BRANCHES = 200_000
+# How many lengths a prompt is hashed at, to find an earlier one that ended inside a piece. Only
+# prompts that share all their whole pieces compete, so a miss loses less than one piece.
+MAX_OPEN_SIZES_TRIED = 32
 
 BranchKey = tuple[int, int]
 
@@ -32,7 +36,7 @@ class PrefixMap:
         self._sessions: dict[int, dict[int, Branch]] = {}
         # By tip, and by its first and last replies. Where branches share one, the newest has it.
         self._by_hash: list[dict[int, Branch]] = [{} for _ in range(SHARDS)]
-        # The sizes of open-ended tips, by the hash before their last piece.
+        # The sizes of open-ended tips, by the hash before their last piece. The newest is last.
         self._open_sizes: dict[int, Counter[int]] = {}
 
     def branches_of(self, session: int) -> Collection[Branch]:
@@ -41,9 +45,12 @@ class PrefixMap:
     def deepest_tip(self, prompt: Fingerprint) -> Branch | None:
         """The longest branch that the prompt extends."""
         by_hash, open_sizes = self._by_hash, self._open_sizes if prompt.open_end else {}
+        tries_left = MAX_OPEN_SIZES_TRIED
         for prefix in reversed(prompt.hashes):
             if prefix in open_sizes:
-                for size in sorted(open_sizes[prefix], reverse=True):
+                newest = list(islice(reversed(open_sizes[prefix]), tries_left))
+                tries_left -= len(newest)
+                for size in sorted(newest, reverse=True):
                     branch = self._with_hash(prompt.hash_at(size) or 0)
                     if branch is not None and extends(prompt, branch):
                         return branch
@@ -75,7 +82,8 @@ class PrefixMap:
         for indexed in _indexed(branch):
             self._by_hash[indexed % SHARDS][indexed] = branch
         if branch.open_ended:
-            self._open_sizes.setdefault(branch.hashes[-2], Counter())[branch.sizes[-1]] += 1
+            sizes = self._open_sizes.setdefault(branch.hashes[-2], Counter())
+            sizes[branch.sizes[-1]] = sizes.pop(branch.sizes[-1], 0) + 1
         if now - branch.used_at < LIVE_SECONDS and not branch.side_call:
             self._count_resident(branch, 1)
             self._live.add(key, branch)
