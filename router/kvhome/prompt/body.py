@@ -7,24 +7,27 @@ import msgspec
 
 from kvhome.errors import Refusal
 from kvhome.prompt.api import Api
+from kvhome.prompt.limits import MAX_ID_CHARACTERS, MAX_MESSAGES, MAX_MODEL_CHARACTERS
 
+# Room for a million tokens of text and dozens of images.
 MAX_BODY_BYTES = 64 * 2**20
-# A million tokens of an agent's history are about a quarter of this.
-MAX_MESSAGES = 20_000
 TOO_DEEP = "Invalid request body: it is nested too deeply"
 # JavaScript leaves this when it cuts a string inside an emoji, and msgspec calls it truncated.
 HALF_PAIR = re.compile(rb"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])")
 
 Json = dict[str, Any]
-# Each is parsed only if it is new.
+ModelName = Annotated[str, msgspec.Meta(max_length=MAX_MODEL_CHARACTERS)]
+Id = Annotated[str, msgspec.Meta(max_length=MAX_ID_CHARACTERS)]
+NULL = msgspec.Raw(b"null")
+# A message stays as bytes, and is parsed only if no earlier request had it.
 Messages = Annotated[list[msgspec.Raw], msgspec.Meta(max_length=MAX_MESSAGES)]
 
 
 class Addressed(msgspec.Struct, kw_only=True):
     """Any inference request."""
 
-    model: str | None = None
-    cache_salt: str | None = None
+    model: ModelName | None = None
+    cache_salt: Id | None = None
 
     # With these a client could have an engine dial a host, run code, or use another's state.
     kv_transfer_params: Any = None
@@ -41,14 +44,14 @@ class Addressed(msgspec.Struct, kw_only=True):
 
 
 class Body(Addressed, kw_only=True):
-    model: str
+    model: ModelName
     stream: bool | None = None
     max_tokens: Any = None
     max_completion_tokens: Any = None
     max_output_tokens: Any = None
 
     # Session ids.
-    prompt_cache_key: str | None = None
+    prompt_cache_key: Id | None = None
     metadata: Json | None = None
 
     # What a chat template may write into the first tokens.
@@ -60,7 +63,14 @@ class Body(Addressed, kw_only=True):
     chat_template_kwargs: Json | None = None
     documents: Any = None
 
-    tools: msgspec.Raw = msgspec.Raw(b"null")
+    # With these, the engine's count of prompt tokens may not be that of the prompt as it was sent.
+    n: Any = None
+    best_of: Any = None
+    truncate_prompt_tokens: Any = None
+    truncation: Any = None
+    prompt_embeds: msgspec.Raw = NULL
+
+    tools: msgspec.Raw = NULL
 
 
 class ChatBody(Body, kw_only=True):
@@ -78,7 +88,7 @@ class CompletionsBody(Body, kw_only=True):
 class ResponsesBody(Body, kw_only=True):
     input: str | Messages
     instructions: str | None = None
-    previous_response_id: str | None = None
+    previous_response_id: Id | None = None
     store: bool | None = None
     # vLLM takes it for the response's id, which may be somebody else's.
     request_id: Any = None

@@ -4,13 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from kvhome.errors import Refusal
 from kvhome.prompt.body import Body
 from kvhome.prompt.fingerprint import Key
+from kvhome.prompt.limits import MAX_ID_CHARACTERS
 
 # What gRPC's `session_id` field becomes.
 GRPC_SESSION = "x-kvhome-session-id"
 CLAUDE_CODE_SESSION = "x-claude-code-session-id"
 CLAUDE_CODE_AGENT = "x-claude-code-agent-id"
+CLAUDE_CODE_SPAWNER = "x-claude-code-parent-agent-id"
 # The first match wins. Those that give a sub-agent an id of its own come before those that do not.
 SESSION_HEADERS = (
     GRPC_SESSION,
@@ -25,6 +28,7 @@ SESSION_HEADERS = (
     "session_id",
 )
 PARENT_HEADERS = ("x-parent-session-id", "x-codex-parent-thread-id")
+ID_HEADERS = (*SESSION_HEADERS, *PARENT_HEADERS, CLAUDE_CODE_AGENT, CLAUDE_CODE_SPAWNER)
 # Claude Code's `metadata.user_id` is JSON in a string, or `user_..._session_<uuid>`.
 SESSION_IN_USER_ID = re.compile(r'"session_id"\s*:\s*"([^"]+)"|_session_([\w-]+)$')
 
@@ -36,6 +40,12 @@ class ClientId(NamedTuple):
     may_be_shared: bool = False
 
 
+def check_ids(headers: Mapping[str, str], own_headers: Sequence[str]) -> None:
+    for name in (*own_headers, *ID_HEADERS):
+        if name in headers and len(headers[name]) > MAX_ID_CHARACTERS:
+            raise Refusal(400, f"The id in {name} is longer than {MAX_ID_CHARACTERS:,} characters.")
+
+
 def client_id(
     headers: Mapping[str, str], body: Body, key: Key, own_headers: Sequence[str] = ()
 ) -> ClientId:
@@ -44,7 +54,7 @@ def client_id(
     for name in (*own_headers, *SESSION_HEADERS):
         if session := headers.get(name):
             if name == CLAUDE_CODE_SESSION and (agent := headers.get(CLAUDE_CODE_AGENT)):
-                spawner = headers.get("x-claude-code-parent-agent-id")
+                spawner = headers.get(CLAUDE_CODE_SPAWNER)
                 parent = f"{session}/{spawner}" if spawner else session
                 session = f"{session}/{agent}"
             return ClientId(session_hash(session, key), session_hash(parent, key) if parent else 0)
@@ -52,7 +62,7 @@ def client_id(
     if body.prompt_cache_key:
         return ClientId(session_hash(body.prompt_cache_key, key), may_be_shared=True)
     user = (body.metadata or {}).get("user_id")
-    if isinstance(user, str) and (found := SESSION_IN_USER_ID.search(user[:1024])):
+    if isinstance(user, str) and (found := SESSION_IN_USER_ID.search(user[:MAX_ID_CHARACTERS])):
         return ClientId(session_hash(found[1] or found[2], key))
     return ClientId()
 

@@ -5,11 +5,13 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import sha256
+from math import inf
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from kvhome.prompt.body import Body, CompletionsBody, ResponsesBody
+from kvhome.prompt.body import NULL, Body, CompletionsBody, ResponsesBody
+from kvhome.prompt.limits import Budget
 from kvhome.prompt.memo import Memo, bookmarks
 from kvhome.prompt.parts import Message, Outline, Tool, outline, read_message, read_tools
 
@@ -47,15 +49,23 @@ class Head(NamedTuple):
     system: int = 0
 
 
-class OpenEnd(NamedTuple):
-    """A last part that may be a longer version of another prompt's."""
+@dataclass(slots=True, repr=False)
+class OpenEnd:
+    """The last part of a prompt, kept because an earlier prompt may have ended inside it."""
 
     text: bytes
     # The chain's state before each of its pieces.
     states: list[bytes]
+    # What `hash_before` has answered, which it can still answer once the text has been dropped.
+    answers: dict[int, int] = field(default_factory=dict, compare=False)
 
-    def __repr__(self) -> str:
-        return "OpenEnd(...)"
+    def hash_before(self, tail_bytes: int) -> int | None:
+        """The last hash that the prompt would have without so many of its last bytes."""
+        if tail_bytes not in self.answers and (end := len(self.text) - tail_bytes) >= 0:
+            piece = end // PIECE_BYTES
+            state = _link(self.states[piece], self.text[piece * PIECE_BYTES : end])
+            self.answers[tail_bytes] = _shown(state)
+        return self.answers.get(tail_bytes)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,6 +94,8 @@ class Fingerprint:
     tokens: int | None = None
     # The hash of `previous_response_id`: the prompt goes on from state that one engine keeps.
     previous_response: int = 0
+    # Whether the engine's `prompt_tokens` will be the count of the very bytes that were hashed.
+    countable: bool = True
 
     @property
     def size(self) -> int:
@@ -96,12 +108,12 @@ class Fingerprint:
         piece = bisect_left(self.sizes, size)
         if self.sizes[piece] == size:
             return self.hashes[piece]
-        if self.open_end is None or size < self.size - len(self.open_end.text):
-            return None
-        text, states = self.open_end
-        end = size - (self.size - len(text))
-        whole = end // PIECE_BYTES
-        return _shown(_link(states[whole], text[whole * PIECE_BYTES : end]))
+        return self.open_end.hash_before(self.size - size) if self.open_end else None
+
+    def drop_text(self) -> None:
+        """For when the prompt will not be placed again. `hash_at` keeps the answers it gave."""
+        if self.open_end:
+            self.open_end.text, self.open_end.states = b"", []
 
 
 @dataclass(slots=True)
@@ -122,11 +134,14 @@ class Chain:
     last_digest: bytes = b""
     answered_digest: bytes = b""
     answered_size: int = 0
+    media_blocks: int = 0
 
     @classmethod
-    def of_head(cls, parts: Outline, state: bytes, dialogue: bytes, key: Key) -> "Chain":
+    def of_head(
+        cls, parts: Outline, state: bytes, dialogue: bytes, key: Key, budget: Budget
+    ) -> "Chain":
         chain = cls(state, dialogue, dialogue, array("Q", [_shown(state)]), array("I", [0]))
-        tools = read_tools(parts.tools)
+        tools = read_tools(parts.tools, budget)
         for text in (parts.effort, b"".join(tool.text for tool in tools), parts.system):
             chain._add(text)
         links = [_link(key.state, tool.text) for tool in tools]
@@ -167,9 +182,12 @@ class Chain:
         return states
 
 
-def fingerprint(body: Body, key: Key, memo: Memo[Chain] | None = None) -> Fingerprint:
+def fingerprint(
+    body: Body, key: Key, memo: Memo[Chain] | None = None, max_steps: float = inf
+) -> Fingerprint:
     """With a memo, what an earlier request had in the very same bytes is not parsed again."""
-    parts = outline(body)
+    budget = Budget(max_steps)
+    parts = outline(body, budget)
     previous = (body.previous_response_id or "") if isinstance(body, ResponsesBody) else ""
     # Not scoped by model, so that a conversation is known again after a change of model.
     dialogue = key.within("messages", body.cache_salt or "", previous).state
@@ -177,13 +195,16 @@ def fingerprint(body: Body, key: Key, memo: Memo[Chain] | None = None) -> Finger
 
     marks = bookmarks(state, parts) if memo else {}
     known, found = memo.recall(marks) if memo else (0, None)
-    chain = found.copy() if found else Chain.of_head(parts, state, dialogue, key)
+    chain = found.copy() if found else Chain.of_head(parts, state, dialogue, key, budget)
+    if found:
+        budget.media_blocks = found.media_blocks
     last, states, to_keep = Message(b""), [], {0, max(known, len(parts.messages) - UNSETTLED)}
     said = chain
     for count in range(known, len(parts.messages)):
         if memo and count in to_keep and count in marks:
+            chain.media_blocks = budget.media_blocks
             memo.keep(marks[count], chain.copy(), ENTRY_BYTES + 24 * len(chain.hashes))
-        last = read_message(parts.messages[count])
+        last = read_message(parts.messages[count], budget)
         if last.from_assistant and count == len(parts.messages) - 1:
             # A prefill is no reply: strangers end with the same `{`, and the next turn replaces it.
             said = chain.copy()
@@ -207,6 +228,22 @@ def fingerprint(body: Body, key: Key, memo: Memo[Chain] | None = None) -> Finger
         open_end=OpenEnd(last.text, states) if is_open else None,
         tokens=len(plain) if isinstance(plain, list) and plain and type(plain[0]) is int else None,
         previous_response=key.hash("response", previous) if previous else 0,
+        countable=not (budget.media_blocks or previous) and _is_counted_as_sent(body),
+    )
+
+
+def _is_counted_as_sent(body: Body) -> bool:
+    """Whether the engine will count one prompt, once, whole, and in the model's own template."""
+    prompt = body.prompt if isinstance(body, CompletionsBody) else None
+    is_batch = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
+    return (
+        not is_batch
+        and body.n in (None, 1)
+        and body.best_of in (None, 1)
+        and body.truncate_prompt_tokens is None
+        and body.truncation in (None, "disabled")
+        and body.prompt_embeds == NULL
+        and body.chat_template is None
     )
 
 

@@ -17,12 +17,12 @@ T = TypeVar("T")
 
 
 def bookmarks(scope: bytes, parts: Outline) -> dict[int, bytes]:
-    """By count of messages, never all of them: a digest of the very bytes up to there."""
+    """Digests of the head and of the bytes up to each recent message, by count of messages."""
     head = b"".join(map(xxh3_128_digest, (parts.effort, bytes(parts.tools), parts.system)))
     digest = xxh3_128(scope + head, seed=int.from_bytes(scope[-8:]))
     marks, recent = {0: digest.digest()}, len(parts.messages) - LOOK_BACK_MESSAGES
     for count, message in enumerate(parts.messages[:-1], 1):
-        assert not isinstance(message, Message)  # such a prompt has only the one
+        assert not isinstance(message, Message)  # a prompt given as a string has no other message
         digest.update(message)
         if count >= recent:
             marks[count] = digest.digest()
@@ -50,6 +50,10 @@ class Memo(Generic[T]):
         self._free_bytes -= size_bytes
         while self._free_bytes < 0:
             self._drop(next(iter(self._entries)))
+
+    def take_from(self, other: "Memo[T]") -> None:
+        for mark, (progress, size_bytes) in other._entries.items():
+            self.keep(mark, progress, size_bytes)
 
     def _drop(self, mark: bytes) -> None:
         if entry := self._entries.pop(mark, None):

@@ -1,6 +1,7 @@
 """All that the router needs to know of a request body, found in one go."""
 
 from collections.abc import Mapping, Sequence
+from math import inf
 from typing import NamedTuple
 
 import msgspec
@@ -8,7 +9,7 @@ import msgspec
 from kvhome.errors import Refusal
 from kvhome.prompt.api import Api
 from kvhome.prompt.body import BODIES, TOO_DEEP, ResponsesBody, decode
-from kvhome.prompt.client_id import ClientId, client_id
+from kvhome.prompt.client_id import ClientId, check_ids, client_id
 from kvhome.prompt.fingerprint import Chain, Fingerprint, Key, fingerprint
 from kvhome.prompt.memo import Memo
 
@@ -20,7 +21,7 @@ class ParsedRequest(NamedTuple):
     # The engine may keep the response, for a later `previous_response_id`.
     stored: bool
     max_tokens: float | None
-    # The client's own.
+    # As the client sent it, before a tenant's salt is mixed in.
     cache_salt: str | None
 
 
@@ -31,10 +32,12 @@ def parse_request(
     key: Key,
     session_headers: Sequence[str],
     memo: Memo[Chain] | None = None,
+    max_steps: float = inf,
 ) -> ParsedRequest:
+    check_ids(headers, session_headers)
     body = decode(data, BODIES[api])
     try:
-        prompt = fingerprint(body, key, memo)
+        prompt = fingerprint(body, key, memo, max_steps)
     except RecursionError:
         raise Refusal(400, TOO_DEEP) from None
     limit = body.max_completion_tokens or body.max_output_tokens or body.max_tokens

@@ -6,13 +6,14 @@ the rendered text, so their count stands in for a count of tokens.
 
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import xxhash
 
 from kvhome.errors import Refusal
 from kvhome.prompt.body import (
+    NULL,
     Body,
     ChatBody,
     CompletionsBody,
@@ -21,11 +22,15 @@ from kvhome.prompt.body import (
     ResponsesBody,
     parse,
 )
+from kvhome.prompt.limits import MAX_ID_CHARACTERS, MAX_TOOLS, Budget
 
 # Of canonical text, for use until an engine has counted the tokens.
 BYTES_PER_TOKEN = 4
 # Vision models spend about a thousand tokens on an image, however long its base64 is.
 MEDIA_BYTES = 4096
+# The work of reading and hashing each of these, besides its fields, in the steps of a `Budget`.
+OBJECT_STEPS = 3
+MEDIA_STEPS = 8
 
 IN_MESSAGE = " in a message"
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -33,12 +38,15 @@ TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
 MEDIA_TYPES = (
     *("image", "image_url", "input_image", "image_embeds"),
     *("audio_url", "input_audio", "video_url", "file", "input_file", "document"),
+    *("audio_embeds", "video_embeds", "prompt_embeds"),
 )
 # Keys of a message or a content block that no template writes out.
 UNRENDERED = frozenset(
     {"cache_control", "id", "status", "signature", "annotations", "type"}
     | {"provider_specific_fields"}  # LiteLLM's
 )
+
+Tools = Annotated[list[Json], msgspec.Meta(max_length=MAX_TOOLS)] | None
 
 
 class Message(NamedTuple):
@@ -68,14 +76,17 @@ class Outline(NamedTuple):
 
 
 def split(body: Body) -> Parts:
-    effort, tools, system, messages = outline(body)
-    return Parts(effort, read_tools(tools), system, list(map(read_message, messages)))
+    budget = Budget()
+    effort, tools, system, messages = outline(body, budget)
+    read = [read_message(message, budget) for message in messages]
+    return Parts(effort, read_tools(tools, budget), system, read)
 
 
-def outline(body: Body) -> Outline:
+def outline(body: Body, budget: Budget | None = None) -> Outline:
+    budget = budget or Budget()
     system: Any = None
     if isinstance(body, CompletionsBody):
-        return Outline(b"", msgspec.Raw(b"null"), b"", [Message(_plain(body.prompt))])
+        return Outline(b"", NULL, b"", [Message(_plain(body.prompt))])
     if isinstance(body, ResponsesBody):
         system, items = body.instructions, body.input
     else:
@@ -83,29 +94,34 @@ def outline(body: Body) -> Outline:
         system, items = body.system if isinstance(body, MessagesBody) else None, body.messages
 
     # Where a request has a field for the system prompt, its messages are all conversation.
-    leading = [] if system or isinstance(items, str) else list(_instructions(items))
-    system_text = b"\x1e".join(map(_system, [system] if system else leading))
+    leading = [] if system or isinstance(items, str) else list(_instructions(items, budget))
+    system_text = b"\x1e".join(
+        [_system(each, budget) for each in ([system] if system else leading)]
+    )
     if isinstance(items, str):
-        question = _message({"role": "user", "content": items})
+        question = _message({"role": "user", "content": items}, budget)
         return Outline(_effort(body), body.tools, system_text, [question])
     return Outline(_effort(body), body.tools, system_text, items[len(leading) :])
 
 
-def read_tools(tools: msgspec.Raw) -> list[Tool]:
-    return [_tool(tool) for tool in parse(tools, list[Json] | None, " in `tools`") or ()]
+def read_tools(tools: msgspec.Raw, budget: Budget) -> list[Tool]:
+    return [_tool(tool, budget) for tool in parse(tools, Tools, " in `tools`") or ()]
 
 
-def read_message(message: msgspec.Raw | Message) -> Message:
-    return message if isinstance(message, Message) else _message(parse(message, Json, IN_MESSAGE))
+def read_message(message: msgspec.Raw | Message, budget: Budget) -> Message:
+    if isinstance(message, Message):
+        return message
+    return _message(parse(message, Json, IN_MESSAGE), budget)
 
 
 class _Role(msgspec.Struct):
     role: Any = None
 
 
-def _instructions(messages: list[msgspec.Raw]) -> Iterator[Any]:
+def _instructions(messages: list[msgspec.Raw], budget: Budget) -> Iterator[Any]:
     """Developer messages after the first are context, which agents move about in the history."""
     for message in messages:
+        budget.spend(OBJECT_STEPS)
         if (role := parse(message, _Role, IN_MESSAGE).role) in ("system", "developer"):
             yield parse(message, Json, IN_MESSAGE).get("content")
         if role != "system":
@@ -140,22 +156,28 @@ def _effort(body: Body) -> bytes:
     return msgspec.json.encode(given, order="sorted") if given else b""
 
 
-def _tool(tool: Json) -> Tool:
+def _tool(tool: Json, budget: Budget) -> Tool:
     """The engine rebuilds the wrapper, but writes the schema with its keys in the order given."""
     function = tool.get("function")
     fields = function if isinstance(function, dict) else tool
+    budget.spend(OBJECT_STEPS + len(fields))
     name = str(fields.get("name") or tool.get("type"))  # a built-in tool has only a type
-    rendered = sorted(item for item in fields.items() if _is_rendered(*item))
+    if len(name) > MAX_ID_CHARACTERS:
+        raise Refusal(400, f"A tool's name is longer than {MAX_ID_CHARACTERS:,} characters.")
+    rendered = sorted(item for item in fields.items() if item[1] and item[0] not in UNRENDERED)
     return Tool(name, msgspec.json.encode({"name": name} | dict(rendered)))
 
 
-def _system(content: Any) -> bytes:
+def _system(content: Any, budget: Budget) -> bytes:
     """Without Claude Code's billing block, which changes on every request."""
     if isinstance(content, list):
+        budget.spend(len(content))
         content = [block for block in content if not _is_billing(block)]
     elif isinstance(content, str) and content.startswith(BILLING_HEADER):
         content = content.partition("\n")[2]
-    return _content(content)
+    out: list[bytes] = []
+    _write_content(content, out, budget)
+    return b"".join(out)
 
 
 def _is_billing(block: Any) -> bool:
@@ -163,53 +185,71 @@ def _is_billing(block: Any) -> bool:
     return isinstance(text, str) and text.startswith(BILLING_HEADER)
 
 
-def _message(message: Json) -> Message:
+def _message(message: Json, budget: Budget) -> Message:
     role, kind = message.get("role"), message.get("type")
     # On Responses the model's turn is several items, and only its text has a role.
     by_model = role is None and isinstance(kind, str) and kind.endswith(("reasoning", "_call"))
-    return Message(b"\x1e" + _fields(message), role == "assistant" or by_model)
+    out = [b"\x1e"]
+    _write_fields(message, out, budget)
+    return Message(b"".join(out), role == "assistant" or by_model)
 
 
-def _fields(block: Json) -> bytes:
-    """Content comes last, so that a longer message begins with the bytes of a shorter one."""
-    others = [
-        b"%b=%b\x1d" % (key.encode(), _field(key, value))
-        for key, value in sorted(block.items())
-        if key != "content" and _is_rendered(key, value)
-    ]
-    return b"".join(others) + _content(block.get("content"))
+def _write_fields(block: Json, out: list[bytes], budget: Budget) -> None:
+    """Content comes last, so that a longer message begins with the bytes of a shorter one.
+
+    All levels append to one list, so that deeply nested text is not copied once for each level.
+    """
+    budget.spend(OBJECT_STEPS + len(block))
+    for key in sorted(block):
+        if key == "content" or key in UNRENDERED or not (value := block[key]):
+            continue
+        if key == "output":
+            out.append(b"output=")
+            _write_content(value, out, budget)
+            out.append(b"\x1d")
+            continue
+        if key == "tool_calls" and isinstance(value, list):
+            value = [_call(call, budget) for call in value]
+        out.append(b"%b=%b\x1d" % (key.encode(), msgspec.json.encode(value)))
+    _write_content(block.get("content"), out, budget)
 
 
-def _field(key: str, value: Any) -> bytes:
-    return _content(value) if key == "output" else msgspec.json.encode(_call(key, value))
+def _call(call: Any, budget: Budget) -> Any:
+    """A tool call by name and arguments alone: SDKs differ in the keys around those."""
+    function = call.get("function", call) if isinstance(call, dict) else call
+    budget.spend(1 + len(function) if isinstance(function, dict) else 1)
+    return sorted(function.items()) if isinstance(function, dict) else function
 
 
-def _call(key: str, value: Any) -> Any:
-    """Tool calls by name and arguments alone: SDKs differ in the keys around those."""
-    if key != "tool_calls" or not isinstance(value, list):
-        return value
-    functions = [call.get("function", call) if isinstance(call, dict) else call for call in value]
-    return [sorted(each.items()) if isinstance(each, dict) else each for each in functions]
-
-
-def _is_rendered(key: str, value: Any) -> bool:
-    return key not in UNRENDERED and bool(value)
-
-
-def _content(content: Any) -> bytes:
+def _write_content(content: Any, out: list[bytes], budget: Budget) -> None:
     if isinstance(content, str):
-        return content.encode()
-    if isinstance(content, list):
-        return b"\x1f".join([_content(block) for block in content])
-    if not isinstance(content, dict):
-        return b"" if content is None else msgspec.json.encode(content)
-    kind = content.get("type")
+        out.append(content.encode())
+    elif isinstance(content, list):
+        budget.spend(1 + len(content))
+        for index, block in enumerate(content):
+            if index:
+                out.append(b"\x1f")
+            _write_content(block, out, budget)
+    elif isinstance(content, dict):
+        _write_block(content, out, budget)
+    elif content is not None:
+        out.append(msgspec.json.encode(content))
+
+
+def _write_block(block: Json, out: list[bytes], budget: Budget) -> None:
+    kind = block.get("type")
     if kind in TEXT_TYPES:
-        return _content(content.get("text"))
-    if kind in MEDIA_TYPES and not _is_text_document(content):
-        digest = xxhash.xxh3_128_digest(_fields(content))
-        return digest * (MEDIA_BYTES // len(digest))
-    return _fields(content)
+        budget.spend(1)
+        _write_content(block.get("text"), out, budget)
+    elif kind in MEDIA_TYPES and not _is_text_document(block):
+        budget.count_media_block()
+        budget.spend(MEDIA_STEPS)
+        fields: list[bytes] = []
+        _write_fields(block, fields, budget)
+        digest = xxhash.xxh3_128_digest(b"".join(fields))
+        out.append(digest * (MEDIA_BYTES // len(digest)))
+    else:
+        _write_fields(block, out, budget)
 
 
 def _is_text_document(block: Json) -> bool:

@@ -1,75 +1,71 @@
-"""Reads bodies: large ones in another process, since a thread would hold the GIL all the same."""
+"""Reads a body on the event loop if that is quick, and otherwise in a second process."""
 
-import asyncio
-import multiprocessing
-import os
-import resource
-import signal
-import threading
+import re
 from collections.abc import Callable, Sequence
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
-from typing import TypeVar
 
-from kvhome.errors import Refusal
 from kvhome.prompt.api import Api
 from kvhome.prompt.body import Addressed, decode
 from kvhome.prompt.fingerprint import Chain, Key
+from kvhome.prompt.limits import OutOfSteps, values_at_most
 from kvhome.prompt.memo import Memo
 from kvhome.prompt.parsed import ParsedRequest, parse_request
+from kvhome.request.parser_process import ParserProcess
 
-# About a million tokens, which take a few milliseconds here: less than copying them there.
+# About a million tokens, which take a few milliseconds: less than copying them to another process.
 INLINE_BYTES = 6 * 2**20
-# Ample for the largest body of text, and too little for one of ten million tiny values.
-READER_MEMORY_BYTES = 2**30
-
-T = TypeVar("T")
+# So many keys and values take some 30 ms to decode at worst. It is what 512 KiB can hold.
+INLINE_VALUES = 2**18
+# About 10 ms, or a thousand messages that no earlier request had.
+INLINE_STEPS = 10_000
+# A number takes time by the square of its length. One of 512 digits shows as this in every 32nd
+# byte of the body, which is much quicker to search than all of it.
+LONG_NUMBER, LONG_NUMBER_STRIDE = re.compile(rb"[0-9][0-9]{15}"), 32
+NO_TENANT = Key()
 
 
 class Parser:
     def __init__(self, session_headers: Sequence[str]) -> None:
         self._session_headers = [name.lower() for name in session_headers]
         self._memo: Memo[Chain] = Memo()
-        # Started by the first large body.
-        self._reader: ProcessPoolExecutor | None = None
+        self._process = ParserProcess()
 
     async def parse(
         self, api: Api, body: bytes, headers: dict[str, str], key: Key
     ) -> ParsedRequest:
         read = partial(parse_request, api, body, headers, key, self._session_headers)
-        return read(self._memo) if len(body) <= INLINE_BYTES else await self._elsewhere(read)
+        if not _decodes_quickly(body):
+            return await self._process.run(read, body, key)
+        with suppress(OutOfSteps):
+            return read(self._memo, INLINE_STEPS)
+        # With what the other process has read in our memo, the session's next turn is quick.
+        parsed, memo = await self._process.run(partial(_with_new_memo, read), body, key)
+        self._memo.take_from(memo)
+        return parsed
 
-    async def address(self, body: bytes) -> Addressed:
-        """For a request with no prompt to remember."""
+    async def address(self, body: bytes, key: Key = NO_TENANT) -> Addressed:
+        """For a request with no prompt to remember. `key` is its tenant's."""
         read = partial(decode, body, Addressed)
-        return read() if len(body) <= INLINE_BYTES else await self._elsewhere(read)
-
-    async def _elsewhere(self, read: Callable[[], T]) -> T:
-        if self._reader is None:
-            self._reader = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _set_up)
-        reader = self._reader
-        try:
-            return await asyncio.wrap_future(reader.submit(read))
-        except MemoryError:
-            raise Refusal(413, "The body holds too many separate values.") from None
-        except BrokenExecutor:
-            if reader is self._reader:
-                self.close()
-            raise Refusal(503, "The reader of large bodies was stopped. Try again.") from None
+        return read() if _decodes_quickly(body) else await self._process.run(read, body, key)
 
     def close(self) -> None:
-        if self._reader:
-            self._reader.shutdown(wait=False, cancel_futures=True)
-            self._reader = None
+        self._process.close()
 
 
-def _set_up() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_DATA, (READER_MEMORY_BYTES, READER_MEMORY_BYTES))
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+def _decodes_quickly(body: bytes) -> bool:
+    """A value takes at least two bytes, so most bodies are too short to need counting."""
+    if len(body) <= 2 * INLINE_VALUES:
+        return True
+    return (
+        len(body) <= INLINE_BYTES
+        and values_at_most(body) <= INLINE_VALUES
+        and not LONG_NUMBER.search(body[::LONG_NUMBER_STRIDE])
+    )
 
 
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(0)
+def _with_new_memo(
+    read: Callable[[Memo[Chain]], ParsedRequest],
+) -> tuple[ParsedRequest, Memo[Chain]]:
+    memo: Memo[Chain] = Memo()
+    return read(memo), memo
