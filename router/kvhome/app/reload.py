@@ -9,12 +9,14 @@ from pathlib import Path
 
 from kvhome.app.settings import Settings
 from kvhome.errors import UserError
+from kvhome.plumbing.yaml_file import read_settings_file
 
 log = logging.getLogger(__name__)
 
 # A mounted ConfigMap changes with no signal. A change is taken once it has been the same twice,
 # since a file that is half written can be valid.
 LOOK_SECONDS = 1
+# The settings that take effect with no restart.
 RELOADED = ("node", "tenants", "prices")
 
 
@@ -51,21 +53,27 @@ class Reloader:
             self.fault = str(error)
             log.error("reload refused, and the old settings stay: %s", error)
             return
+        except Exception as error:
+            # No file may end the router. The exception's own words could quote a key.
+            self.fault = f"the files could not be read ({type(error).__name__})"
+            log.exception("reload refused, and the old settings stay: %s", self.fault)
+            return
         log.info("reloaded")
         for name in (each.name for each in fields(fresh) if each.name not in RELOADED):
             if getattr(fresh, name) != getattr(self.settings, name):
                 log.warning("a change of %s needs a restart", name.replace("_", "-"))
         self.settings, self.fault = fresh, None
 
-    def _contents(self) -> list[bytes | None]:
+    def _contents(self) -> list[bytes | str]:
         settings = self.settings
         return [
             _read(path) for path in (settings.config, settings.tenants, settings.prices) if path
         ]
 
 
-def _read(path: Path) -> bytes | None:
+def _read(path: Path) -> bytes | str:
+    """The file's bytes, or why it cannot be read."""
     try:
-        return path.read_bytes()
-    except OSError:
-        return None
+        return read_settings_file(path)
+    except UserError as error:
+        return str(error)

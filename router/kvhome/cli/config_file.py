@@ -21,7 +21,7 @@ LIKENESS = 0.85
 def _config_file(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
     by_key = {argument.name.removeprefix("--"): argument for argument in arguments}
     for token in arguments["--config"].tokens:
-        path, given = Path(token.value).expanduser(), {}
+        path, given = _expanded(token.value, "--config"), {}
         for written, value in (load_yaml(path, dict[str, Any] | None) or {}).items():
             if (key := written.replace("_", "-")) not in by_key:
                 raise UserError(f"{path}: there is no setting {key!r}")
@@ -34,7 +34,7 @@ def _as_flag(written: Any, argument: Argument, where: str) -> str | list[str]:
     value: str | list[str] = convert(written, str | list[str], where)
     if isinstance(value, str):
         is_path = Path in (argument.hint, *get_args(argument.hint))
-        return str(Path(value).expanduser()) if is_path else value
+        return str(_expanded(value, where)) if is_path else value
     if argument.name == "--etcd":
         return ",".join(value)
     if not argument.token_count()[1]:
@@ -42,8 +42,16 @@ def _as_flag(written: Any, argument: Argument, where: str) -> str | list[str]:
     return value
 
 
+def _expanded(path: str, where: str) -> Path:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        fault = f"{path.partition('/')[0]!r} is no user's home; for your own, start with ~/"
+        raise UserError(f"{where}: {fault}") from None
+
+
 def misspelt_variables() -> Iterator[tuple[str, str]]:
-    """Each with the one that it resembles."""
+    """Each `KVHOME_*` variable that is no setting, with the setting that it resembles."""
     known = [each.name.upper() for each in fields(Settings)]
     for variable in os.environ:
         name = variable.removeprefix("KVHOME_")

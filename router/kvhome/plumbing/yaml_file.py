@@ -1,47 +1,56 @@
-"""Reading a YAML file that may hold keys, so that no error quotes it."""
+"""Reads a YAML file of settings. It may hold keys, so no error quotes it."""
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 import yaml
 
 from kvhome.errors import UserError
 
+# The most that a Kubernetes ConfigMap holds.
+MAX_FILE_BYTES = 2**20
+# Enough for 10,000 tenants. An alias counts as all the keys and values that it stands for.
+MAX_VALUES = 100_000
+# The longest path that Linux takes.
+MAX_VALUE_CHARACTERS = 4096
+# Our deepest file has five levels.
+MAX_DEPTH = 20
+
 # PyYAML quotes punctuation, which helps, and names from the file, which may be part of a key.
 QUOTED_NAME = re.compile(r" '\w[^']*'")
+# Text pasted from a web page has these, such as the no-break space, where spaces were meant.
+ODD_SPACE = re.compile("[\xa0\u2000-\u200a\u202f\u205f\u3000]")
+# Escapes can spell these, but no path, header or log line can hold them.
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
-class _Loader(yaml.BaseLoader):
-    """Scalars stay text until their field's type is known: a key of 007 is not the number 7."""
-
-    def construct_scalar(self, node: Any) -> Any:
-        plain_nothing = node.style is None and node.value in ("", "~", "null")
-        return None if plain_nothing else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := str(key.value)) in seen:
-                raise yaml.MarkedYAMLError(
-                    problem="a key is given twice", problem_mark=key.start_mark
-                )
-            seen.add(name)
-        return super().construct_mapping(node, deep)
+def read_settings_file(path: Path) -> bytes:
+    try:
+        # Opening a pipe waits for a writer, and it could not be read again on a reload.
+        if path.exists() and not path.is_file():
+            raise UserError(f"cannot read {path}: it is not a regular file")
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UserError(f"{path} is larger than {MAX_FILE_BYTES // 2**20} MiB")
+    return data
 
 
 def load_yaml(path: Path, shape: Any) -> Any:
     try:
-        loaded = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+        loaded = yaml.load(read_settings_file(path), _Loader)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # A key with no colon is noticed only on the next line.
+        no_colon = error.context == "while scanning a simple key"
+        mark = error.context_mark if no_colon else error.problem_mark
         cause = QUOTED_NAME.sub("", error.problem or "")
-        raise UserError(f"{path}:{line}: not valid YAML: {cause}") from None
+        raise UserError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {cause}") from None
     except yaml.YAMLError:
-        raise UserError(f"{path} is not UTF-8 text") from None
+        raise UserError(f"{path} is not UTF-8 text, or holds a control character") from None
     return convert(loaded, shape, str(path))
 
 
@@ -51,3 +60,60 @@ def convert(value: Any, shape: Any, where: str) -> Any:
         return msgspec.convert(value, shape, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"{where}: {error}") from None
+
+
+class _Loader(yaml.BaseLoader):
+    """Scalars stay text until their field's type is known: a key of 007 is not the number 7."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__(data)  # which decodes all of it into `buffer`
+        self.buffer: str = ODD_SPACE.sub(" ", self.buffer)
+        self._depth = self._values = 0
+        # For each node that has been read to its end, how many values it holds.
+        self._sizes: dict[yaml.Node, int] = {}
+
+    def fetch_more_tokens(self) -> None:
+        try:
+            super().fetch_more_tokens()
+        except (ValueError, OverflowError):
+            _refuse("an escape or a number is out of range", self.get_mark())
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        event, values_before = self.peek_event(), self._values  # type: ignore[no-untyped-call]
+        if self._depth >= MAX_DEPTH:
+            _refuse(f"it is nested more than {MAX_DEPTH} deep", event.start_mark)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if not isinstance(event, yaml.AliasEvent):
+            self._values += 1
+            self._sizes[node] = self._values - values_before
+        elif node in self._sizes:
+            self._values += self._sizes[node]
+        else:
+            _refuse("an alias is inside what it stands for", event.start_mark)
+        if self._values > MAX_VALUES:
+            _refuse(f"it holds more than {MAX_VALUES:,} keys and values", event.start_mark)
+        return node
+
+    def construct_scalar(self, node: Any) -> Any:
+        if len(node.value) > MAX_VALUE_CHARACTERS:
+            _refuse(f"a value is longer than {MAX_VALUE_CHARACTERS:,} characters", node.start_mark)
+        if NOT_TEXT.search(node.value):
+            _refuse("an escape stands for a NUL or half of a surrogate pair", node.start_mark)
+        plain_nothing = node.style is None and node.value in ("", "~", "null")
+        return None if plain_nothing else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                _refuse("a key is a list or a mapping", key.start_mark)
+            if key.value in seen:
+                _refuse("a key is given twice", key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _refuse(problem: str, mark: Any) -> NoReturn:
+    raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
