@@ -7,14 +7,17 @@ import threading
 import traceback
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import msgspec
 
-# Lines beyond these are dropped.
+
+# While stderr takes nothing, this many of the newest lines are kept: a few megabytes.
 MAX_WAITING_LINES = 10_000
+# Soon enough for someone who follows the log.
 WRITE_SECONDS = 0.2
+# How long a stalled stderr may hold up the exit.
 LAST_WRITE_SECONDS = 2
 FACTS = ("request_id", "status", "tenant", "session", "node", "reason", "outcome", "seconds")
 
@@ -51,12 +54,20 @@ class _Batching(logging.Handler):
             self.handleError(record)
 
     def write_until_stopped(self) -> None:
-        stopped = False
+        stopped, unwritten = False, b""
         while not stopped:
             stopped = self.stopping.wait(WRITE_SECONDS)
-            text = "".join([self._lines.popleft() for _ in range(len(self._lines))]).encode()
-            while text:  # not through sys.stderr, whose lock would hold up the exit
-                text = text[os.write(sys.stderr.fileno(), text) :]
+            if not (unwritten := _write(unwritten)):
+                lines = [self._lines.popleft() for _ in range(len(self._lines))]
+                unwritten = _write("".join(lines).encode())
+
+
+def _write(text: bytes) -> bytes:
+    """Returns what stderr did not take, as on a full disk, to be tried again later."""
+    with suppress(OSError):
+        while text:  # not through sys.stderr, whose lock would hold up the exit
+            text = text[os.write(sys.stderr.fileno(), text) :]
+    return text
 
 
 @contextmanager
