@@ -90,8 +90,17 @@ def test_timed_files_in_a_folder_play_one_after_another(tmp_path):
         ("\ufeff" + LINES_TEXT.replace("\n", "\r\n\r\n").rstrip(), LINES_HITS),
         (json.dumps(RECORDING), RECORDING_HITS),
         ("\ufeff\n" + json.dumps(RECORDING, indent=2), RECORDING_HITS),
+        (json.dumps(LINES), LINES_HITS),
+        (json.dumps(LINES, indent=2), LINES_HITS),
+        (json.dumps([RECORDING] * 2), RECORDING_HITS * 2),
     ],
-    ids=["lines", "lines from Windows", "recording", "indented recording"],
+    ids=[
+        "lines",
+        "lines from Windows",
+        "recording",
+        "indented recording",
+        *(f"array {n}" for n in "123"),
+    ],
 )
 def test_files_as_people_save_them_read_alike(tmp_path, name, text, expected):
     assert hits(saved(tmp_path / name, text)) == expected
@@ -120,7 +129,7 @@ def test_recordings_in_a_folder_or_an_archive_share_no_ids(tmp_path):
         (json.dumps(RECORDING).replace('"in"', '"on"'), r"line 1: .*needs `in`.*requests\[0\]"),
         (json.dumps(RECORDING).replace("330", "64"), "line 1: .*more `hash_ids`"),
         (json.dumps(RECORDING, indent=1).replace("64", "NaN"), "line 2: NaN is not a number"),
-        (json.dumps(LINES, indent=1), "line 1: a JSON array"),
+        (json.dumps(LINES, indent=1).replace("1700", "-1"), "item 3: .*input_length"),
         ("\n", "holds no requests"),
     ],
     ids=range(11),

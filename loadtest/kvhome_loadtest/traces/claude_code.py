@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from kvhome_loadtest.traces.fields import PromptTokens, Time, Tokens
+from kvhome_loadtest.traces.fields import Duration, PromptTokens, Time, Tokens
 from kvhome_loadtest.workloads.prompt import Kind, Part, Prompt
 from kvhome_loadtest.workloads.session import Event, Session, Turn
 
@@ -19,8 +19,8 @@ class Request(Struct):
     prompt_tokens: Tokens | None = field(name="in", default=None)
     out: Tokens = 0
     hash_ids: list[int] | None = None
-    think_time: float | None = None
-    api_time: float | None = None
+    think_time: Duration | None = None
+    api_time: Duration | None = None
     requests: "list[Request]" = []
 
     def __post_init__(self) -> None:

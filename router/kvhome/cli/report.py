@@ -1,5 +1,6 @@
 """`kvhome report`."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
@@ -8,10 +9,10 @@ from typing import Annotated
 
 import msgspec
 from cyclopts import Parameter
+from msgspec.structs import astuple
 
 from kvhome.admin.client import LOCAL, Admin
 from kvhome.admin.price_file import load_prices
-from kvhome.cli.json_lines import text_lines
 from kvhome.cli.sessions import print_json, print_sessions
 from kvhome.cli.tables import Page, counted, number, percent, seconds
 from kvhome.errors import UserError
@@ -20,9 +21,14 @@ from kvhome.insight.names import printable
 from kvhome.insight.record import READABLE_VERSIONS, TurnRecord
 from kvhome.insight.tally import Tally
 from kvhome.insight.totals import DEPTHS, SessionTotals, Totals, by_session, client_name
+from kvhome.plumbing.json_file import read_records
 
 PRINTED_SESSIONS = 10
 NAMED_MODELS = 5
+# The year 3000. A time in milliseconds is far beyond it.
+LATEST_SECONDS = 32_503_680_000
+# No true count, time or cost comes near this, and sums of such numbers cannot overflow.
+LARGEST_NUMBER = 1e30
 
 
 class _Versioned(msgspec.Struct):
@@ -49,7 +55,7 @@ async def report(
         Print JSON instead of tables.
     """
     if files:
-        once = {file.resolve(): file for file in files}.values()  # patterns may overlap
+        once = {os.path.realpath(file): file for file in files}.values()  # patterns may overlap
         turns: Iterable[TurnRecord] = (turn for file in once for turn in _read(file))
         whole = _sum(_priced(turns, prices) if prices else turns)
     elif prices:
@@ -61,19 +67,16 @@ async def report(
 
 def _read(path: Path) -> Iterator[TurnRecord]:
     """A crash leaves a line cut short: the last, or one in the middle after a restart."""
-    cut = []
-    for count, line in enumerate(text_lines(path), 1):
-        if not (text := line.strip().strip("\ufeff\0").encode(errors="replace")):
-            continue
+    cut: list[int] = []
+    for count, where, _, written in read_records(path, "a turn record", cut):
+        text = written.encode(errors="replace")
         try:
             version = msgspec.json.decode(text, type=_Versioned, strict=False).version
             if version not in READABLE_VERSIONS:
                 raise UserError(f"{path}, line {count}: this kvhome cannot read version {version}")
-            yield msgspec.json.decode(text, type=TurnRecord, strict=False)
-        except (msgspec.DecodeError, RecursionError) as error:
-            if not _is_cut_short(text, error):
-                raise UserError(f"{path}, line {count}: not a turn record: {error}") from None
-            cut.append(count)
+            yield _plausible(msgspec.json.decode(text, type=TurnRecord, strict=False))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{where}: not a turn record: {printable(str(error))}") from None
     if cut:
         note = f"left out {counted(len(cut), 'line')} cut short, from line {cut[0]}"
         print(f"kvhome: {path}: {note}", file=sys.stderr)
@@ -90,9 +93,13 @@ def _priced(turns: Iterable[TurnRecord], path: Path) -> Iterator[TurnRecord]:
         print(f"kvhome: {path} has no price for {models}", file=sys.stderr)
 
 
-def _is_cut_short(line: bytes, error: Exception) -> bool:
-    ends_early = not line.endswith(b"}") or "truncated" in str(error)
-    return line.startswith(b"{") and ends_early and not isinstance(error, msgspec.ValidationError)
+def _plausible(turn: TurnRecord) -> TurnRecord:
+    if not 0 <= turn.started_at < LATEST_SECONDS:
+        raise ValueError("`started_at` is not a time in seconds since 1970")
+    for value in (*astuple(turn), *(astuple(turn.money) if turn.money else ())):
+        if isinstance(value, int | float) and not abs(value) < LARGEST_NUMBER:
+            raise ValueError("one of its numbers is too large, or is NaN")
+    return turn
 
 
 def _sum(turns: Iterable[TurnRecord]) -> views.Report:

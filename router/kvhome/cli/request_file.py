@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from kvhome.cli.json_lines import json_values
 from kvhome.errors import Refusal, UserError
 from kvhome.insight.names import printable
 from kvhome.insight.request_log import Logged
+from kvhome.plumbing.json_file import read_records
 from kvhome.prompt.api import Api
 from kvhome.prompt.body import BODIES, Json
 from kvhome.prompt.parts import split
@@ -30,11 +30,11 @@ class _Envelope(msgspec.Struct):
 def read_requests(path: Path) -> Iterator[Logged]:
     """Lines for other routes, such as counting tokens, are left out with a note."""
     others = []
-    for number, value in json_values(path):
+    for number, where, value, _ in read_records(path):
         try:
             request = _request(number, value)
         except (ValueError, Refusal, RecursionError) as error:
-            raise UserError(f"{path}, line {number}: {printable(str(error))}") from None
+            raise UserError(f"{where}: {printable(str(error))}") from None
         if request:
             yield request
         else:
