@@ -9,8 +9,9 @@ import aiohttp
 import grpc
 import pytest
 
-from kvhome.edge import http_body, http_server
+from kvhome.edge import http_server
 from kvhome.prompt.body import MAX_BODY_BYTES, MAX_MESSAGES
+from kvhome.request import router as path
 from kvhome.v1 import router_pb2 as pb
 from tests.support.fleet import PATHS, Conversation, idle, suspicions, words
 from tests.support.meddling import DONE, TOKENS, Holding, begin_stream, on_posts
@@ -200,7 +201,7 @@ async def test_the_limit_on_a_header(fleet):
 )
 async def test_a_request_that_never_finishes_arriving_is_ended(fleet, monkeypatch, sent, answer):
     monkeypatch.setattr(http_server, "HEADER_SECONDS", 0.5)
-    monkeypatch.setattr(http_body, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(path, "BODY_SECONDS", 0.1)
     await fleet.engine()
     reader, writer = await asyncio.open_connection(*(await fleet.router()).http)
     writer.write(b"POST /v1/chat/completions HTTP/1.1\r\n" + sent)

@@ -91,7 +91,7 @@ async def test_compressed_bodies_are_read_within_the_limit(gateway):
 
 
 async def test_a_body_that_never_ends_gets_408(gateway, monkeypatch):
-    monkeypatch.setattr("kvhome.edge.http_body.BODY_SECONDS", 0.05)
+    monkeypatch.setattr("kvhome.request.router.BODY_SECONDS", 0.05)
     stream = gateway.stream()
     await stream.send(request_headers=head({":method": "POST", ":path": CHAT}, False))
     assert answer(await stream.call.read()).status == 408

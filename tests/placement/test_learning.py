@@ -87,3 +87,13 @@ def test_a_new_replica_starts_from_the_clusters_rates_and_an_old_one_keeps_its_o
     written.clear()
     reporter.report(teacher.now)
     assert not written
+
+
+def test_one_sample_however_heavy_moves_a_learned_rate_little():
+    rig = Rig("a")
+    for _ in range(20):
+        rig.turn(Chat(2_000), seconds=0.2)
+    rates = rig.state.rates.of("sim")
+    before = rates.prefill_seconds_per_token.value
+    rig.turn(Chat(1_000_000), seconds=0.001)
+    assert 1 / 1.31 < rates.prefill_seconds_per_token.value / before < 1

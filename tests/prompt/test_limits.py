@@ -146,7 +146,6 @@ def test_values_are_counted_without_the_punctuation_in_strings(value):
         ({"api": Api.COMPLETIONS, "prompt": ["one"]}, True),
         ({"api": Api.COMPLETIONS, "prompt": ["one", "two"]}, False),
         ({"api": Api.COMPLETIONS, "prompt": [[1], [2]]}, False),
-        ({"api": Api.COMPLETIONS, "prompt_embeds": "AAAA"}, False),
         ({"api": Api.RESPONSES, "truncation": "auto"}, False),
         ({"api": Api.RESPONSES, "previous_response_id": "r"}, False),
         ({"n": 2}, False),

@@ -111,7 +111,7 @@ class Replica:
             turn.fingerprint, client, self._scenario.stream, False, turn.output_tokens, None
         )
         try:
-            self.scheduler.admission.enter(request)
+            self.scheduler.admission.enter(request, self._clock.now)
         except Refusal:
             return turn.answer(None, None, None)
         self._open[request] = turn

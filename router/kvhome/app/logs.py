@@ -12,7 +12,6 @@ from datetime import UTC, datetime
 
 import msgspec
 
-
 # While stderr takes nothing, this many of the newest lines are kept: a few megabytes.
 MAX_WAITING_LINES = 10_000
 # Soon enough for someone who follows the log.

@@ -12,6 +12,7 @@ from kvhome.engines.client import EngineError, Engines
 from kvhome.engines.dialect import EngineMetrics
 from kvhome.engines.metrics import parse_metrics
 from kvhome.engines.models import list_models
+from kvhome.fleet.ranks import settle_numbering
 from kvhome.placement.learning import MIN_TELLING_TOKENS
 from kvhome.placement.node import Node
 
@@ -63,6 +64,9 @@ async def meet(client: Engines, node: Node, has_key: bool) -> Engine | Finding:
     node.cache_tokens, node.max_tokens = metrics.cache_tokens, metrics.context_tokens
     # Each rank has a cache of its own, so a prompt and its repeat must go to the same one.
     node.rank = min(metrics.ranks) if len(metrics.ranks) > 1 else None
+    with suppress(TimeoutError):
+        async with asyncio.timeout(ANSWER_SECONDS):
+            await settle_numbering(client, [node])
     tokens = node.context_tokens(model)
     return Engine(node, model, SMALL_CONTEXT_TOKENS if tokens == math.inf else int(tokens), metrics)
 

@@ -4,11 +4,12 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
-from typing import Any
+from typing import NamedTuple
 
 import grpc
 
-from kvhome.edge.grpc_messages import from_choice, from_usage, to_body, to_usage
+from kvhome.edge.grpc_messages import from_choice, from_usage, to_body, to_request, to_usage
+from kvhome.edge.grpc_reading import MAX_PLAIN_BYTES, Context, MessageReader, decoded
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.labels import REQUEST_ID, labels, request_id
 from kvhome.engines.client import added_headers
@@ -18,23 +19,21 @@ from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
 from kvhome.prompt.body import MAX_BODY_BYTES
 from kvhome.prompt.client_id import GRPC_SESSION
-from kvhome.prompt.parsed import tenant_salt
+from kvhome.prompt.edits import tenant_salt
 from kvhome.request.response import ResponseStream
 from kvhome.request.router import NodeFailed, Router
 from kvhome.request.routes import find_route
 from kvhome.scheduling.request import Attempt, Choice, Request, Sender
 from kvhome.v1 import router_pb2 as pb
-from kvhome.v1 import router_pb2_grpc
 
 log = logging.getLogger(__name__)
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     422: grpc.StatusCode.INVALID_ARGUMENT,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -50,23 +49,34 @@ COMMIT_SECONDS = 5
 CANCELLATION_SECONDS = 0.1
 
 
+class Options(NamedTuple):
+    as_json: bool
+    commit: bool
+
+
 def router_server(router: Router) -> GrpcServer:
-    edge = GrpcServer(pb.DESCRIPTOR.services_by_name["Router"].full_name)
-    service: Any = RouterService(router)  # the stubs allow only generators
-    router_pb2_grpc.add_RouterServicer_to_server(service, edge.server)
-    return edge
+    budget_bytes = router.scheduler.admission.limits.body_bytes
+    max_bytes = min(MAX_BODY_BYTES, budget_bytes)
+    # The messages that are on their way in come to half of the memory for bodies at most.
+    reader = MessageReader(max(2, budget_bytes // max_bytes // 2))
+    service, name = (
+        RouterService(router, reader),
+        pb.DESCRIPTOR.services_by_name["Router"].full_name,
+    )
+    methods = {"Generate": service.Generate, "Route": service.Route, "Locate": service.Locate}
+    return GrpcServer(name, methods, reader, max_body_bytes=max_bytes)
 
 
 class RouterService:
     """Streams write to their context: a generator would hold its turn open until collected."""
 
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, reader: MessageReader) -> None:
+        self._router, self._reader = router, reader
 
-    async def Generate(self, message: pb.Request, context: Context) -> None:
+    async def Generate(self, _: object, context: Context) -> None:
         async with self._statuses(context) as headers:
             with self._router.admit(headers) as request:
-                await self._read(message, request)
+                options = await self._read(context, request)
                 async with self._router.forward(request) as stream:
                     attempt = stream.attempt
                     await context.send_initial_metadata(tuple(labels(request, attempt).items()))
@@ -76,7 +86,7 @@ class RouterService:
                             stream.status, said[:MAX_DETAIL_BYTES].decode(errors="replace")
                         )
                     await context.write(pb.GenerateResponse(decision=from_choice(attempt)))
-                    finish_reason = await _send_answer(context, stream, bool(message.json_body))
+                    finish_reason = await _send_answer(context, stream, options.as_json)
                 if attempt.fault:
                     raise NodeFailed(attempt, attempt.fault)
                 usage = from_usage(attempt.usage)
@@ -86,12 +96,10 @@ class RouterService:
         router = self._router
         async with self._statuses(context) as headers, asyncio.timeout(ROUTE_SECONDS):
             with router.admit(headers, Sender.CLIENT) as request:
-                if not (step := await context.read() or pb.RouteRequest()).HasField("request"):
-                    raise Refusal(400, "The first message must be a `request`.")
-                await self._read(step.request, request)
+                await self._read(context, request, in_route=True)
                 async with router.attempt(request) as attempt:
-                    await context.write(await _announce(context, request, attempt))
-                    while (step := await context.read()) and not step.HasField("outcome"):
+                    await _announce(context, request, attempt)
+                    while (step := await _next_step(context)) and not step.HasField("outcome"):
                         if step.first_token and not attempt.has_output:
                             router.record_output(attempt, streamed=True)
                     if not step:  # gRPC shows a cancellation as an end first, and only then as one
@@ -103,14 +111,13 @@ class RouterService:
                         attempt.usage = to_usage(step.outcome.usage if step else pb.Usage())
                         self._complete(attempt)
 
-    async def Locate(self, message: pb.Request, context: Context) -> pb.Decision:
+    async def Locate(self, _: object, context: Context) -> None:
         scheduler = self._router.scheduler
         async with self._statuses(context) as headers:
             with ExitStack() as stack:
                 request = stack.enter_context(self._router.admit(headers, Sender.CLIENT))
                 request.may_wait = False
-                await self._read(message, request)
-                if not message.commit:
+                if not (await self._read(context, request)).commit:
                     return await _announce(context, request, scheduler.locate(request, clock.now()))
                 attempt = scheduler.place(request, clock.now())
                 assert attempt and attempt.decision
@@ -143,14 +150,20 @@ class RouterService:
             code, message = grpc.StatusCode.INTERNAL, "Internal error."
         await context.abort(code, message[:MAX_DETAIL_BYTES], tuple(trailers))
 
-    async def _read(self, message: pb.Request, request: Request) -> None:
-        if message.session_id:
-            request.headers[GRPC_SESSION] = message.session_id
-        api, body = to_body(message)
-        if len(body) > MAX_BODY_BYTES:
-            raise Refusal(413, f"The body is over {MAX_BODY_BYTES // 2**20} MiB.")
-        self._router.scheduler.admission.hold(request, len(body))
-        await self._router.read(request, find_route("POST", api.path), body)
+    async def _read(self, context: Context, request: Request, in_route: bool = False) -> Options:
+        """Of the call's first message, only the request's body is kept."""
+        router = self._router
+        async with router.uploading(request):
+            data = await self._reader.read(context, request.tenant.name or context.peer())
+            message = to_request(data or b"", in_route)
+            api, body = to_body(message)
+            options = Options(bool(message.json_body), message.commit)
+            if message.session_id:
+                request.headers[GRPC_SESSION] = message.session_id
+            del data, message
+            router.hold(request, len(body))
+        await router.read(request, find_route("POST", api.path), body)
+        return options
 
     def _complete(self, attempt: Attempt) -> None:
         if not attempt.has_output:
@@ -158,14 +171,22 @@ class RouterService:
         attempt.whole = True
 
 
-async def _announce(context: Context, request: Request, choice: Attempt | Choice) -> pb.Decision:
-    """Sends the labels, and gives the decision for a client that forwards by itself."""
+async def _announce(context: Context, request: Request, choice: Attempt | Choice) -> None:
+    """Sends the labels and the decision for a client that forwards by itself."""
     await context.send_initial_metadata(tuple(labels(request, choice).items()))
     message = from_choice(choice)
     message.headers.update(added_headers(choice.node, choice.decision))
     if request.tenant.name and request.parsed:
         message.cache_salt = tenant_salt(request.parsed.cache_salt, request.tenant.key)
-    return message
+    message.model = choice.node.model_names.get(request.model or "", "")
+    await context.write(message)
+
+
+async def _next_step(context: Context) -> pb.RouteRequest | None:
+    data = await context.read()
+    if isinstance(data, bytes) and len(data) > MAX_PLAIN_BYTES:
+        raise Refusal(400, "Only the first message may be a `request`.")
+    return decoded(data, pb.RouteRequest) if isinstance(data, bytes) else None
 
 
 async def _send_answer(context: Context, stream: ResponseStream, as_json: bool) -> str:

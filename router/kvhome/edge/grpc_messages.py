@@ -2,18 +2,62 @@
 
 import msgspec
 
+from kvhome.edge.grpc_reading import decoded
 from kvhome.errors import Refusal
 from kvhome.placement.usage import Usage
 from kvhome.prompt.api import Api
+from kvhome.prompt.limits import MAX_MESSAGES, MAX_VALUES
 from kvhome.scheduling.request import Attempt, Choice
 from kvhome.v1 import router_pb2 as pb
 
+# On the wire, in any vocabulary of up to two million.
+BYTES_PER_TOKEN_ID = 3
 APIS = {
     pb.API_CHAT: Api.CHAT,
     pb.API_COMPLETIONS: Api.COMPLETIONS,
     pb.API_MESSAGES: Api.MESSAGES,
     pb.API_RESPONSES: Api.RESPONSES,
 }
+
+
+def to_request(data: bytes, in_route: bool) -> pb.Request:
+    """Its fields are counted first, since decoded they can take thirty times the memory."""
+    fields = _fields(memoryview(data))
+    if in_route:
+        if [number for number, _ in fields] != [pb.RouteRequest.REQUEST_FIELD_NUMBER]:
+            raise Refusal(400, "The first message must be a `request`.")
+        fields = _fields(fields[0][1])
+    ids_bytes = sum(
+        len(value) for number, value in fields if number == pb.Request.TOKEN_IDS_FIELD_NUMBER
+    )
+    if ids_bytes > MAX_VALUES * BYTES_PER_TOKEN_ID:
+        raise Refusal(413, f"The request has over {MAX_VALUES:,} token ids.")
+    return decoded(data, pb.RouteRequest).request if in_route else decoded(data, pb.Request)
+
+
+def _fields(data: memoryview) -> list[tuple[int, memoryview]]:
+    """The number and the bytes of each field in a message's wire format."""
+    fields, at = [], 0
+    while at < len(data):
+        tag, start = _varint(data, at)
+        if tag & 7 == 2:  # its length comes first
+            length, start = _varint(data, start)
+        else:
+            length = {1: 8, 5: 4}.get(tag & 7) or _varint(data, start)[1] - start
+        fields.append((tag >> 3, data[start : (at := start + length)]))
+        if len(fields) > 2 * MAX_MESSAGES:
+            raise Refusal(400, f"The request has over {MAX_MESSAGES:,} messages or other fields.")
+    return fields
+
+
+def _varint(data: memoryview, at: int) -> tuple[int, int]:
+    """Its value, and where the next thing starts."""
+    value = 0
+    for place, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 127) << 7 * place
+        if byte < 128:
+            return value, at + place + 1
+    raise Refusal(400, "The message is not valid protobuf.")
 
 
 def to_body(request: pb.Request) -> tuple[Api, bytes]:
@@ -68,4 +112,4 @@ def from_usage(usage: Usage) -> pb.Usage:
 
 
 def to_usage(usage: pb.Usage) -> Usage:
-    return Usage(**{field.name: value for field, value in usage.ListFields()})
+    return Usage(**{field.name: value for field, value in usage.ListFields()}).checked()

@@ -1,15 +1,18 @@
 """The traffic port."""
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 
-from kvhome.edge.http_body import read_body
+from kvhome.edge.body import MISMATCH, read_body
 from kvhome.edge.http_errors import shaped_errors
 from kvhome.edge.http_reply import pass_on
+from kvhome.edge.http_server import MAX_HEAD_BYTES, NOT_HTTP
 from kvhome.edge.labels import REQUEST_ID, request_id
 from kvhome.errors import Refusal
 from kvhome.placement.candidates import listed_models
 from kvhome.request.router import Router
 from kvhome.request.routes import Goes, find_route
+from kvhome.scheduling.request import Request
 
 _ID = web.RequestKey(REQUEST_ID, str)
 
@@ -27,11 +30,13 @@ class HttpEdge:
     async def _serve(self, http: web.Request) -> web.StreamResponse:
         router, route = self._router, find_route(http.method, http.rel_url.raw_path)
         headers = {name.lower(): value for name, value in http.headers.items()}
+        if sum(len(name) + len(value) for name, value in http.raw_headers) > MAX_HEAD_BYTES:
+            raise Refusal(400, NOT_HTTP)
         with router.admit(headers | {REQUEST_ID: _request_id(http)}) as request:
             if route.goes is Goes.NOWHERE:
                 return web.json_response(listed_models(router.scheduler.state, route.name))
             query = http.rel_url.raw_query_string
-            await router.read(request, route, await read_body(http, router, request), query)
+            await router.read(request, route, await _body(http, router, request), query)
             return await pass_on(http, router.forward(request))
 
     async def _healthz(self, http: web.Request) -> web.Response:
@@ -47,6 +52,14 @@ class HttpEdge:
         if not self.ready:
             response.force_close()
             response.headers["connection"] = "close"
+
+
+async def _body(http: web.Request, router: Router, request: Request) -> bytes:
+    """Unlike `http.read`, this leaves no copy behind for as long as the stream lasts."""
+    try:
+        return await read_body(http.content.iter_any(), router, request)
+    except (web.RequestPayloadError, HttpProcessingError):
+        raise Refusal(400, MISMATCH) from None
 
 
 def _request_id(http: web.Request) -> str:

@@ -47,6 +47,6 @@ async def shaped_errors(request: web.Request, handler: Handler) -> web.StreamRes
         refusal = Refusal(error.status, error.text or error.reason)
     body = error_body(request.path, refusal)
     response = web.json_response(body, status=refusal.status, headers=error_headers(refusal))
-    if request.content.exception():  # nothing more can be read, and the client should know
+    if request.content.exception() or refusal.status == 426:  # nothing more can be read
         response.force_close()
     return response

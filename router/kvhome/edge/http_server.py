@@ -4,9 +4,7 @@ import asyncio
 import ssl
 
 from aiohttp import web
-from aiohttp.http_exceptions import ContentEncodingError
 
-from kvhome.edge.http_body import UNKNOWN_ENCODING
 from kvhome.edge.http_errors import error_body
 from kvhome.errors import Refusal
 from kvhome.plumbing.address import Address, naming_the_cause
@@ -14,17 +12,29 @@ from kvhome.plumbing.address import Address, naming_the_cause
 # Room for a large JWT.
 MAX_HEADER_BYTES = 32 * 1024
 MAX_HEADERS = 128
+# All of them together. They are kept for as long as their request lasts.
+MAX_HEAD_BYTES = 64 * 1024
 # To send a request's headers, or to send none. Load balancers keep a connection for 60 s.
 HEADER_SECONDS = 75
 # A usual body arrives whole, without pausing its socket.
 READ_BUFFER_BYTES = 2**20
 NOT_HTTP = (
     f"The request is not valid HTTP, or has over {MAX_HEADERS} headers, "
-    f"or has one over {MAX_HEADER_BYTES // 1024} KiB."
+    f"or one over {MAX_HEADER_BYTES // 1024} KiB, or over {MAX_HEAD_BYTES // 1024} KiB of them."
 )
 
 
 class _Connection(web.RequestHandler):
+    _head_bytes = 0
+
+    def data_received(self, data: bytes) -> None:
+        """aiohttp limits each header and their number, but not their sum."""
+        super().data_received(data)
+        awaits_request = self._waiter is not None and not self._waiter.done()
+        self._head_bytes = self._head_bytes + len(data) if awaits_request else 0
+        if self._head_bytes > MAX_HEAD_BYTES:
+            self.force_close()
+
     def handle_error(
         self,
         request: web.BaseRequest,
@@ -33,9 +43,7 @@ class _Connection(web.RequestHandler):
         message: str | None = None,
     ) -> web.StreamResponse:
         """aiohttp's own answer quotes the bytes that it could not parse."""
-        if isinstance(exc, ContentEncodingError):
-            refusal = Refusal(415, UNKNOWN_ENCODING)
-        elif status == 400:
+        if status == 400:
             refusal = Refusal(status, NOT_HTTP)
         else:
             super().handle_error(request, status, exc)  # logs it
@@ -65,6 +73,7 @@ class HttpServer:
                 max_field_size=MAX_HEADER_BYTES,
                 max_headers=MAX_HEADERS,
                 read_bufsize=READ_BUFFER_BYTES,
+                auto_decompress=False,  # which it would do before the key had been checked
             )
 
         with naming_the_cause(address):

@@ -16,6 +16,7 @@ from kvhome.engines.connections import (
     Stale,
     Unreachable,
 )
+from kvhome.engines.dialects import DIALECTS
 from kvhome.engines.reading import fault_of
 from kvhome.placement.decision import Decision
 from kvhome.placement.health import Fault
@@ -34,14 +35,15 @@ BODY_HEADERS = frozenset({"content-length", "content-type", "content-encoding", 
 RANK_HEADER = "x-data-parallel-rank"
 # vLLM echoes it in its KV events, which ties blocks to a branch for the worker agent.
 TAG_HEADER = "x-session-id"
-# With these a client could pick a rank, jump the queue, or have an engine dial another host.
+# With these a client could pick a rank, jump the queue, or have an engine or a sidecar dial a host.
 CONTROL_HEADERS = (
-    *(RANK_HEADER, TAG_HEADER, "x-vllm-", "x-override-", "x-smg-"),
-    *("x-prefiller-", "x-encoder-", "x-gateway-destination-", "x-kvhome-"),
+    *(RANK_HEADER, TAG_HEADER, "x-kvhome-", "x-gateway-destination-"),
+    *("x-smg-", "x-prefiller-", "x-encoder-"),
+    *(prefix for dialect in DIALECTS for prefix in dialect.control_headers),
 )
 _NOT_PASSED = HOP_HEADERS | BODY_HEADERS
 # The metrics of an engine with many ranks, or the token ids of the longest prompt, are far less.
-MAX_READ_BYTES = 64 * 2**20
+MAX_READ_BYTES = 16 * 2**20
 
 
 def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
@@ -57,7 +59,7 @@ def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def added_headers(node: Node, decision: Decision | None = None) -> dict[str, str]:
-    headers = {} if node.rank is None else {RANK_HEADER: str(node.rank)}
+    headers = {} if node.rank is None else {RANK_HEADER: str(node.rank_in_requests)}
     if decision:
         headers[TAG_HEADER] = f"{decision.session}-{decision.lineage.branch:016x}-{decision.turn}"
     return headers
@@ -122,5 +124,5 @@ class Engines:
     ) -> Any:
         try:
             return msgspec.json.decode(await self.read(url, body, with_key), type=shape)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise EngineError(f"{URL(url).path} answered in an unknown format") from None

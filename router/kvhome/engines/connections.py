@@ -24,6 +24,7 @@ KEEP_ALIVE_SECONDS = 3
 STALE_SECONDS = 0.1
 # With this much unread, the engine has to wait.
 MAX_UNREAD_BYTES = 64 * 1024
+MAX_HEAD_BYTES = 64 * 1024
 
 
 class EngineError(Exception):
@@ -65,7 +66,7 @@ class Reply:
         self.headers: dict[str, str] = {}
         # Called in place of a waiting `read`. False leaves the chunk to `read` after all.
         self.shortcut: Callable[[bytes], bool] | None = None
-        self._paused = False
+        self._paused, self._head_bytes = False, 0
         self._connection = connection
         self._stale_until = time.monotonic() + STALE_SECONDS if reused else 0.0
         self._unread: list[bytes] = []
@@ -113,6 +114,9 @@ class Reply:
             return
         try:
             parser.feed_data(data)
+            self._head_bytes += 0 if self.status else len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                raise httptools.HttpParserError
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.fail(EngineError("the reply is not HTTP"))
             self._connection.close()

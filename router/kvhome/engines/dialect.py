@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 # The samples of a metric, by its name without the engine's prefix: each one's labels and value.
 Samples = Mapping[str, list[tuple[dict[str, str], float]]]
+# More data-parallel ranks than any deployment has.
+MAX_RANKS = 1000
 
 
 @dataclass
@@ -34,6 +36,8 @@ class EngineMetrics:
     context_tokens: int | None = None
     # Why it takes no requests at present, and how to change that.
     unavailable: str | None = None
+    # A path and a field of its answer that count the ranks, if these metrics may not show them all.
+    rank_count_at: tuple[str, str] | None = None
 
     def shows_restart_since(self, earlier: "EngineMetrics") -> bool:
         if self.started_at and earlier.started_at:
@@ -61,6 +65,15 @@ class Dialect(NamedTuple):
     # Found in the text of an error: that its queue is full, and that a prompt is too long for it.
     says_busy: re.Pattern[bytes]
     says_too_long: re.Pattern[bytes]
+    # Fields of a request that are refused, since they replace the prompt, run code, dial a host or
+    # use another request's state; and fields that an honest client may send, which are removed.
+    refused_fields: tuple[str, ...]
+    refused_on_responses: tuple[str, ...]
+    removed_fields: tuple[str, ...]
+    # The beginnings of the names of headers that are not passed on.
+    control_headers: tuple[str, ...]
+    # The `model` that makes it apply an adapter, from the adapter's `id` and `parent`.
+    adapter_name: str = "{id}"
 
 
 def total(samples: Samples, name: str) -> float:

@@ -1,17 +1,22 @@
 """The models that an engine lists, and the least that it can be asked of one."""
 
-from typing import Any
+import json
+from typing import Annotated, Any
 
 import msgspec
 
 from kvhome.engines.client import Engines
 from kvhome.engines.connections import EngineError
+from kvhome.engines.dialects import DIALECTS
 from kvhome.engines.reading import ReplyReader
 from kvhome.placement.node import Node
 from kvhome.prompt.api import Api
 
 # The entries of /v1/models, by id.
 Models = dict[str, dict[str, Any]]
+MAX_MODELS = 10_000
+# A field of an entry is left out if it is longer, which also bounds how deeply it is nested.
+MAX_VALUE_BYTES = 1024
 
 _HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 PROBES: dict[str, dict[str, object]] = {
@@ -24,19 +29,41 @@ PROBES: dict[str, dict[str, object]] = {
 
 
 class _Listing(msgspec.Struct):
-    data: list[dict[str, Any]]
+    data: Annotated[list[dict[str, msgspec.Raw]], msgspec.Meta(max_length=MAX_MODELS)]
 
 
 async def list_models(engines: Engines, url: str) -> Models:
     """`max_model_len` is a positive number or None, and an adapter has that of its parent."""
     listing = await engines.read_json(f"{url}/v1/models", _Listing)
-    models = {str(model["id"]): model for model in listing.data if "id" in model}
-    for model in models.values():
-        stated = model.get("max_model_len") or models.get(str(model.get("parent")), {}).get(
-            "max_model_len"
-        )
-        model["max_model_len"] = stated if type(stated) is int and stated > 0 else None
+    models = {
+        model["id"]: model
+        for model in map(_bounded, listing.data)
+        if isinstance(model.get("id"), str)
+    }
+    for model in list(models.values()):
+        parent = models.get(str(model.get("parent")), {})
+        stated = model.get("max_model_len") or parent.get("max_model_len")
+        model["max_model_len"] = stated if type(stated) is int and 0 < stated < 2**31 else None
+        name = _name_in_requests(model)
+        models.setdefault(name, model | {"id": name, "alias_of": model["id"]})
     return models
+
+
+def names_in_requests(models: Models) -> dict[str, str]:
+    """Of the models that must be asked for by another name than the one that they are listed by."""
+    names = {id: _name_in_requests(model) for id, model in models.items()}
+    return {id: name for id, name in names.items() if name != id}
+
+
+def _name_in_requests(model: dict[str, Any]) -> str:
+    dialect = next((each for each in DIALECTS if each.name == model.get("owned_by")), DIALECTS[0])
+    is_adapter = model.get("parent") and "alias_of" not in model
+    return dialect.adapter_name.format_map(model) if is_adapter else str(model["id"])
+
+
+def _bounded(entry: dict[str, msgspec.Raw]) -> dict[str, Any]:
+    short = {key: raw for key, raw in entry.items() if len(raw) <= MAX_VALUE_BYTES}
+    return {key: json.loads(bytes(raw).decode(errors="replace")) for key, raw in short.items()}
 
 
 async def probe(engines: Engines, node: Node, path: str) -> None:

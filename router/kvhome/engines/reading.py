@@ -19,6 +19,9 @@ MAX_KEPT_BYTES = 16 * 2**20
 # These can be sent before prefill has ended.
 PREAMBLE = ("response.created", "response.queued", "response.in_progress", "message_start", "ping")
 ENDINGS = ("message_stop", "response.completed", "response.incomplete")
+# An event of Messages or Responses has its own type first or last.
+EVENT_TYPE = re.compile(rb'"type": ?"((?:response\.|message_|content_block_|error)[a-z_.]*)"')
+TYPE_WITHIN_BYTES = 100
 # A proxy or an engine that is set up wrongly says these too, so another node may not.
 DENIALS = (401, 403, 404, 405, 407)
 # An error event names its HTTP status on chat and completions.
@@ -70,7 +73,7 @@ class _Counts(msgspec.Struct):
             _first(details.cached_tokens, read, self.prompt_cache_hit_tokens),
             _first(self.completion_tokens, self.output_tokens),
             _first(details.created_cache_tokens, details.cache_write_tokens, written),
-        )
+        ).checked()
 
 
 def _first(*counts: int | None) -> int | None:
@@ -122,12 +125,16 @@ class Event(_Whole):
         )
 
 
+_decode_event = msgspec.json.Decoder(Event).decode
+
+
 def parse_event(data: bytes) -> Event:
-    """An empty event stands for `[DONE]`, and for anything else that we cannot read."""
+    """An empty event stands for `[DONE]`. Of one that we cannot read, at least the type is told."""
     try:
-        return msgspec.json.decode(data, type=Event)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        return Event()
+        return _decode_event(data)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        found = EVENT_TYPE.search(data[:TYPE_WITHIN_BYTES] + data[-TYPE_WITHIN_BYTES:])
+        return Event(type=found[1].decode() if found else None)
 
 
 class EventSplitter:
@@ -140,6 +147,7 @@ class EventSplitter:
         """The data of each event that this chunk completes. Engines put it on one line."""
         self._unfinished += chunk
         if b"\n" not in chunk:
+            del self._unfinished[MAX_KEPT_BYTES:]
             return []
         *lines, self._unfinished = self._unfinished.split(b"\n")
         return [bytes(line[5:].strip()) for line in lines if line.startswith(b"data:")]
@@ -175,7 +183,10 @@ class ReplyReader:
         """All that `feed` does for a stream once it has output."""
         self._tail.append(chunk)
         if len(self._tail) > TRIM_EVERY_CHUNKS:
-            self._tail = [self._last_events()[-MAX_KEPT_BYTES:]]
+            tail = self._last_events()
+            # The middle of what is too long goes, so that its events still have their starts.
+            half = MAX_KEPT_BYTES // 2
+            self._tail = [tail if len(tail) <= 2 * half else tail[:half] + tail[-half:]]
 
     def finish(self) -> None:
         if self.streamed:

@@ -10,6 +10,7 @@ def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
     for _, value in samples["max_total_num_tokens"]:
         # Unlike vLLM, it starts even if its cache is too small for the context that it lists.
         metrics.cache_tokens = metrics.context_tokens = int(value) or None
+    metrics.rank_count_at = "/server_info", "dp_size"
     for _, value in samples["page_size"]:
         metrics.block_tokens = int(value) or None
     for labels, _ in samples["num_running_reqs"] + samples["max_total_num_tokens"]:
@@ -27,4 +28,16 @@ SGLANG = Dialect(
     # A stream has its 200 by then, and on Responses the error event has no telling code.
     says_busy=re.compile(rb'"overloaded_error"|queue is full|waiting timeout|higher priority req'),
     says_too_long=re.compile(rb"(model's|maximum) (context|allowed) length|prompt is too long"),
+    refused_fields=(
+        *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
+        *("routed_dp_rank", "disagg_prefill_dp_rank", "session_params", "lora_path"),
+        *("custom_logit_processor", "custom_params", "input_ids"),
+        *("embed_overrides", "query_embed_overrides", "item_embed_overrides"),
+    ),
+    refused_on_responses=("request_id",),
+    # It aborts every request whose `rid` begins like that of one whose client has left.
+    removed_fields=("rid", "priority", "session_id", "custom_labels"),
+    control_headers=("x-override-", "x-sgl-", "x-sglang-", "x-custom-labels", "x-body-compressed"),
+    # Under its `id` alone, the base model answers.
+    adapter_name="{parent}:{id}",
 )

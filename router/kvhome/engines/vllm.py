@@ -32,4 +32,13 @@ VLLM = Dialect(
     read_metrics=_read_metrics,
     says_busy=re.compile(rb"try again later or on a different instance"),
     says_too_long=re.compile(rb"maximum (context|model) length"),
+    refused_fields=(
+        *("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "data_parallel_rank"),
+        *("prompt_embeds", "previous_input_messages"),
+    ),
+    # There it becomes the response's id, which may be somebody else's.
+    refused_on_responses=("request_id",),
+    # `session_id` would take the place of our tag in its KV events.
+    removed_fields=("priority", "session_id", "request_id"),
+    control_headers=("x-vllm-",),
 )

@@ -9,8 +9,9 @@ from contextlib import suppress
 from kvhome.engines.client import Engines
 from kvhome.engines.connections import EngineError
 from kvhome.engines.metrics import parse_metrics
-from kvhome.engines.models import Models, list_models, probe
+from kvhome.engines.models import Models, list_models, names_in_requests, probe
 from kvhome.fleet.membership import Member, Membership
+from kvhome.fleet.ranks import find_ranks, settle_numbering
 from kvhome.fleet.readings import Readings
 from kvhome.placement.health import NO_ANSWER, STUCK, UNCHECKED, Fault, State
 from kvhome.placement.node import Node
@@ -27,6 +28,7 @@ PROBE_SECONDS = 20
 FOLLOW_UP_SECONDS = 0.1
 # Models and metrics cost more to fetch.
 INSPECT_EVERY_CHECKS = 3
+UNREADABLE = "its answers to health checks cannot be read"
 
 
 class HealthChecks:
@@ -69,7 +71,10 @@ class _EngineChecks:
         self._name, self._url = member.name, member.url
         self._soon = asyncio.Event()
         self._models: Models | None = None
-        self._key_refused = False
+        self._model_names: dict[str, str] = {}
+        self._key_refused = self._numbering_known = False
+        # The ranks that its metrics showed when its ranks were last looked up.
+        self._ranks_shown: list[int] = []
         self._readings = Readings(checks.state)
         # By node, its state as last logged.
         self._logged: dict[str, State] = {}
@@ -81,7 +86,12 @@ class _EngineChecks:
     async def run(self) -> None:
         for count in itertools.count():
             out = not all(node.health.usable for node in self._nodes)
-            await self._check(inspect=out or count % INSPECT_EVERY_CHECKS == 0)
+            try:
+                await self._check(inspect=out or count % INSPECT_EVERY_CHECKS == 0)
+            except Exception:  # whatever one engine has sent, the others must still be served
+                log.exception("the check of node %s failed", self._name)
+                for node in self._nodes:
+                    node.health.record_check_failed(Fault.ERROR, UNREADABLE, 0, clock.now())
             self._tell()
             for node in self._nodes:
                 if node.health.needs_probe(bool(node.ledger.requests), clock.now()):
@@ -110,13 +120,9 @@ class _EngineChecks:
             return
         if inspect:
             with suppress(EngineError, TimeoutError):  # metrics can be switched off
-                async with fair_timeout(ANSWER_SECONDS):
-                    metrics = parse_metrics(await self._engines.read(f"{self._url}/metrics"))
-                if metrics.ranks:
-                    self._checks.membership.split(self._name, sorted(metrics.ranks))
-                self._readings.take_in(self._nodes, metrics, clock.now())
+                await self._read_metrics()
         for node in self._nodes:
-            node.models = self._models
+            node.models, node.model_names = self._models, self._model_names
             if slow:
                 node.health.record_check_slow(clock.now())
             else:
@@ -126,12 +132,31 @@ class _EngineChecks:
     async def _list_models(self) -> None:
         try:
             self._models = await list_models(self._engines, self._url)
+            self._model_names = names_in_requests(self._models)
         except EngineError as error:
             if error.status not in (401, 403):
                 raise
             if not self._key_refused:
                 log.warning("node %s will not list its models: check --engine-key", self._name)
             self._key_refused = True
+
+    async def _read_metrics(self) -> None:
+        async with fair_timeout(ANSWER_SECONDS):
+            metrics = parse_metrics(await self._engines.read(f"{self._url}/metrics"))
+        if metrics.shows_restart_since(self._readings.latest):
+            self._ranks_shown = []
+        if metrics.ranks and sorted(metrics.ranks) != self._ranks_shown:
+            with suppress(TimeoutError):
+                async with fair_timeout(ANSWER_SECONDS):
+                    ranks = await find_ranks(self._engines, self._url, metrics)
+                self._checks.membership.split(self._name, ranks)
+                self._ranks_shown, self._numbering_known = sorted(metrics.ranks), False
+        self._readings.take_in(self._nodes, metrics, clock.now())
+        if not self._numbering_known:
+            for node in self._nodes:
+                node.models, node.rank_offset = self._models, self._nodes[0].rank or 0
+            async with fair_timeout(ANSWER_SECONDS):
+                self._numbering_known = await settle_numbering(self._engines, self._nodes)
 
     async def _probe(self, node: Node) -> None:
         sent_at, fault, evidence = clock.now(), None, ""

@@ -19,8 +19,9 @@ class Readings:
     def take_in(self, nodes: Iterable[Node], metrics: EngineMetrics, now: float) -> None:
         for node in nodes:
             node.cache_tokens, node.max_tokens = metrics.cache_tokens, metrics.context_tokens
-            if metrics.ranks:
-                load = metrics.ranks[min(metrics.ranks) if node.rank is None else node.rank]
+            if load := metrics.ranks.get(
+                min(metrics.ranks, default=0) if node.rank is None else node.rank
+            ):
                 node.ledger.observe(load.running, load.waiting, now)
             self._notice_restart(node, metrics, now)
             self._epochs[node.name] = node.state.epoch

@@ -21,6 +21,8 @@ from kvhome.v1.state_pb2 import Branch, StoredResponse
 # A session that lost its node is held back while the best node has this share of its own prefill
 # queued. It looks again within the next share of it, and goes anyway after the last multiple.
 HOLD_BACKLOG, HOLD_STEP, MAX_HOLD = 0.1, 0.5, 6
+# A short prompt's count can be mostly template, and a client's own report can be a lie.
+MAX_TOKENS_PER_BYTE = 2
 
 
 class Reason(StrEnum):
@@ -200,5 +202,5 @@ def _tokens_per_byte(prompt: Fingerprint, previous: Branch | None, rates: Rates)
         return prompt.tokens / prompt.size
     # A short prompt is mostly template, which says little about a long one.
     if previous is not None and previous.prompt_tokens and previous.sizes[-1] * 2 > prompt.size > 0:
-        return previous.prompt_tokens / previous.sizes[-1]
+        return min(MAX_TOKENS_PER_BYTE, previous.prompt_tokens / previous.sizes[-1])
     return rates.tokens_per_byte.value

@@ -10,11 +10,14 @@ from kvhome.placement.rates import Rates, Task
 from kvhome.placement.retention import RetentionEstimate
 from kvhome.placement.state import FleetState
 from kvhome.placement.usage import Usage
+from kvhome.prompt.fingerprint import Fingerprint
 
 # Engines and pools keep whole blocks, of up to about this size. Less than one says nothing.
 MIN_TELLING_TOKENS = 1024
 # The map's sizes are estimates, so finding this share of what was expected is finding it all.
 WHOLE_SHARE = 0.9
+# Text has at most a token for each byte, and its template adds some. An image can have more.
+MAX_BYTES_PER_TOKEN, MAX_TEMPLATE_TOKENS, MAX_TOKENS_PER_MEDIA_BYTE = 100, 8192, 4
 
 
 class Timing(NamedTuple):
@@ -29,6 +32,18 @@ class Timing(NamedTuple):
     def seconds(self) -> float:
         """Until the first sign of the reply."""
         return max(0.0, (self.first_token_at or self.ended_at) - self.started_at)
+
+
+def is_plausible(usage: Usage, prompt: Fingerprint) -> bool:
+    """Whether the count can be that of this prompt. That of a batch, say, cannot."""
+    if usage.prompt_tokens is None:
+        return True
+    most_tokens = prompt.size * (1 if prompt.countable else MAX_TOKENS_PER_MEDIA_BYTE)
+    return (
+        prompt.size / MAX_BYTES_PER_TOKEN
+        <= usage.prompt_tokens
+        <= most_tokens + MAX_TEMPLATE_TOKENS
+    )
 
 
 def learn_from(
@@ -62,14 +77,14 @@ def learn_from(
     decode_seconds = timing.ended_at - (timing.first_token_at or timing.ended_at)
     for rates in (own, fleet):
         rates.hope()
-        if usage.prompt_tokens and prompt.size and prompt.tokens is None:
-            rates.tokens_per_byte.add(usage.prompt_tokens / prompt.size, prompt.size)
+        if usage.prompt_tokens and prompt.size and prompt.tokens is None and prompt.countable:
+            rates.tokens_per_byte.add(min(1.0, usage.prompt_tokens / prompt.size), prompt.size)
         if telling and pool > max(MIN_TELLING_TOKENS, tokens / 10):
             rates.learn_pool(min(1.0, (loaded + MIN_TELLING_TOKENS / 4) / pool / WHOLE_SHARE))
         if output is not None:
             ahead = backlog, timing.prefills_ahead, timing.link_seconds
             rates.learn(Task(tokens, cached, loaded, *ahead, output), timing.seconds)
-        if steps > 0 and decode_seconds > 0:
+        if steps > 0 and decode_seconds > 0 and prompt.countable:
             rates.output_seconds_per_token.add(decode_seconds / steps, steps)
 
 

@@ -18,6 +18,8 @@ class Node:
     pool_url: str | None = None
     # Which of the engine's data-parallel ranks it is. Each has a cache and a queue of its own.
     rank: int | None = None
+    # What to take from that, for an engine that numbers its own ranks from 0.
+    rank_offset: int = 0
     # The size of its cache, if its metrics say.
     cache_tokens: int | None = None
     # The longest request that it takes for any model, if its metrics say.
@@ -26,6 +28,8 @@ class Node:
     worker: Worker | None = None
     # Its entries in /v1/models, by id. None until it has listed them, and then any model may go.
     models: Mapping[str, Mapping[str, Any]] | None = None
+    # The models that it serves only when asked for by another name.
+    model_names: Mapping[str, str] = field(default_factory=dict)
     health: NodeHealth = field(default_factory=NodeHealth)
     # The cluster's record of it, kept up to date by `FleetState`.
     state: NodeState = field(default_factory=NodeState)
@@ -34,6 +38,10 @@ class Node:
     # Whether any of its replies has counted cached tokens.
     reports_cached: bool = False
     ledger: Ledger = field(default_factory=Ledger)
+
+    @property
+    def rank_in_requests(self) -> int | None:
+        return None if self.rank is None else self.rank - self.rank_offset
 
     @property
     def draining(self) -> bool:

@@ -4,14 +4,18 @@
 FORGETTING = 0.02
 # A node's own rate is used once it rests on this many samples. Until then the fleet's is.
 TRUSTED_SAMPLES = 8
+# Once a rate is more than a guess, one sample changes it by this factor at most.
+MAX_STEP = 1.3
 
 
 class Rate:
     """A weighted mean that forgets. `value` is that, or the fleet's while this one is young."""
 
-    __slots__ = ("_fleet", "_own", "_samples", "_weight")
+    __slots__ = ("_fleet", "_own", "_samples", "_steady", "_weight")
 
-    def __init__(self, guess: float, weight: float = 0.0) -> None:
+    def __init__(self, guess: float, weight: float = 0.0, steady: bool = False) -> None:
+        """A `steady` guess is about right anywhere, so even the first samples move it little."""
+        self._steady = steady
         self._own, self._weight, self._samples = guess, weight, 0.0
         self._fleet = self
 
@@ -37,8 +41,14 @@ class Rate:
     ) -> None:
         """`share` is how much of a sample this is, when it has other causes too."""
         if weight * share > 0:
+            # A giant sample must neither carry the mean away nor weigh it down for long.
+            weight = min(weight, self._weight) if self.trusted else weight
             self._weight = self._weight * (1 - forget * share) + weight * share
-            self._own += (value - self._own) * weight * share / self._weight
+            mean = self._own + (value - self._own) * weight * share / self._weight
+            steady = self.trusted or self._steady
+            self._own = (
+                min(max(mean, self._own / MAX_STEP), self._own * MAX_STEP) if steady else mean
+            )
             self._samples += share
 
     def drift(self, towards: float, share: float) -> None:

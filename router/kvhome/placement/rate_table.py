@@ -10,6 +10,8 @@ FLEET = ""
 # A record is written again this often, or sooner if a rate is new or has changed by this factor.
 REFRESH_SECONDS = 900
 NOTABLE_CHANGE = 2
+# SGLang answers to any name, so clients could make up models without end. Later ones go unlearned.
+MAX_MODELS = 1000
 
 
 @dataclass(slots=True)
@@ -37,12 +39,15 @@ class RateTable:
 
     def to_teach(self, model: str, node: str) -> tuple[Rates, Rates]:
         """The node's rates, and the fleet's that they lean on."""
+        if model not in self.models and len(self.models) >= MAX_MODELS:
+            return Rates(), Rates()
         own = self._taught[model, node] = self._made(model, node)
         fleet = self._taught[model, FLEET] = self.models[model][FLEET]
         return own, fleet
 
     def adopt(self, record: Learned) -> None:
-        self._made(record.model, record.node).adopt(record.rates)
+        if record.model in self.models or len(self.models) < MAX_MODELS:
+            self._made(record.model, record.node).adopt(record.rates)
 
     def forget(self, node: str) -> None:
         for model, by_node in self.models.items():

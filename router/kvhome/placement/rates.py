@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kvhome.placement.rate import Rate
+from kvhome.prompt.parts import BYTES_PER_TOKEN
 
 # Attention makes a token at this depth cost twice what the first one does, until learned better.
 DOUBLING_DEPTH_TOKENS = 200_000
@@ -47,7 +48,7 @@ class Rates:
     """Of one model: on one node, or over the whole fleet. Weights are in tokens or in samples."""
 
     def __init__(self, fleet: "Rates | None" = None) -> None:
-        self.tokens_per_byte = Rate(0.25, weight=1000)
+        self.tokens_per_byte = Rate(1 / BYTES_PER_TOKEN, weight=1000, steady=True)
         # The first-token time of a prompt that is all cached, and what a busy engine adds to it.
         self.overhead_seconds = Rate(0.02)
         self.busy_seconds = Rate(0.05)

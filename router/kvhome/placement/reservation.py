@@ -2,7 +2,7 @@
 
 from kvhome.placement.branches import describe
 from kvhome.placement.decision import Decision, Placer
-from kvhome.placement.learning import Timing, learn_from
+from kvhome.placement.learning import Timing, is_plausible, learn_from
 from kvhome.placement.ledger import Work
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_match import ANCHOR_REFRESH_SECONDS, anchors_to_write
@@ -61,6 +61,8 @@ class Reservation:
         """The engine has computed the prompt. Only what we saw it say is learned from."""
         if not (decision := self._end(now)) or decision.prompt.previous_response:
             return  # a stored response's counts cover a history that was not in the request
+        if not is_plausible(usage, decision.prompt):
+            usage, from_engine = Usage(), False
         if self.first_token_at is None and usage.prompt_tokens:
             self._write_anchors(decision, now)
         if from_engine and (usage.prompt_tokens or self.first_token_at is not None):

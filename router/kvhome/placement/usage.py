@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+# Far more than any context, and within the 32 bits that a record has for a count.
+MAX_TOKENS = 2**27
+
 
 class Usage(NamedTuple):
     """None is a count that the engine did not report, which is not the same as zero."""
@@ -12,3 +15,10 @@ class Usage(NamedTuple):
     output_tokens: int | None = None
     # Of those not cached, how many the engine says it wrote to its cache.
     written_tokens: int | None = None
+
+    def checked(self) -> "Usage":
+        """With any count that cannot be true made unknown."""
+        prompt, cached, output, written = (
+            n if n is None or 0 <= n < MAX_TOKENS else None for n in self
+        )
+        return Usage(prompt, None if prompt and (cached or 0) > prompt else cached, output, written)

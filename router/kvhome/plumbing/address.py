@@ -55,6 +55,8 @@ async def listen(
 def naming_the_cause(address: Address) -> Iterator[None]:
     try:
         yield
+    except UnicodeError:
+        raise UserError(f"cannot listen on {address}: that is not a host's name") from None
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise UserError(f"cannot listen on {address}: {cause}") from None

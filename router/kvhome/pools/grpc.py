@@ -44,7 +44,7 @@ class GrpcPool:
     async def _ask(self, node: Node, call: Call, dispatched: bool) -> LoadPrefixResponse:
         request = LoadPrefixRequest(
             node=node.name,
-            rank=node.rank,
+            rank=node.rank_in_requests,
             api=router_pb2.Api.Value(f"API_{call.api.name}"),
             json_body=call.body,
             dispatched=dispatched,

@@ -1,7 +1,8 @@
 """The fields of a request body that the router reads. The rest is skipped, never parsed."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from functools import cache
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -29,19 +30,6 @@ class Addressed(msgspec.Struct, kw_only=True):
     model: ModelName | None = None
     cache_salt: Id | None = None
 
-    # With these a client could have an engine dial a host, run code, or use another's state.
-    kv_transfer_params: Any = None
-    ec_transfer_params: Any = None
-    vllm_xargs: Any = None
-    bootstrap_host: Any = None
-    bootstrap_port: Any = None
-    bootstrap_room: Any = None
-    routed_dp_rank: Any = None
-    data_parallel_rank: Any = None
-    disagg_prefill_dp_rank: Any = None
-    custom_logit_processor: Any = None
-    session_params: Any = None
-
 
 class Body(Addressed, kw_only=True):
     model: ModelName
@@ -68,7 +56,6 @@ class Body(Addressed, kw_only=True):
     best_of: Any = None
     truncate_prompt_tokens: Any = None
     truncation: Any = None
-    prompt_embeds: msgspec.Raw = NULL
 
     tools: msgspec.Raw = NULL
 
@@ -90,8 +77,6 @@ class ResponsesBody(Body, kw_only=True):
     instructions: str | None = None
     previous_response_id: Id | None = None
     store: bool | None = None
-    # vLLM takes it for the response's id, which may be somebody else's.
-    request_id: Any = None
 
 
 BODIES: dict[Api, type[Body]] = {
@@ -101,17 +86,38 @@ BODIES: dict[Api, type[Body]] = {
     Api.RESPONSES: ResponsesBody,
 }
 
-NOT_FROM_CLIENTS = (*Addressed.__struct_fields__[2:], "request_id")
-
 T = TypeVar("T", bound=Addressed)
 
 
-def decode(data: bytes, shape: type[T]) -> T:
-    body: T = parse(data, shape)
-    for name in NOT_FROM_CLIENTS:
-        if getattr(body, name, None) is not None:
+class ControlFields(NamedTuple):
+    """Those with which a client could control an engine. The engines' dialects name them."""
+
+    refused: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+
+    def to_remove(self, body: Addressed) -> tuple[str, ...]:
+        """Of a body that was decoded with these."""
+        return tuple(name for name in self.removed if getattr(body, name))
+
+
+NO_CONTROLS = ControlFields()
+
+
+def decode(data: bytes, shape: type[T], controls: ControlFields = NO_CONTROLS) -> T:
+    body: T = parse(data, _with_fields(shape, controls))
+    for name in controls.refused:
+        if (value := getattr(body, name)) and value != NULL:
             raise Refusal(400, f"`{name}` controls the engine, and is not taken from clients.")
     return body
+
+
+@cache
+def _with_fields(shape: type[T], controls: ControlFields) -> type:
+    names = dict.fromkeys(controls.refused + controls.removed)
+    fields = [(name, msgspec.Raw, msgspec.Raw()) for name in names]
+    return (
+        msgspec.defstruct(shape.__name__, fields, bases=(shape,), kw_only=True) if names else shape
+    )
 
 
 def parse(data: bytes | msgspec.Raw, shape: Any, where: str = "") -> Any:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from kvhome.prompt.body import NULL, Body, CompletionsBody, ResponsesBody
+from kvhome.prompt.body import Body, CompletionsBody, ResponsesBody
 from kvhome.prompt.limits import Budget
 from kvhome.prompt.memo import Memo, bookmarks
 from kvhome.prompt.parts import Message, Outline, Tool, outline, read_message, read_tools
@@ -242,7 +242,6 @@ def _is_counted_as_sent(body: Body) -> bool:
         and body.best_of in (None, 1)
         and body.truncate_prompt_tokens is None
         and body.truncation in (None, "disabled")
-        and body.prompt_embeds == NULL
         and body.chat_template is None
     )
 

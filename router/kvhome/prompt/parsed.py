@@ -4,11 +4,17 @@ from collections.abc import Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-import msgspec
-
 from kvhome.errors import Refusal
 from kvhome.prompt.api import Api
-from kvhome.prompt.body import BODIES, TOO_DEEP, ResponsesBody, decode
+from kvhome.prompt.body import (
+    BODIES,
+    NO_CONTROLS,
+    TOO_DEEP,
+    Addressed,
+    ControlFields,
+    ResponsesBody,
+    decode,
+)
 from kvhome.prompt.client_id import ClientId, check_ids, client_id
 from kvhome.prompt.fingerprint import Chain, Fingerprint, Key, fingerprint
 from kvhome.prompt.memo import Memo
@@ -23,6 +29,15 @@ class ParsedRequest(NamedTuple):
     max_tokens: float | None
     # As the client sent it, before a tenant's salt is mixed in.
     cache_salt: str | None
+    fields_to_remove: tuple[str, ...] = ()
+
+
+class ParsedAddress(NamedTuple):
+    """Of a request with no prompt to remember."""
+
+    model: str | None
+    cache_salt: str | None
+    fields_to_remove: tuple[str, ...]
 
 
 def parse_request(
@@ -33,9 +48,10 @@ def parse_request(
     session_headers: Sequence[str],
     memo: Memo[Chain] | None = None,
     max_steps: float = inf,
+    controls: ControlFields = NO_CONTROLS,
 ) -> ParsedRequest:
     check_ids(headers, session_headers)
-    body = decode(data, BODIES[api])
+    body = decode(data, BODIES[api], controls)
     try:
         prompt = fingerprint(body, key, memo, max_steps)
     except RecursionError:
@@ -48,20 +64,10 @@ def parse_request(
         stored=isinstance(body, ResponsesBody) and body.store is not False,
         max_tokens=min(limit, 2**31) if isinstance(limit, int | float) and limit > 0 else None,
         cache_salt=body.cache_salt,
+        fields_to_remove=controls.to_remove(body),
     )
 
 
-def tenant_salt(own_salt: str | None, key: Key) -> str:
-    return key.within("salt", own_salt or "").state.hex()
-
-
-def salted(data: bytes, own_salt: str | None, key: Key) -> bytes:
-    """The body with a tenant's `cache_salt`, which engines mix into the hash of every block."""
-    salt = tenant_salt(own_salt, key)
-    if own_salt is None:
-        # Last, since of two equal keys the last counts, and the client may have sent a null.
-        end = data.rindex(b"}")
-        comma = b"," if data.find(b'"', 0, end) >= 0 else b""
-        return b"".join([memoryview(data)[:end], comma, b'"cache_salt":"%b"}' % salt.encode()])
-    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-    return msgspec.json.encode({**fields, "cache_salt": salt})
+def parse_address(data: bytes, controls: ControlFields = NO_CONTROLS) -> ParsedAddress:
+    body = decode(data, Addressed, controls)
+    return ParsedAddress(body.model, body.cache_salt, controls.to_remove(body))

@@ -1,16 +1,18 @@
 """Reads a body on the event loop if that is quick, and otherwise in a second process."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
+from kvhome.engines.dialects import control_fields
 from kvhome.prompt.api import Api
-from kvhome.prompt.body import Addressed, decode
+from kvhome.prompt.edits import edited
 from kvhome.prompt.fingerprint import Chain, Key
 from kvhome.prompt.limits import OutOfSteps, values_at_most
 from kvhome.prompt.memo import Memo
-from kvhome.prompt.parsed import ParsedRequest, parse_request
+from kvhome.prompt.parsed import ParsedAddress, ParsedRequest, parse_address, parse_request
 from kvhome.request.parser_process import ParserProcess
 
 # About a million tokens, which take a few milliseconds: less than copying them to another process.
@@ -22,7 +24,8 @@ INLINE_STEPS = 10_000
 # A number takes time by the square of its length. One of 512 digits shows as this in every 32nd
 # byte of the body, which is much quicker to search than all of it.
 LONG_NUMBER, LONG_NUMBER_STRIDE = re.compile(rb"[0-9][0-9]{15}"), 32
-NO_TENANT = Key()
+
+T = TypeVar("T")
 
 
 class Parser:
@@ -34,7 +37,15 @@ class Parser:
     async def parse(
         self, api: Api, body: bytes, headers: dict[str, str], key: Key
     ) -> ParsedRequest:
-        read = partial(parse_request, api, body, headers, key, self._session_headers)
+        read = partial(
+            parse_request,
+            api,
+            body,
+            headers,
+            key,
+            self._session_headers,
+            controls=control_fields(api),
+        )
         if not _decodes_quickly(body):
             return await self._process.run(read, body, key)
         with suppress(OutOfSteps):
@@ -44,10 +55,17 @@ class Parser:
         self._memo.take_from(memo)
         return parsed
 
-    async def address(self, body: bytes, key: Key = NO_TENANT) -> Addressed:
-        """For a request with no prompt to remember. `key` is its tenant's."""
-        read = partial(decode, body, Addressed)
-        return read() if _decodes_quickly(body) else await self._process.run(read, body, key)
+    async def address(self, body: bytes, key: Key) -> ParsedAddress:
+        """For a request with no prompt to remember."""
+        return await self._run(partial(parse_address, body, control_fields()), body, key)
+
+    async def edit(
+        self, body: bytes, changed: Mapping[str, str], removed: Collection[str], key: Key
+    ) -> bytes:
+        return await self._run(partial(edited, body, changed, removed), body, key)
+
+    async def _run(self, work: Callable[[], T], body: bytes, tenant: Key) -> T:
+        return work() if _decodes_quickly(body) else await self._process.run(work, body, tenant)
 
     def close(self) -> None:
         self._process.close()

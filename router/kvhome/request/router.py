@@ -6,10 +6,12 @@ engine, the edge calls `attempt` in place of `forward`, and reports how that wen
 
 import asyncio
 import logging
+import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from kvhome.engines.client import Engines, added_headers, passed_headers
 from kvhome.engines.connections import EngineError, Reply
@@ -19,7 +21,8 @@ from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
 from kvhome.pools.carrier import Carrier
 from kvhome.prompt.api import Api
-from kvhome.prompt.parsed import salted
+from kvhome.prompt.edits import tenant_salt, with_field
+from kvhome.prompt.parsed import ParsedAddress, ParsedRequest
 from kvhome.request.parser import Parser
 from kvhome.request.response import ResponseStream, Upstream
 from kvhome.request.routes import Goes, Route
@@ -29,6 +32,8 @@ from kvhome.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
+# The largest body at 5 Mbit/s.
+BODY_SECONDS = 120
 STATUS_OF_FAULT = {Fault.UNREACHABLE: 503, Fault.BUSY: 503, Fault.TIMEOUT: 504}
 STATUS_OF_FAULT |= {Fault.INVALID: 400, Fault.TOO_LONG: 400}
 # The picker's protocol keeps 503 for when there is no endpoint at all.
@@ -65,7 +70,7 @@ class Router:
         try:
             tenant = self.tenants.identify(headers)
             request = Request(tenant, self.tenants.for_engines(headers), clock.now(), sender)
-            self.scheduler.admission.enter(request)
+            self.scheduler.admission.enter(request, request.arrived_at)
             try:
                 yield request
             finally:
@@ -76,10 +81,31 @@ class Router:
         except Refusal as refusal:
             if isinstance(refusal, Full) and sender is Sender.GATEWAY:
                 refusal.status = GATEWAY_FULL_STATUS
+            # Its frames hold the body, and would until the garbage collector next came by.
+            traceback.clear_frames(refusal.__traceback__)
             self.refusals_by_status[refusal.status] += 1
             facts = {"request_id": headers.get("x-request-id"), "status": refusal.status}
             log.info("refused", extra=facts)
             raise
+
+    @asynccontextmanager
+    async def uploading(self, request: Request) -> AsyncIterator[None]:
+        """Lasts while the body arrives. A slow one is ended if its room is needed."""
+        admission = self.scheduler.admission
+        try:
+            async with asyncio.timeout(BODY_SECONDS) as limit:
+                admission.uploading[request] = partial(_expire, limit)
+                yield
+        except TimeoutError:
+            if request in admission.open:
+                raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
+        finally:
+            admission.uploading.pop(request, None)
+        if request not in admission.open:
+            raise Full(503, "The body came too slowly for a router that is full.")
+
+    def hold(self, request: Request, body_bytes: int) -> None:
+        self.scheduler.admission.hold(request, body_bytes, clock.now())
 
     async def read(self, request: Request, route: Route, body: bytes, query: str = "") -> None:
         """Finds what the request is to be placed by, and what the engine is to get."""
@@ -88,14 +114,20 @@ class Router:
         if route.goes is Goes.TO_STORED_RESPONSE:
             request.stored_response = tenant.key.hash("response", route.name)
             return
+        found: ParsedRequest | ParsedAddress
         if route.goes is Goes.BY_PROMPT:
-            parsed = await self.parser.parse(Api(route.path), body, request.headers, tenant.key)
-            request.parsed, request.stored_response = parsed, parsed.prompt.previous_response
-            request.model, own_salt = parsed.prompt.model, parsed.cache_salt
+            found = await self.parser.parse(Api(route.path), body, request.headers, tenant.key)
+            request.parsed, request.stored_response = found, found.prompt.previous_response
+            request.model = found.prompt.model
         else:
-            fields = await self.parser.address(body)
-            request.model, own_salt = fields.model, fields.cache_salt
-        request.body = salted(body, own_salt, tenant.key) if tenant.name else body
+            found = await self.parser.address(body, tenant.key)
+            request.model = found.model
+        salt = {"cache_salt": tenant_salt(found.cache_salt, tenant.key)} if tenant.name else {}
+        if found.fields_to_remove or (salt and found.cache_salt is not None):
+            body = await self.parser.edit(body, salt, found.fields_to_remove, tenant.key)
+        elif salt:
+            body = with_field(body, "cache_salt", salt["cache_salt"])
+        request.body, request.model_in_body = body, request.model
 
     @asynccontextmanager
     async def forward(self, request: Request) -> AsyncIterator[ResponseStream]:
@@ -121,7 +153,11 @@ class Router:
         try:
             async with asyncio.timeout(None) as limit:
                 if request.sender is not Sender.CLIENT:  # which need not tell us of any progress
-                    watched[attempt] = lambda: limit.reschedule(0)
+                    watched[attempt] = partial(_expire, limit)
+                name = attempt.node.model_names.get(request.model or "", request.model)
+                if name and name != request.model_in_body:
+                    edit = self.parser.edit(request.body, {"model": name}, (), request.tenant.key)
+                    request.body, request.model_in_body = await edit, name
                 if attempt.reason.moved and self.engines.may_act_for(request.headers):
                     self.carrier.hint(attempt.node, Api(request.path), request.body)
                 yield attempt
@@ -177,3 +213,8 @@ class Router:
                 waiter.set_result(result)
             else:
                 waiter.set_exception(result)
+
+
+def _expire(limit: asyncio.Timeout) -> None:
+    if not limit.expired():
+        limit.reschedule(0)

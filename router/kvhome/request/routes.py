@@ -45,4 +45,6 @@ def find_route(method: str, path: str) -> Route:
     for pattern, route in _PATTERNS:
         if route.method == method and (found := pattern.fullmatch(path)):
             return Route(method, path, route.goes, unquote("".join(found.groups(""))))
+    if (method, path) == ("GET", Api.RESPONSES.path):  # Codex falls back at once only on a 426
+        raise Refusal(426, "WebSockets are not served. POST to this path.")
     raise Refusal(404, "There is no such route, or not with that method.")

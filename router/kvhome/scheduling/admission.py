@@ -1,14 +1,21 @@
-"""The caps on open requests and on the memory for their bodies."""
+"""The caps on open requests and on the memory for their bodies, and each tenant's share of them."""
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvhome.errors import Full, Refusal
+from kvhome.prompt.body import MAX_BODY_BYTES
 from kvhome.scheduling.request import Request
 
 # The rest of a replica's room is kept for sessions that are running.
 NEW_SESSIONS_SHARE = 0.9
+# A tenant may have this many times as much of a thing as is still free. So one alone gets three
+# quarters, those that all want more end up with equal parts, and some is always left for the next.
+SHARE_OF_FREE = 3
+# A usual body arrives much faster. One that has not may lose its place to a newer request.
+UPLOAD_GRACE_SECONDS = 0.1
 
 
 class Limits(NamedTuple):
@@ -25,39 +32,80 @@ class Admission:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.open: set[Request] = set()
-        self.open_by_tenant: Counter[str] = Counter()
         # The sum over the open requests.
         self.body_bytes = 0
+        self.open_by_tenant: Counter[str] = Counter()
+        self.bytes_by_tenant: Counter[str] = Counter()
+        # The requests whose bodies are still arriving, oldest first, each with what ends it.
+        self.uploading: dict[Request, Callable[[], None]] = {}
 
-    def enter(self, request: Request) -> None:
+    def enter(self, request: Request, now: float) -> None:
         """Comes before the body is read."""
-        name, _, cap = request.tenant
+        name, cap = request.tenant.name, request.tenant.max_requests
         if cap and self.open_by_tenant[name] >= cap:
             raise Refusal(429, f"This tenant may have {cap} requests open at once.")
-        if len(self.open) >= self.limits.requests:
-            raise Full(503, "This router is full. Try again shortly.")
+        while not _fits(self.open_by_tenant[name], self.limits.requests - len(self.open), 1, name):
+            self._push_out(request, self.open_by_tenant, now, "This router is full.")
         self.open.add(request)
         self.open_by_tenant[name] += 1
 
-    def check_new_session(self) -> None:
-        if len(self.open) > math.ceil(NEW_SESSIONS_SHARE * self.limits.requests):
-            raise Full(503, "This router is full, and takes no new sessions. Try again shortly.")
+    def check_new_session(self, request: Request, now: float) -> None:
+        while len(self.open) > math.ceil(NEW_SESSIONS_SHARE * self.limits.requests):
+            why = "This router is full, and takes no new sessions."
+            self._push_out(request, self.open_by_tenant, now, why)
 
-    def hold(self, request: Request, body_bytes: int) -> None:
-        if request.body_bytes + body_bytes > self.limits.body_bytes:
+    def check_size(self, body_bytes: int) -> None:
+        if body_bytes > MAX_BODY_BYTES:
+            raise Refusal(
+                413, f"The body is over {MAX_BODY_BYTES // 2**20} MiB, once decompressed."
+            )
+        if body_bytes > self.limits.body_bytes:
             raise Refusal(413, "The body is larger than this router's --body-memory-mb.")
-        if self.body_bytes + body_bytes > self.limits.body_bytes:
-            raise Full(503, "This router holds too many request bodies. Try again shortly.")
-        self.body_bytes += body_bytes
-        request.body_bytes += body_bytes
+
+    def hold(self, request: Request, more_bytes: int, now: float) -> None:
+        self.check_size(request.body_bytes + more_bytes)
+        name, by_tenant, limit = request.tenant.name, self.bytes_by_tenant, self.limits.body_bytes
+        while request not in self.open or not _fits(
+            by_tenant[name] - request.body_bytes, limit - self.body_bytes, more_bytes, name
+        ):
+            self._push_out(request, by_tenant, now, "This router holds too many request bodies.")
+        self._add_bytes(request, more_bytes)
 
     def release_body(self, request: Request) -> None:
-        self.body_bytes -= request.body_bytes
-        request.body, request.body_bytes = b"", 0
+        self._add_bytes(request, -request.body_bytes)
+        request.body = b""
+        if request.parsed:
+            request.parsed.prompt.drop_text()
 
     def leave(self, request: Request) -> None:
         self.release_body(request)
-        self.open.remove(request)
-        self.open_by_tenant[name := request.tenant.name] -= 1
-        if not self.open_by_tenant[name]:
-            del self.open_by_tenant[name]
+        if request in self.open:
+            self.open.remove(request)
+            _add(self.open_by_tenant, request.tenant.name, -1)
+
+    def _push_out(self, request: Request, used: Counter[str], now: float, why: str) -> None:
+        """Ends the slowest upload of a tenant that has at least as much, or refuses the request."""
+        for other in self.uploading if request in self.open or not request.body_bytes else ():
+            if now - other.arrived_at < UPLOAD_GRACE_SECONDS or other is request:
+                break
+            helps = other.body_bytes or used is self.open_by_tenant
+            if helps and used[other.tenant.name] >= used[request.tenant.name]:
+                self.leave(other)
+                return self.uploading.pop(other)()
+        raise Full(503, f"{why} Try again shortly.")
+
+    def _add_bytes(self, request: Request, body_bytes: int) -> None:
+        self.body_bytes += body_bytes
+        request.body_bytes += body_bytes
+        _add(self.bytes_by_tenant, request.tenant.name, body_bytes)
+
+
+def _fits(held: int, free: int, wanted: int, tenant: str) -> bool:
+    """`held` is what the tenant's other requests have. With no tenants there are no shares."""
+    return wanted <= free and (not tenant or held <= SHARE_OF_FREE * (free - wanted))
+
+
+def _add(counts: Counter[str], name: str, amount: int) -> None:
+    counts[name] += amount
+    if not counts[name]:
+        del counts[name]

@@ -69,6 +69,8 @@ class Request:
     parsed: ParsedRequest | None = None
     stored_response: int = 0
     model: str | None = None
+    # Which a node may know by another name.
+    model_in_body: str | None = None
 
     # Kept from the first decision, so that all its attempts are of one session and turn.
     lineage: Lineage | None = None

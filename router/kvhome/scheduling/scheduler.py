@@ -186,7 +186,7 @@ class Scheduler:
         if self.quarantine.is_barred(decision.prompt.hashes[-1], now):
             raise Refusal(422, "Engines have died on this prompt, so it is refused for now.")
         if decision.lineage.previous is None:
-            self.admission.check_new_session()
+            self.admission.check_new_session(request, now)
         patience = self._patience_seconds(request)
         if self.deadlines.longest_wait_seconds >= SEEN_SHARE * patience:
             wait = self.placer.wait_seconds(request.model, now)

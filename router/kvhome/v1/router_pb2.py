@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvhome/v1/router.proto\x12\tkvhome.v1\"\xf7\x01\n\x07Request\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.kvhome.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x11\n\tjson_body\x18\x04 \x01(\x0c\x12\x1b\n\x03\x61pi\x18\x05 \x01(\x0e\x32\x0e.kvhome.v1.Api\x12\x12\n\nsession_id\x18\x06 \x01(\t\x12\x17\n\nmax_tokens\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x0e\n\x06\x63ommit\x18\t \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperature\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb4\x02\n\x08\x44\x65\x63ision\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07session\x18\x04 \x01(\t\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\x04\x12\x14\n\x0c\x63ost_seconds\x18\x07 \x01(\x01\x12\x11\n\trunner_up\x18\x08 \x01(\t\x12\x1e\n\x16runner_up_cost_seconds\x18\t \x01(\x01\x12\x31\n\x07headers\x18\n \x03(\x0b\x32 .kvhome.v1.Decision.HeadersEntry\x12\x12\n\ncache_salt\x18\x0b \x01(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9e\x01\n\x10GenerateResponse\x12\'\n\x08\x64\x65\x63ision\x18\x01 \x01(\x0b\x32\x13.kvhome.v1.DecisionH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x10.kvhome.v1.UsageH\x00\x12\x15\n\rfinish_reason\x18\x05 \x01(\tB\x07\n\x05\x65vent\"\x91\x01\n\x05Usage\x12\x1a\n\rprompt_tokens\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x1a\n\rcached_tokens\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x1a\n\routput_tokens\x18\x03 \x01(\x04H\x02\x88\x01\x01\x42\x10\n\x0e_prompt_tokensB\x10\n\x0e_cached_tokensB\x10\n\x0e_output_tokens\"{\n\x0cRouteRequest\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x12.kvhome.v1.RequestH\x00\x12\x15\n\x0b\x66irst_token\x18\x02 \x01(\x08H\x00\x12%\n\x07outcome\x18\x03 \x01(\x0b\x32\x12.kvhome.v1.OutcomeH\x00\x42\x06\n\x04step\":\n\x07Outcome\x12\x0e\n\x06\x66\x61iled\x18\x01 \x01(\x08\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.kvhome.v1.Usage*M\n\x03\x41pi\x12\x0c\n\x08\x41PI_CHAT\x10\x00\x12\x13\n\x0f\x41PI_COMPLETIONS\x10\x01\x12\x10\n\x0c\x41PI_MESSAGES\x10\x02\x12\x11\n\rAPI_RESPONSES\x10\x03\x32\xb5\x01\n\x06Router\x12=\n\x08Generate\x12\x12.kvhome.v1.Request\x1a\x1b.kvhome.v1.GenerateResponse0\x01\x12\x39\n\x05Route\x12\x17.kvhome.v1.RouteRequest\x1a\x13.kvhome.v1.Decision(\x01\x30\x01\x12\x31\n\x06Locate\x12\x12.kvhome.v1.Request\x1a\x13.kvhome.v1.Decisionb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvhome/v1/router.proto\x12\tkvhome.v1\"\xf7\x01\n\x07Request\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.kvhome.v1.Message\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\x11\n\tjson_body\x18\x04 \x01(\x0c\x12\x1b\n\x03\x61pi\x18\x05 \x01(\x0e\x32\x0e.kvhome.v1.Api\x12\x12\n\nsession_id\x18\x06 \x01(\t\x12\x17\n\nmax_tokens\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x08 \x01(\x01H\x01\x88\x01\x01\x12\x0e\n\x06\x63ommit\x18\t \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperature\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xc3\x02\n\x08\x44\x65\x63ision\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0b\n\x03url\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0f\n\x07session\x18\x04 \x01(\t\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\x04\x12\x14\n\x0c\x63ost_seconds\x18\x07 \x01(\x01\x12\x11\n\trunner_up\x18\x08 \x01(\t\x12\x1e\n\x16runner_up_cost_seconds\x18\t \x01(\x01\x12\x31\n\x07headers\x18\n \x03(\x0b\x32 .kvhome.v1.Decision.HeadersEntry\x12\x12\n\ncache_salt\x18\x0b \x01(\t\x12\r\n\x05model\x18\x0c \x01(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9e\x01\n\x10GenerateResponse\x12\'\n\x08\x64\x65\x63ision\x18\x01 \x01(\x0b\x32\x13.kvhome.v1.DecisionH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12!\n\x05usage\x18\x04 \x01(\x0b\x32\x10.kvhome.v1.UsageH\x00\x12\x15\n\rfinish_reason\x18\x05 \x01(\tB\x07\n\x05\x65vent\"\x91\x01\n\x05Usage\x12\x1a\n\rprompt_tokens\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x1a\n\rcached_tokens\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x1a\n\routput_tokens\x18\x03 \x01(\x04H\x02\x88\x01\x01\x42\x10\n\x0e_prompt_tokensB\x10\n\x0e_cached_tokensB\x10\n\x0e_output_tokens\"{\n\x0cRouteRequest\x12%\n\x07request\x18\x01 \x01(\x0b\x32\x12.kvhome.v1.RequestH\x00\x12\x15\n\x0b\x66irst_token\x18\x02 \x01(\x08H\x00\x12%\n\x07outcome\x18\x03 \x01(\x0b\x32\x12.kvhome.v1.OutcomeH\x00\x42\x06\n\x04step\":\n\x07Outcome\x12\x0e\n\x06\x66\x61iled\x18\x01 \x01(\x08\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.kvhome.v1.Usage*M\n\x03\x41pi\x12\x0c\n\x08\x41PI_CHAT\x10\x00\x12\x13\n\x0f\x41PI_COMPLETIONS\x10\x01\x12\x10\n\x0c\x41PI_MESSAGES\x10\x02\x12\x11\n\rAPI_RESPONSES\x10\x03\x32\xb5\x01\n\x06Router\x12=\n\x08Generate\x12\x12.kvhome.v1.Request\x1a\x1b.kvhome.v1.GenerateResponse0\x01\x12\x39\n\x05Route\x12\x17.kvhome.v1.RouteRequest\x1a\x13.kvhome.v1.Decision(\x01\x30\x01\x12\x31\n\x06Locate\x12\x12.kvhome.v1.Request\x1a\x13.kvhome.v1.Decisionb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,24 +33,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DECISION_HEADERSENTRY']._loaded_options = None
   _globals['_DECISION_HEADERSENTRY']._serialized_options = b'8\001'
-  _globals['_API']._serialized_start=1134
-  _globals['_API']._serialized_end=1211
+  _globals['_API']._serialized_start=1149
+  _globals['_API']._serialized_end=1226
   _globals['_REQUEST']._serialized_start=38
   _globals['_REQUEST']._serialized_end=285
   _globals['_MESSAGE']._serialized_start=287
   _globals['_MESSAGE']._serialized_end=327
   _globals['_DECISION']._serialized_start=330
-  _globals['_DECISION']._serialized_end=638
-  _globals['_DECISION_HEADERSENTRY']._serialized_start=592
-  _globals['_DECISION_HEADERSENTRY']._serialized_end=638
-  _globals['_GENERATERESPONSE']._serialized_start=641
-  _globals['_GENERATERESPONSE']._serialized_end=799
-  _globals['_USAGE']._serialized_start=802
-  _globals['_USAGE']._serialized_end=947
-  _globals['_ROUTEREQUEST']._serialized_start=949
-  _globals['_ROUTEREQUEST']._serialized_end=1072
-  _globals['_OUTCOME']._serialized_start=1074
-  _globals['_OUTCOME']._serialized_end=1132
-  _globals['_ROUTER']._serialized_start=1214
-  _globals['_ROUTER']._serialized_end=1395
+  _globals['_DECISION']._serialized_end=653
+  _globals['_DECISION_HEADERSENTRY']._serialized_start=607
+  _globals['_DECISION_HEADERSENTRY']._serialized_end=653
+  _globals['_GENERATERESPONSE']._serialized_start=656
+  _globals['_GENERATERESPONSE']._serialized_end=814
+  _globals['_USAGE']._serialized_start=817
+  _globals['_USAGE']._serialized_end=962
+  _globals['_ROUTEREQUEST']._serialized_start=964
+  _globals['_ROUTEREQUEST']._serialized_end=1087
+  _globals['_OUTCOME']._serialized_start=1089
+  _globals['_OUTCOME']._serialized_end=1147
+  _globals['_ROUTER']._serialized_start=1229
+  _globals['_ROUTER']._serialized_end=1410
 # @@protoc_insertion_point(module_scope)

@@ -155,6 +155,7 @@ class Decision(_message.Message):
     RUNNER_UP_COST_SECONDS_FIELD_NUMBER: _builtins.int
     HEADERS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     url: _builtins.str
     """The engine's base URL."""
@@ -169,6 +170,8 @@ class Decision(_message.Message):
     """The next best node, if there is one."""
     runner_up_cost_seconds: _builtins.float
     cache_salt: _builtins.str
+    model: _builtins.str
+    """The `model` to set in the body, if this node knows it by another name, as SGLang does an adapter."""
     @_builtins.property
     def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For a gateway that forwards by itself: headers to set on the request, and, if there are
@@ -189,10 +192,11 @@ class Decision(_message.Message):
         runner_up_cost_seconds: _builtins.float = ...,
         headers: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         cache_salt: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cached_tokens", b"cached_tokens", "cost_seconds", b"cost_seconds", "headers", b"headers", "node", b"node", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "runner_up", b"runner_up", "runner_up_cost_seconds", b"runner_up_cost_seconds", "session", b"session", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "cached_tokens", b"cached_tokens", "cost_seconds", b"cost_seconds", "headers", b"headers", "model", b"model", "node", b"node", "prompt_tokens", b"prompt_tokens", "reason", b"reason", "runner_up", b"runner_up", "runner_up_cost_seconds", b"runner_up_cost_seconds", "session", b"session", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from kvhome.edge.grpc_server import OPTIONS
+from kvhome.edge.grpc_server import options
 from kvhome.engines.client import Engines
 from kvhome.errors import UserError
 from kvhome.plumbing.address import Address
@@ -51,7 +51,7 @@ async def running(settings: WorkerSettings) -> AsyncIterator[Agent]:
         stack.push_async_callback(engines.close)
 
         guard = RoutersOnly(authorization(secret, settings.cluster))
-        server = grpc.aio.server(interceptors=[guard], options=OPTIONS)
+        server = grpc.aio.server(interceptors=[guard], options=options())
         pools: dict[str, Pool] = {"lmcache": LMCache(engines), "warmup": Warmup(engines)}
         if pool := pools.get(settings.pool):
             pool_pb2_grpc.add_PoolServicer_to_server(PoolService(pool, node), server)

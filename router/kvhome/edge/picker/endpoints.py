@@ -41,7 +41,11 @@ def fallback_for(attempt: Attempt, placer: Placer) -> Node | None:
     except Refusal:
         return None
     # It will be sent the same headers, which name the rank.
-    others = [node for node in nodes if node.rank == picked.rank and node.health.usable]
+    others = [
+        node
+        for node in nodes
+        if node.rank_in_requests == picked.rank_in_requests and node.health.usable
+    ]
     second = decision.runner_up and decision.runner_up.node
     return min(others, key=lambda node: (node is not second, node.ledger.requests), default=None)
 

@@ -29,8 +29,10 @@ async def exchange(router: Router, gateway: Gateway, request: Request, with_fall
         scheduler.record_fault(attempt, Fault.ERROR, "the gateway went elsewhere", clock.now())
 
     # The gateway has made a second attempt by itself, with the first one's headers and so its rank.
-    served, ranks = reply.served, (attempt.node.rank, None)
-    request.out_of_reach = lambda: [n for n in nodes if not (is_at(n, served) and n.rank in ranks)]
+    served, ranks = reply.served, (attempt.node.rank_in_requests, None)
+    request.out_of_reach = lambda: [
+        n for n in nodes if not (is_at(n, served) and n.rank_in_requests in ranks)
+    ]
     request.may_wait = False
     try:
         scheduler.locate(request, clock.now())

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import grpc
 
-from kvhome.edge.grpc import Context
+from kvhome.edge.grpc_reading import Context
 from kvhome.edge.picker import messages
 from kvhome.edge.picker.messages import Message, Side
 from kvhome.engines.client import HOP_HEADERS
@@ -105,8 +105,9 @@ class Gateway:
         await self._context.write(messages.immediate(status, headers, content))
 
     async def _read(self, *kinds: str) -> Message:
-        message = await self._context.read()
-        if message is grpc.aio.EOF or (kind := message.WhichOneof("request")) not in kinds:
+        if (data := await self._context.read()) is grpc.aio.EOF:
+            raise Gone
+        if (kind := (message := messages.parse(data)).WhichOneof("request")) not in kinds:
             raise Gone
         side, _, part = kind.partition("_")
         ended = part == "trailers" or getattr(message, kind).end_of_stream

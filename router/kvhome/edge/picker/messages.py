@@ -6,6 +6,8 @@ from typing import Any, Literal
 import msgspec
 from envoy.service.ext_proc.v3 import external_processor_pb2 as pb
 
+from kvhome.edge.grpc_reading import decoded
+
 DESTINATION = "x-gateway-destination-endpoint"
 # Each a namespace of the filter metadata, and a key in it.
 PICKED = "envoy.lb", DESTINATION
@@ -18,6 +20,10 @@ OVERWRITE_IF_EXISTS_OR_ADD = 2
 Side = Literal["request", "response"]
 # The generated classes come without types.
 Message = Any
+
+
+def parse(data: bytes) -> Message:
+    return decoded(data, pb.ProcessingRequest)
 
 
 def read_headers(part: Message) -> dict[str, str]:

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import grpc
 
-from kvhome.edge.grpc import Context
+from kvhome.edge.body import read_body
+from kvhome.edge.grpc_reading import Context
 from kvhome.edge.http_errors import error_body, error_event, error_headers
 from kvhome.edge.labels import REQUEST_ID, request_id
-from kvhome.edge.picker.body import read_body
 from kvhome.edge.picker.exchange import exchange
 from kvhome.edge.picker.gateway import Gateway, Gone
 from kvhome.errors import Refusal
@@ -39,6 +39,8 @@ class PickerService:
             if gateway.dispatched:
                 return
             code = grpc.StatusCode.ABORTED
+        except Refusal:  # its first message could not be read
+            code = grpc.StatusCode.INVALID_ARGUMENT
         except Exception:  # gRPC would log its text and send it, and that may quote a prompt
             log.exception("the picker failed", extra={"request_id": label.get(REQUEST_ID)})
             code = grpc.StatusCode.INTERNAL
@@ -55,7 +57,8 @@ class PickerService:
                 return await gateway.answer(
                     200, label, listed_models(router.scheduler.state, route.name)
                 )
-            await router.read(request, route, await read_body(gateway, router, request))
+            chunks = gateway.chunks("request")
+            await router.read(request, route, await read_body(chunks, router, request))
             return await exchange(router, gateway, request, self._with_fallback)
 
 
