@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 STUBS ?= router
 
-.PHONY: demo test test-engines test-browser test-kubernetes bench soak
+.PHONY: demo test test-engines test-browser test-kubernetes test-upgrade bench soak
 .PHONY: lint reference protos check-protos constraints
 
 demo: .venv/installed
@@ -24,6 +24,10 @@ test-browser: .venv/installed-dev
 
 test-kubernetes: .venv/installed-dev
 	$(BIN)/python -m tests.real_kubernetes
+
+test-upgrade: .venv/installed-dev
+	$(BIN)/python -m tests.support.programs etcd
+	$(BIN)/pytest tests/real_upgrade
 
 bench: .venv/installed-dev
 	$(BIN)/python -m tests.support.programs etcd

@@ -47,9 +47,14 @@ class Member:
         self._data.cleanup()
         self._data = tempfile.TemporaryDirectory()
 
-    async def ctl(self, *arguments):
+    async def put(self, key, value):
+        await self.ctl("put", key, stdin=value)
+
+    async def ctl(self, *arguments, stdin=None):
         command = [program("etcdctl", "etcd"), "--endpoints", self.url, *arguments]
-        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, timeout=30)
+        done = await asyncio.to_thread(
+            subprocess.run, command, input=stdin, capture_output=True, timeout=30
+        )
         assert done.returncode == 0, done.stderr
         return done.stdout
 

@@ -1,0 +1,107 @@
+"""A replica of the last release and one of today's share an etcd, as they do during a rollout."""
+
+import pytest
+
+from kvhome_workers.simulated.pool import SharedPool
+from tests.real_upgrade.released import Release
+from tests.support.fleet import PATHS, Conversation
+from tests.support.mirrors import stored
+from tests.support.processes import until
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    return Release(tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture(params=["released first", "today's first"])
+async def pair(request, release, fleet, etcd):
+    """The first of the two starts the cluster, and acts first in each test."""
+    engines = await fleet.add_engines(3, pool=SharedPool())
+    nodes = [f"--node={engine.url},pool={engine.url}" for engine in engines]
+    starts = [
+        lambda: release.router(fleet, *nodes, f"--etcd={etcd.endpoint}", "--pool=lmcache"),
+        lambda: fleet.router(etcd=etcd.endpoint, pool="lmcache"),
+    ]
+    pair = [await start() for start in starts[:: 1 if request.param == "released first" else -1]]
+    for router in pair:
+        await shown(fleet, router, lambda view: len(view["replicas"]) == 2)
+    yield pair
+    for router in pair:
+        assert await metric(fleet, router, "kvhome_etcd_unreadable_total") == 0
+
+
+async def shown(fleet, router, condition):
+    async def holds():
+        return condition(await fleet.admin(router, "nodes"))
+
+    await until(holds)
+
+
+async def metric(fleet, router, name):
+    lines = (await fleet.request("GET", router.admin, "/metrics")).body.decode().splitlines()
+    return next(float(line.split()[1]) for line in lines if line.startswith(f"{name} "))
+
+
+async def say(fleet, etcd, router, conversation, headers=None):
+    """Plays a turn, and waits until etcd has it."""
+    reply = await fleet.say(router, conversation, headers)
+
+    async def published():
+        return not await metric(fleet, router, "kvhome_etcd_backlog") and await stored(etcd)
+
+    await until(published)
+    return reply
+
+
+@pytest.mark.parametrize("ids", [True, False])
+async def test_conversations_alternate_and_each_replica_reports_on_both(fleet, etcd, pair, ids):
+    sessions = []
+    for api in PATHS:
+        conversation = Conversation(api, turn_bytes=4000)
+        headers = {"x-session-id": api} if ids else None
+        first, *later = [await say(fleet, etcd, each, conversation, headers) for each in pair * 2]
+        assert {(each.node, each.session, each.reason) for each in later} == {
+            (first.node, first.session, "home")
+        }
+        sessions.append(first.session)
+
+    for router in pair:
+        report = await fleet.admin(router, "report")
+        assert (report["silent_replicas"], report["figures"]["turns"]) == ([], 4 * len(PATHS))
+        assert {each["session"] for each in report["sessions"]} == set(sessions)
+        for id in sessions:
+            session = await fleet.admin(router, f"session?id={id}")
+            assert session["silent_replicas"] == []
+            assert [turn["turn"] for turn in session["turns"]] == [1, 2, 3, 4]
+            assert all(turn["cache_read_tokens"] > 800 for turn in session["turns"][1:])
+
+
+async def test_a_drain_through_one_is_carried_out_by_the_other(fleet, etcd, pair):
+    one, other = pair
+    first = await say(fleet, etcd, other, conversation := Conversation(turn_bytes=8000))
+
+    def node(view):
+        return next(each for each in view["nodes"] if each["name"] == first.node)
+
+    await fleet.admin(one, f"nodes/{first.node}/drain", "PUT")
+    for router in pair:
+        await shown(fleet, router, lambda view: node(view)["state"] == "drained")
+        assert node(await fleet.admin(router, "nodes"))["drain"]["carried"] == 1
+    moved = await fleet.say(one, conversation)
+    assert moved.node != first.node
+    assert moved.cached > 1700
+
+    await fleet.admin(other, f"nodes/{first.node}/drain", "DELETE")
+    await shown(fleet, one, lambda view: node(view)["state"] == "up")
+
+
+async def test_a_policy_set_through_one_holds_on_the_other(fleet, pair):
+    one, other = pair
+    await fleet.admin(one, "policy/hash", "PUT")
+    await shown(fleet, other, lambda view: view["policy"] == "hash")
+    conversation = Conversation()
+    replies = [await fleet.say(router, conversation) for router in pair]
+    assert {(each.node, each.reason) for each in replies} == {(replies[0].node, "hashed")}
+    await fleet.admin(other, "policy/priced", "PUT")
+    await shown(fleet, one, lambda view: view["policy"] == "priced")

@@ -1,0 +1,2 @@
+acme: {keys: [acme-key]}
+bolt: {keys: [bolt-key]}
