@@ -4,7 +4,7 @@ from urllib.parse import quote, unquote
 
 from google.protobuf.message import DecodeError
 
-from kvhome.placement.branches import is_whole
+from kvhome.cluster.plausible import is_plausible
 from kvhome.placement.store import KINDS, Record
 from kvhome.v1.state_pb2 import Branch
 
@@ -51,8 +51,8 @@ def decode(key: str, value: bytes) -> Record:
         record = _BY_FOLDER[key.partition("/")[0]].FromString(value[VERSION_BYTES:])
     except (KeyError, DecodeError):
         raise ValueError("not a record") from None
-    if key_of(record) != key or (isinstance(record, Branch) and not is_whole(record)):
-        raise ValueError("not a whole record")
+    if key_of(record) != key or not is_plausible(record):
+        raise ValueError("not a whole and plausible record")
     if not isinstance(record, Branch):
         return record
     kept = Branch()
