@@ -10,6 +10,8 @@ from tests.support.processes import Process, free_port, until
 from tests.support.programs import program
 
 ETCD = program("etcd")
+# The user that the docs advise, who may read and write under /kvhome/ and do nothing else.
+LIMITED_USER = {"etcd_user": "kvhome", "etcd_password": "limited"}
 
 
 class Member:
@@ -20,6 +22,8 @@ class Member:
         self.flags = flags
         self.peers = [self]
         self.process = None
+        # The settings with which kvhome logs in.
+        self.login = {}
         self._data = tempfile.TemporaryDirectory()
 
     async def start(self):
@@ -30,9 +34,19 @@ class Member:
             *(ETCD, "--name", f"m{self.port}", "--data-dir", self._data.name),
             *("--listen-client-urls", self.url, "--advertise-client-urls", self.url),
             *("--listen-peer-urls", self.peer_url, "--initial-advertise-peer-urls", self.peer_url),
-            *("--initial-cluster", cluster, "--unsafe-no-fsync", *self.flags),
+            *("--initial-cluster", cluster, "--unsafe-no-fsync", "--bcrypt-cost=4", *self.flags),
         )
         await until(lambda: "ready to serve client requests" in self.process.output)
+
+    async def require_login(self):
+        """From now on `ctl` acts as root, and kvhome needs `login`."""
+        for command in (
+            *("user add root:root", "user grant-role root root"),
+            *("user add kvhome:limited", "role add kvhome", "user grant-role kvhome kvhome"),
+            *("role grant-permission kvhome --prefix readwrite /kvhome/", "auth enable"),
+        ):
+            await self.ctl(*command.split())
+        self.login = LIMITED_USER
 
     def kill(self):
         self.process.kill()
@@ -44,6 +58,7 @@ class Member:
         self.process.popen.send_signal(signal.SIGCONT)
 
     def wipe(self):
+        self.login = {}
         self._data.cleanup()
         self._data = tempfile.TemporaryDirectory()
 
@@ -52,6 +67,7 @@ class Member:
 
     async def ctl(self, *arguments, stdin=None):
         command = [program("etcdctl", "etcd"), "--endpoints", self.url, *arguments]
+        command += ["--user=root:root"] if self.login else []
         done = await asyncio.to_thread(
             subprocess.run, command, input=stdin, capture_output=True, timeout=30
         )

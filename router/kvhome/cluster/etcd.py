@@ -6,9 +6,10 @@ takes only IPv4 addresses and small messages, so the channel is made here.
 
 import asyncio
 from bisect import bisect_right
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import etcd3aio
@@ -20,12 +21,16 @@ from kvhome.plumbing.tasks import fair_timeout
 # Its generated classes come without types.
 _watch_protos: Any = watch
 
+# Longer than the election of a new leader takes.
 CALL_SECONDS = 3
+# A few megabytes at most, which etcd reads without holding up its other clients.
 PAGE_KEYS = 2000
+# A range with more keys than this is read in parts, since etcd counts them all for each page.
 UNSPLIT_KEYS = 10 * PAGE_KEYS
 # etcd's default, which it does not report before 3.6.
 DEFAULT_QUOTA_BYTES = 2 * 2**30
 CHANNEL_OPTIONS = [
+    # When a lease ends, the deletion of all its keys comes in one message.
     ("grpc.max_receive_message_length", 256 * 2**20),
     ("grpc.enable_http_proxy", 0),
     # Otherwise a new channel inherits the last one's back-off.
@@ -41,8 +46,23 @@ class Denied(EtcdError):
     """The user, the password or the role is wrong."""
 
 
+class _TokenExpired(EtcdError):
+    """Logging in again cures it."""
+
+
 class Compacted(EtcdError):
     """The revision that was asked for is gone."""
+
+
+# etcd gives one status code to errors of different kinds, so they are told apart by their words.
+_ERRORS_BY_WORDS: dict[str, type[EtcdError]] = {
+    "invalid auth token": _TokenExpired,
+    "revision of auth store is old": _TokenExpired,
+    "authentication": Denied,
+    "user name": Denied,
+    "permission denied": Denied,
+    "compacted": Compacted,
+}
 
 
 @dataclass(frozen=True)
@@ -89,13 +109,13 @@ def _translated() -> Iterator[None]:
     except (grpc.aio.AioRpcError, etcd3aio.EtcdError) as error:
         cause = error.__cause__ or error
         said = str(cause.details() if isinstance(cause, grpc.aio.AioRpcError) else cause)
-        if any(words in said for words in ("authentication", "user name", "permission denied")):
-            raise Denied(said) from None
-        raise (Compacted if "compacted" in said else EtcdError)(said) from None
+        kinds = (kind for words, kind in _ERRORS_BY_WORDS.items() if words in said)
+        raise next(kinds, EtcdError)(said) from None
 
 
 class Etcd:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
+    def __init__(self, channel: grpc.aio.Channel, access: Access) -> None:
+        self._access = access
         self._auth = auth.AuthService(channel, max_attempts=1)
         self._kv = kv.KVService(channel, max_attempts=1)
         self._lease = lease.LeaseService(channel, max_attempts=1)
@@ -111,19 +131,15 @@ class Etcd:
         else:
             channel = grpc.aio.insecure_channel(endpoint, CHANNEL_OPTIONS)
         async with channel:
-            etcd = cls(channel)
-            if access.user:
-                login = await _call(etcd._auth.authenticate(access.user, access.password))
-                for service in (etcd._kv, etcd._lease, etcd._maintenance):
-                    service.set_token(login.token)
-                etcd._credentials = [("token", login.token)]
+            etcd = cls(channel, access)
+            await etcd._log_in()
             yield etcd
 
     async def claim(self, key: bytes, value: bytes) -> Claim:
         """Sets the key unless it exists, and returns what it holds."""
-        if not (found := await _call(self._kv.get(key))).kvs:
+        if not (found := await self._call(lambda: self._kv.get(key))).kvs:
             absent = self._kv.txn_compare_create_revision(key, 0)
-            await _call(self._kv.txn([absent], [self._kv.txn_op_put(key, value)]))
+            await self._call(lambda: self._kv.txn([absent], [self._kv.txn_op_put(key, value)]))
             return await self.claim(key, value)
         return Claim(found.kvs[0].value, found.kvs[0].create_revision, found.header.revision)
 
@@ -135,7 +151,7 @@ class Etcd:
         def ask(start: bytes) -> asyncio.Task[Any]:
             end = ends[bisect_right(ends, start)]
             return asyncio.create_task(
-                _call(self._kv.get(start, end, revision=revision, limit=PAGE_KEYS))
+                self._call(lambda: self._kv.get(start, end, revision=revision, limit=PAGE_KEYS))
             )
 
         ends = [kv.prefix_range_end(prefix)]
@@ -158,6 +174,7 @@ class Etcd:
         """Never ends, and never skips. The library's own watch loses events when it resumes."""
         end = kv.prefix_range_end(prefix)
         create = {"key": prefix, "range_end": end, "start_revision": after_revision + 1}
+        await self._log_in()  # etcd checks a watch's token only as it begins
         call = self._watch.Watch(metadata=self._credentials)
         try:
             with _translated():
@@ -181,39 +198,56 @@ class Etcd:
             greater.result = greater.GREATER
             nested = {"compare": [greater], "failure": [operation]}
             operations.append(type(operation)(request_txn=nested))
-        await _call(self._kv.txn([], operations))
+        await self._call(lambda: self._kv.txn([], operations))
 
     async def delete_if(self, key: bytes, value: bytes) -> None:
         unchanged = self._kv.txn_compare_value(key, value)
-        await _call(self._kv.txn([unchanged], [self._kv.txn_op_delete(key)]))
+        await self._call(lambda: self._kv.txn([unchanged], [self._kv.txn_op_delete(key)]))
 
     async def grant(self, seconds: int) -> int:
-        return int((await _call(self._lease.grant(seconds))).ID)
+        return int((await self._call(lambda: self._lease.grant(seconds))).ID)
 
     async def renew(self, lease_id: int) -> None:
-        reply = await _call(self._lease.keep_alive(lease_id).read())
+        reply = await self._call(lambda: self._lease.keep_alive(lease_id).read())
         if reply is grpc.aio.EOF or reply.TTL <= 0:
             raise EtcdError("this replica's lease ran out")
 
     async def revoke(self, lease_id: int) -> None:
-        await _call(self._lease.revoke(lease_id))
+        await self._call(lambda: self._lease.revoke(lease_id))
 
     async def holds_only(self, prefix: bytes) -> bool:
         for start, end in ((b"\0", prefix), (kv.prefix_range_end(prefix), b"\0")):
             try:
-                if (await _call(self._kv.get(start, end, limit=1, keys_only=True))).kvs:
+                if (
+                    await self._call(partial(self._kv.get, start, end, limit=1, keys_only=True))
+                ).kvs:
                     return False
             except Denied:
                 return False
         return True
 
     async def compact(self, revision: int) -> None:
-        await _call(self._kv.compact(revision))
+        await self._call(lambda: self._kv.compact(revision))
 
     async def space(self) -> Space:
-        status = await _call(self._maintenance.status())
+        status = await self._call(self._maintenance.status)
         quota = status.dbSizeQuota if status.dbSizeQuota > 0 else DEFAULT_QUOTA_BYTES
         return Space(status.dbSizeInUse, quota, status.header.revision)
+
+    async def _call(self, send: Callable[[], Awaitable[Any]]) -> Any:
+        """etcd has not acted on a call whose token had expired, so it is safe to send again."""
+        try:
+            return await _answer(send())
+        except _TokenExpired:
+            await self._log_in()
+            return await _answer(send())
+
+    async def _log_in(self) -> None:
+        if user := self._access.user:
+            login = await _answer(self._auth.authenticate(user, self._access.password))
+            for service in (self._kv, self._lease, self._maintenance):
+                service.set_token(login.token)
+            self._credentials = [("token", login.token)]
 
 
 def _change(event: Any) -> KeyChange:
@@ -221,7 +255,7 @@ def _change(event: Any) -> KeyChange:
     return KeyChange(event.kv.key, value, event.kv.mod_revision)
 
 
-async def _call(pending: Any) -> Any:
+async def _answer(pending: Awaitable[Any]) -> Any:
     with _translated():
         async with fair_timeout(CALL_SECONDS):
             return await pending
