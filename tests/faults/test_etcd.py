@@ -179,3 +179,14 @@ async def test_history_is_compacted_only_in_an_etcd_of_our_own(fleet, etcd, monk
         await traffic.round()
         await mirrors_equal_etcd(etcd, *traffic.routers)
     assert not await compacted() if shared else await until(compacted)
+
+
+async def test_a_full_etcd_refuses_our_transactions_as_it_does_any_put():
+    async with (
+        Member("--quota-backend-bytes", 2**20) as etcd,
+        client.Etcd.connect(etcd.endpoint, client.Access([])) as connected,
+    ):
+        with pytest.raises(client.EtcdError, match="space exceeded"):
+            for number in range(2000):
+                put = client.Put(f"{ROOT}{number}".encode(), bytes(20_000), 0)
+                await connected.put_unless_greater([put])

@@ -46,6 +46,14 @@ class Denied(EtcdError):
     """The user, the password or the role is wrong."""
 
 
+class Rejected(EtcdError):
+    """etcd will not take this request, though it may take others."""
+
+
+class Forbidden(Denied, Rejected):
+    """The user's role does not allow this request."""
+
+
 class _TokenExpired(EtcdError):
     """Logging in again cures it."""
 
@@ -60,7 +68,8 @@ _ERRORS_BY_WORDS: dict[str, type[EtcdError]] = {
     "revision of auth store is old": _TokenExpired,
     "authentication": Denied,
     "user name": Denied,
-    "permission denied": Denied,
+    "permission denied": Forbidden,
+    "larger than max": Rejected,
     "compacted": Compacted,
 }
 
@@ -108,9 +117,11 @@ def _translated() -> Iterator[None]:
         raise EtcdError("the connection was lost") from None
     except (grpc.aio.AioRpcError, etcd3aio.EtcdError) as error:
         cause = error.__cause__ or error
-        said = str(cause.details() if isinstance(cause, grpc.aio.AioRpcError) else cause)
+        said, invalid = str(cause), False
+        if isinstance(cause, grpc.aio.AioRpcError):
+            said, invalid = str(cause.details()), cause.code() == grpc.StatusCode.INVALID_ARGUMENT
         kinds = (kind for words, kind in _ERRORS_BY_WORDS.items() if words in said)
-        raise next(kinds, EtcdError)(said) from None
+        raise next(kinds, Rejected if invalid else EtcdError)(said) from None
 
 
 class Etcd:
@@ -198,7 +209,14 @@ class Etcd:
             greater.result = greater.GREATER
             nested = {"compare": [greater], "failure": [operation]}
             operations.append(type(operation)(request_txn=nested))
-        await self._call(lambda: self._kv.txn([], operations))
+        # Some versions check the quota and the user's role only for puts that are not nested. They
+        # look in both branches, so one in the branch that is never run brings those checks back.
+        never_run = [self._kv.txn_op_put(put.key, b"") for put in puts[:1]]
+        await self._call(lambda: self._kv.txn([], operations, never_run))
+
+    async def check_writable(self, key: bytes) -> None:
+        """Fails as a put would, but writes nothing: etcd also checks the branch that is not run."""
+        await self._call(lambda: self._kv.txn([], [], [self._kv.txn_op_put(key, b"")]))
 
     async def delete_if(self, key: bytes, value: bytes) -> None:
         unchanged = self._kv.txn_compare_value(key, value)

@@ -1,13 +1,15 @@
 """Writes this replica's changes to etcd behind the requests, batched and coalesced."""
 
 import asyncio
+import logging
 import random
 import time
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
+from typing import NamedTuple
 
 from kvhome.cluster import records
-from kvhome.cluster.etcd import Etcd, Put
+from kvhome.cluster.etcd import Etcd, Forbidden, Put, Rejected
 from kvhome.placement.store import (
     KINDS,
     UNTIL_DELETED,
@@ -15,16 +17,27 @@ from kvhome.placement.store import (
     ExpiringRecord,
     Record,
 )
+from kvhome.plumbing.tasks import race
+
+log = logging.getLogger(__name__)
 
 # etcd allows 128 operations in a transaction, nested ones included.
 BATCH_RECORDS = 100
+# A request holds each key and value twice, and by default etcd takes none over 1.5 MiB.
+BATCH_BYTES = 256 * 2**10
+# A branch takes 2 KiB at most, so only a name of absurd length makes a session's record this big.
+MAX_SESSION_RECORD_BYTES = 4096
+# About a hundred megabytes. Past this, records are left out, and found again by a full load.
 MAX_WAITING_RECORDS = 100_000
 # A transaction costs as much CPU as all the rest of routing a turn, whatever its size. So sessions'
-# records wait this long for company, which also keeps them out of the way of a quick first token.
+# records wait this long for others to share one, which also lets a quick first token go first.
 LINGER_SECONDS = 0.02
 # When a lease ends, etcd deletes all its keys at once and blocks other writes meanwhile.
 LEASE_KEYS = 2000
+# How long a lease takes new keys, and so about how much longer than its lifetime a record may last.
 LEASE_OPEN_SECONDS = 300
+# How often to send again an urgent record that etcd rejected, and at most to log a rejection.
+REJECTED_SECONDS = 30
 
 
 @dataclass
@@ -34,34 +47,52 @@ class _Lease:
     keys: int = 0
 
 
+class _Entry(NamedTuple):
+    key: str
+    record: Record
+    put: Put
+
+
 class Publisher:
     def __init__(self, root: bytes) -> None:
         self._root = root
         # Drains and replicas' reports go first, and are written even when etcd is short of space.
         self._urgent: dict[str, Record] = {}
         self._waiting: dict[str, Record] = {}
+        # Urgent records that etcd rejected, with its reasons. Sessions' records are just dropped.
+        self._set_aside: dict[str, tuple[Record, str]] = {}
         self._due = asyncio.Event()
         self._lingering: asyncio.TimerHandle | None = None
         self._leases: dict[float, _Lease] = {}
+        self._quiet_until = 0.0
         self.paused = False
         # Records were left out, so etcd must be compared with the local state again.
         self.dropped = False
+        # How many times a record was too large, or etcd would not take it.
+        self.rejected = 0
 
     @property
     def backlog(self) -> int:
         return len(self._urgent) + len(self._waiting)
 
+    @property
+    def fault(self) -> str | None:
+        """Why an urgent record cannot be written, though etcd answers."""
+        return next((reason for _, reason in self._set_aside.values()), None)
+
     def is_published(self, record: Record) -> bool:
         key = records.key_of(record)
-        return key not in self._urgent and key not in self._waiting
+        return not (key in self._urgent or key in self._waiting or key in self._set_aside)
 
     def add(self, record: Record) -> None:
-        key = records.key_of(record)
         urgent = not isinstance(record, ExpiringRecord)
-        queue = self._urgent if urgent else self._waiting
+        if not urgent and record.ByteSize() > MAX_SESSION_RECORD_BYTES:
+            self._count_rejection(record, "it is too large")
+            return
+        key, queue = records.key_of(record), self._urgent if urgent else self._waiting
         if key in queue:
             queue[key] = max(queue[key], record, key=lambda each: each.version)
-        elif queue is self._urgent or len(queue) < MAX_WAITING_RECORDS:
+        elif urgent or len(queue) < MAX_WAITING_RECORDS:
             queue[key] = record
         else:
             self.dropped = True
@@ -70,47 +101,86 @@ class Publisher:
         elif self._lingering is None:
             self._lingering = asyncio.get_running_loop().call_later(LINGER_SECONDS, self._due.set)
 
-    async def run(self, etcd: Etcd, replica_lease: int) -> None:
-        """A record stays queued until etcd has confirmed it."""
+    async def start(self, etcd: Etcd, own_lease: int) -> None:
+        """Writes one batch, so that a connection which cannot write never passes for a good one."""
         self._leases.clear()  # this may be another etcd than the last
-        while True:
-            self._due.clear()
-            if self._lingering:
-                self._lingering.cancel()
-                self._lingering = None
-            batch = dict(islice(self._urgent.items(), BATCH_RECORDS))
-            if not self.paused:
-                batch.update(islice(self._waiting.items(), BATCH_RECORDS - len(batch)))
-            if batch:
-                await self._write(batch, etcd, replica_lease)
-            if len(batch) < BATCH_RECORDS:
-                await self._due.wait()
+        await self._write_batch(etcd, own_lease)
+
+    async def run(self, etcd: Etcd, own_lease: int) -> None:
+        """A record stays queued until etcd has confirmed or rejected it."""
+        await race(self._keep_writing(etcd, own_lease), self._keep_retrying())
 
     def pause(self, paused: bool) -> None:
         self.paused = paused
         self._due.set()
 
-    async def _write(self, batch: dict[str, Record], etcd: Etcd, replica_lease: int) -> None:
-        puts = [
-            Put(
-                self._root + key.encode(),
-                records.encode(record),
-                await self._lease_for(record, etcd, replica_lease),
-            )
-            for key, record in batch.items()
-        ]
-        await etcd.put_unless_greater(puts)
-        for key, record in batch.items():
-            for queue in (self._urgent, self._waiting):
-                if queue.get(key) is record:
-                    del queue[key]
+    async def _keep_writing(self, etcd: Etcd, own_lease: int) -> None:
+        while True:
+            self._due.clear()
+            if self._lingering:
+                self._lingering.cancel()
+                self._lingering = None
+            if not await self._write_batch(etcd, own_lease):
+                await self._due.wait()
 
-    async def _lease_for(self, record: Record, etcd: Etcd, replica_lease: int) -> int:
+    async def _keep_retrying(self) -> None:
+        while True:
+            await asyncio.sleep(REJECTED_SECONDS)
+            for record, _ in self._set_aside.values():
+                self.add(record)
+
+    async def _write_batch(self, etcd: Etcd, own_lease: int) -> bool:
+        """Returns whether the batch was full, in which case more may be waiting."""
+        queued = chain(self._urgent.items(), () if self.paused else self._waiting.items())
+        batch, batch_bytes = [], 0
+        for key, record in list(islice(queued, BATCH_RECORDS)):
+            lease = await self._lease_for(record, etcd, own_lease)
+            put = Put(self._root + key.encode(), records.encode(record), lease)
+            batch.append(_Entry(key, record, put))
+            batch_bytes += len(put.key) + len(put.value)
+            if batch_bytes >= BATCH_BYTES:
+                break
+        if batch:
+            await self._write(batch, etcd)
+        return len(batch) == BATCH_RECORDS or batch_bytes >= BATCH_BYTES
+
+    async def _write(self, batch: list[_Entry], etcd: Etcd) -> None:
+        """A batch that etcd rejects is halved until the records at fault stand alone."""
+        reason = None
+        try:
+            await etcd.put_unless_greater([entry.put for entry in batch])
+        except Rejected as error:
+            if half := len(batch) // 2:
+                await self._write(batch[:half], etcd)
+                await self._write(batch[half:], etcd)
+                return
+            if isinstance(error, Forbidden):
+                # If the user may write nothing at all, this raises, and the records stay queued.
+                await etcd.check_writable(self._root + records.SECRET_KEY.encode())
+            reason = self._count_rejection(batch[0].record, str(error))
+        for key, record, _ in batch:
+            self._set_aside.pop(key, None)
+            queue = self._waiting if isinstance(record, ExpiringRecord) else self._urgent
+            if queue.get(key) is record:  # or else a later version is waiting
+                del queue[key]
+            if reason and queue is self._urgent:
+                self._set_aside[key] = record, reason
+
+    def _count_rejection(self, record: Record, why: str) -> str:
+        """Returns the reason in full. It leaves out the key, which may hold a client's text."""
+        reason = f"a record in {KINDS[type(record)].folder}/ was not written: {why}"
+        self.rejected += 1
+        if time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + REJECTED_SECONDS
+            log.warning("etcd: %s (%d so far)", reason, self.rejected)
+        return reason
+
+    async def _lease_for(self, record: Record, etcd: Etcd, own_lease: int) -> int:
         seconds = KINDS[type(record)].lifetime_seconds
         if seconds == UNTIL_DELETED:
             return 0
         if seconds == WHILE_ITS_WRITER_RUNS:
-            return replica_lease
+            return own_lease
         lease = self._leases.get(seconds)
         if lease is None or lease.keys >= LEASE_KEYS or time.monotonic() > lease.closes_at:
             # The jitter keeps leases that were granted together from ending together.

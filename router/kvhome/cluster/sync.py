@@ -38,7 +38,8 @@ class ClusterSync:
 
     @property
     def fault(self) -> str | None:
-        return self._connection.fault
+        """Why this replica cannot reach etcd, or cannot write drains and reports to it."""
+        return self._connection.fault or self.publisher.fault
 
     async def run(self) -> None:
         await self._connection.run(self._serve)
@@ -60,9 +61,10 @@ class ClusterSync:
 
         lease = await etcd.grant(REPLICA_LEASE_SECONDS)
         self._state.store.write(self._state.own_replica(), clock.now())
-        self._state.cut_off = self.publisher.paused
-        self._connection.established()
         try:
+            await self.publisher.start(etcd, lease)
+            self._state.cut_off = self.publisher.paused
+            self._connection.established()
             await race(
                 self.mirror.follow(etcd),
                 self.publisher.run(etcd, lease),

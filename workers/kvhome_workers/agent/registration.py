@@ -58,10 +58,11 @@ class Registration:
 
     async def _serve(self, etcd: Etcd, _: Claim) -> None:
         lease = await etcd.grant(LEASE_SECONDS)
-        self._etcd = etcd
-        self._connection.established()
         self._announce()
         try:
+            await self._publisher.start(etcd, lease)
+            self._etcd = etcd
+            self._connection.established()
             await race(self._publisher.run(etcd, lease), _renew(etcd, lease), self._upkeep(etcd))
         except asyncio.CancelledError:
             with suppress(EtcdError):
