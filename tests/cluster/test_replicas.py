@@ -7,6 +7,9 @@ import pytest
 import trustme
 
 from kvhome.cluster import sync as link
+from kvhome.cluster.etcd import Etcd
+from kvhome.cluster.settings import EtcdSettings
+from kvhome.cluster.space import QUOTA_METRIC
 from kvhome.errors import UserError
 from kvhome.fleet.membership import Member as Engine
 from kvhome.v1.state_pb2 import Branch
@@ -148,6 +151,7 @@ async def test_the_record_of_a_pod_long_gone_is_deleted(fleet, etcd, monkeypatch
     await until(lambda: "pod" not in router.state.store.nodes)
 
 
+@pytest.mark.own_login
 async def test_etcd_with_passwords(fleet, etcd):
     await fleet.engine()
     for command in (
@@ -164,6 +168,7 @@ async def test_etcd_with_passwords(fleet, etcd):
     await until(lambda: other.state.prefixes.branches)
 
 
+@pytest.mark.own_login
 async def test_etcd_with_client_certificates(fleet, tmp_path):
     authority, ca, pem = trustme.CA(), tmp_path / "ca.pem", tmp_path / "both.pem"
     authority.cert_pem.write_to_path(ca)
@@ -174,4 +179,7 @@ async def test_etcd_with_client_certificates(fleet, tmp_path):
         one, other = await replicas(fleet, etcd, 2, etcd_ca=ca, etcd_cert=pem, etcd_key=pem)
         await fleet.say(one, Conversation())
         await until(lambda: other.state.prefixes.branches)
+        settings = EtcdSettings(etcd=etcd.url, etcd_ca=ca, etcd_cert=pem, etcd_key=pem)
+        async with Etcd.connect(etcd.endpoint, settings.etcd_access(needs_secret=False)) as client:
+            assert await client.metrics(QUOTA_METRIC) == {QUOTA_METRIC: 2 * 2**30}
         assert (await replicas(fleet, etcd, 1, etcd_ca=ca))[0].sync.fault

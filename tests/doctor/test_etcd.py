@@ -5,9 +5,10 @@ import pytest
 from kvhome.admin.client import Admin
 from kvhome.cluster.etcd import Access, Etcd, EtcdError, Put
 from kvhome.cluster.records import encode, key_of
+from kvhome.cluster.space import METER_KEY, TICK_BYTES
 from kvhome.v1.state_pb2 import Worker
 from tests.doctor.examine import examined
-from tests.support.etcd import Member
+from tests.support.etcd import Member, hiding_its_size
 from tests.support.fleet import SECRET
 from tests.support.processes import free_port
 
@@ -48,6 +49,7 @@ async def test_each_member_is_timed_and_one_that_is_down_fails(fleet, etcd, engi
         assert found.verdicts("etcd-quota") == ["ok"]
 
 
+@pytest.mark.own_login
 async def test_a_shared_etcd_needs_its_owner_to_compact_it(fleet, etcd, engine):
     async def compaction():
         [finding] = (await examined(fleet, etcd=etcd.endpoint, secret=SECRET)).of("etcd-compaction")
@@ -60,9 +62,7 @@ async def test_a_shared_etcd_needs_its_owner_to_compact_it(fleet, etcd, engine):
     assert (await compaction()).verdict == "ok"
 
 
-async def test_a_full_etcd_fails_with_the_way_out(fleet, engine, monkeypatch):
-    # Before 3.6 etcd does not report its quota.
-    monkeypatch.setattr("kvhome.cluster.etcd.DEFAULT_QUOTA_BYTES", 2**20)
+async def test_a_full_etcd_fails_with_the_way_out(fleet, engine):
     async with Member("--quota-backend-bytes", 2**20) as etcd:
         with pytest.raises(EtcdError, match="space exceeded"):
             for number in range(10_000):
@@ -72,6 +72,7 @@ async def test_a_full_etcd_fails_with_the_way_out(fleet, engine, monkeypatch):
     assert found.verdicts("etcd-quota") == ["fail"]
 
 
+@pytest.mark.own_login
 async def test_a_wrong_password_fails_without_being_shown(fleet, etcd, engine):
     await etcd.ctl("user", "add", "root:right")
     await etcd.ctl("auth", "enable")
@@ -95,3 +96,37 @@ async def test_a_workers_fault_is_shown_from_etcd_and_from_a_router(fleet, etcd,
         finding = found.only("workers", "warn")
         assert (finding.subject, finding.found) == (engine.name, "events were lost")
         assert found.only("workers", "ok").found.startswith("1 of 2")
+
+
+@pytest.mark.own_login
+async def test_the_advised_user_is_told_the_size_and_that_kvhome_will_not_compact(fleet, engine):
+    async with Member("--quota-backend-bytes", 64 * 2**20) as etcd:
+        await etcd.require_login()
+        settings = {"etcd": etcd.endpoint, "secret": SECRET, **etcd.login}
+        found = await examined(fleet, **settings)
+        assert found.only("etcd-quota", "ok").found.endswith("of 64 MiB in use")
+        compaction = found.only("etcd-compaction", "warn")
+        assert "cannot see whether it is shared" in compaction.found
+        assert "--auto-compaction-retention" in compaction.advice
+        assert not await etcd.ctl("get", "--prefix", "")
+
+        for _ in range(5):
+            await etcd.ctl("put", "/theirs", "a")
+        await etcd.ctl("compact", "3")
+        found = await examined(fleet, **settings)
+        assert found.only("etcd-compaction", "ok").found == "it was compacted 3 revisions ago"
+
+        await etcd.ctl("role", "grant-permission", "kvhome", "--prefix", "read", "/kvhome/")
+        assert "permission denied" in (await examined(fleet, **settings)).only("etcd", "fail").found
+
+
+@pytest.mark.own_login
+async def test_where_the_size_is_hidden_the_budget_is_shown(fleet, engine, monkeypatch):
+    monkeypatch.setattr("kvhome.cluster.space.DEFAULT_QUOTA_BYTES", 16 * TICK_BYTES)
+    async with Member(*hiding_its_size(monkeypatch)) as etcd:
+        await etcd.require_login()
+        for ticks, verdict in ((1, "ok"), (2, "warn"), (2, "fail")):
+            for _ in range(ticks):
+                await etcd.ctl("put", METER_KEY, "")
+            found = await examined(fleet, etcd=etcd.endpoint, secret=SECRET, **etcd.login)
+            assert "its size is hidden" in found.only("etcd-quota", verdict).found

@@ -161,6 +161,7 @@ async def test_records_that_cannot_be_read_are_skipped_and_counted(fleet, etcd):
     await traffic.round()
 
 
+@pytest.mark.own_login
 @pytest.mark.parametrize("shared", [False, True])
 async def test_history_is_compacted_only_in_an_etcd_of_our_own(fleet, etcd, monkeypatch, shared):
     monkeypatch.setattr(link, "UPKEEP_SECONDS", 0.05)
@@ -190,3 +191,21 @@ async def test_a_full_etcd_refuses_our_transactions_as_it_does_any_put():
             for number in range(2000):
                 put = client.Put(f"{ROOT}{number}".encode(), bytes(20_000), 0)
                 await connected.put_unless_greater([put])
+
+
+@pytest.mark.own_login
+async def test_a_compaction_that_is_refused_is_logged_once(fleet, etcd, monkeypatch, caplog):
+    """From 3.5.28 only root may compact, even if the user can see that etcd is ours alone."""
+    monkeypatch.setattr(link, "UPKEEP_SECONDS", 0.05)
+    tried = []
+
+    async def refuse(_, revision):
+        tried.append(revision)
+        raise client.Forbidden("etcdserver: permission denied")
+
+    monkeypatch.setattr(client.Etcd, "compact", refuse)
+    await fleet.engine()
+    router = await fleet.router(etcd=etcd.endpoint)
+    await until(lambda: len(tried) > 2)
+    assert caplog.text.count("may not compact") == 1
+    assert not router.sync.fault

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from kvhome.cluster.etcd import Etcd, Forbidden
 from tests.support.processes import Process, free_port, until
 from tests.support.programs import program
 
@@ -93,3 +94,22 @@ async def etcd_cluster(size=3):
             stack.push_async_exit(member)
         await asyncio.gather(*(member.start() for member in members))
         yield members
+
+
+def hiding_its_size(monkeypatch):
+    """The flags of an etcd that tells the limited user its size neither by status nor by metrics.
+
+    The default etcd is too old for either, so there the client is made to behave as if it did.
+    """
+    if b"Version: 3.4." not in subprocess.check_output([ETCD, "--version"]):
+        return ["--listen-client-http-urls", f"http://127.0.0.1:{free_port()}"]
+
+    async def forbidden(_):
+        raise Forbidden("etcdserver: permission denied")
+
+    async def no_metrics(*_):
+        return {}
+
+    monkeypatch.setattr(Etcd, "space", forbidden)
+    monkeypatch.setattr(Etcd, "metrics", no_metrics)
+    return []

@@ -13,11 +13,10 @@ from kvhome.prompt.fingerprint import Key
 log = logging.getLogger(__name__)
 
 NAMESPACE = b"/kvhome/"
+# The rest after every endpoint has failed, which is short beside the election of a leader.
 RETRY_SECONDS = 0.5
 # Each endpoint is tried this often at the start, before etcd is taken to be down and not just slow.
 FIRST_ROUNDS = 2
-# In an etcd that is not ours to compact, leave the rest of the quota to its other users.
-MAX_QUOTA_SHARE = 0.5
 
 
 def root_of(cluster: str) -> bytes:

@@ -5,13 +5,15 @@ takes only IPv4 addresses and small messages, so the channel is made here.
 """
 
 import asyncio
+import ssl
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import aiohttp
 import etcd3aio
 import grpc
 from etcd3aio import auth, kv, lease, maintenance, watch
@@ -27,8 +29,6 @@ CALL_SECONDS = 3
 PAGE_KEYS = 2000
 # A range with more keys than this is read in parts, since etcd counts them all for each page.
 UNSPLIT_KEYS = 10 * PAGE_KEYS
-# etcd's default, which it does not report before 3.6.
-DEFAULT_QUOTA_BYTES = 2 * 2**30
 CHANNEL_OPTIONS = [
     # When a lease ends, the deletion of all its keys comes in one message.
     ("grpc.max_receive_message_length", 256 * 2**20),
@@ -79,7 +79,9 @@ class Access:
     endpoints: Sequence[str]
     user: str | None = None
     password: str = field(default="", repr=False)
+    # The same certificates, for gRPC and for the page of metrics.
     tls: grpc.ChannelCredentials | None = None
+    https: ssl.SSLContext | None = None
 
 
 class KeyChange(NamedTuple):
@@ -103,8 +105,16 @@ class Claim(NamedTuple):
 
 class Space(NamedTuple):
     used_bytes: int
+    # 0 before etcd 3.6.
     quota_bytes: int
     revision: int
+
+
+class Puts(NamedTuple):
+    """How many times a key has been put since it was created. Both are 0 if it is absent."""
+
+    times: int
+    created_revision: int
 
 
 @contextmanager
@@ -125,8 +135,8 @@ def _translated() -> Iterator[None]:
 
 
 class Etcd:
-    def __init__(self, channel: grpc.aio.Channel, access: Access) -> None:
-        self._access = access
+    def __init__(self, channel: grpc.aio.Channel, endpoint: str, access: Access) -> None:
+        self._endpoint, self._access = endpoint, access
         self._auth = auth.AuthService(channel, max_attempts=1)
         self._kv = kv.KVService(channel, max_attempts=1)
         self._lease = lease.LeaseService(channel, max_attempts=1)
@@ -142,7 +152,7 @@ class Etcd:
         else:
             channel = grpc.aio.insecure_channel(endpoint, CHANNEL_OPTIONS)
         async with channel:
-            etcd = cls(channel, access)
+            etcd = cls(channel, endpoint, access)
             await etcd._log_in()
             yield etcd
 
@@ -233,14 +243,47 @@ class Etcd:
     async def revoke(self, lease_id: int) -> None:
         await self._call(lambda: self._lease.revoke(lease_id))
 
-    async def holds_only(self, prefix: bytes) -> bool:
+    async def put_again(self, key: bytes) -> int:
+        """Puts an empty value, and returns how many times the key has now been put."""
+        reply = await self._call(lambda: self._kv.put(key, b"", prev_kv=True))
+        return int(reply.prev_kv.version) + 1
+
+    async def puts_of(self, key: bytes, revision: int = 0) -> Puts:
+        found = (await self._call(lambda: self._kv.get(key, revision=revision))).kvs
+        return Puts(found[0].version, found[0].create_revision) if found else Puts(0, 0)
+
+    async def count_keys(self, prefix: bytes, revision: int) -> int:
+        end = kv.prefix_range_end(prefix)
+        reply = await self._call(
+            lambda: self._kv.get(prefix, end, revision=revision, count_only=True)
+        )
+        return int(reply.count)
+
+    async def revision(self, key: bytes) -> int:
+        """etcd's latest. `key` is any that this user may read."""
+        return int((await self._call(lambda: self._kv.get(key))).header.revision)
+
+    async def oldest_revision(self, key: bytes, at_least: int = 1) -> int:
+        """Where the last compaction ended. etcd does not say, so it is found by bisection."""
+        low, high = at_least, await self.revision(key)
+        tried = low  # most often it has not moved
+        while low < high:
+            try:
+                await self.puts_of(key, tried)
+                high = tried
+            except Compacted:
+                low = tried + 1
+            tried = (low + high) // 2
+        return low
+
+    async def holds_only(self, prefix: bytes) -> bool | None:
+        """None if this user may not look outside the prefix."""
         for start, end in ((b"\0", prefix), (kv.prefix_range_end(prefix), b"\0")):
             try:
-                if (
-                    await self._call(partial(self._kv.get, start, end, limit=1, keys_only=True))
-                ).kvs:
-                    return False
-            except Denied:
+                found = await self._call(partial(self._kv.get, start, end, limit=1, keys_only=True))
+            except Forbidden:
+                return None
+            if found.kvs:
                 return False
         return True
 
@@ -249,8 +292,23 @@ class Etcd:
 
     async def space(self) -> Space:
         status = await self._call(self._maintenance.status)
-        quota = status.dbSizeQuota if status.dbSizeQuota > 0 else DEFAULT_QUOTA_BYTES
-        return Space(status.dbSizeInUse, quota, status.header.revision)
+        return Space(status.dbSizeInUse, max(0, status.dbSizeQuota), status.header.revision)
+
+    async def metrics(self, *names: str) -> dict[str, int]:
+        """Those that are above zero. etcd serves them on its client port, unless told not to."""
+        https, found = self._access.https, {}
+        url = f"{'https' if https else 'http'}://{self._endpoint}/metrics"
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError, OverflowError):
+            async with (
+                fair_timeout(CALL_SECONDS),
+                aiohttp.ClientSession(raise_for_status=True) as session,
+                session.get(url, ssl=https or True, allow_redirects=False) as reply,
+            ):
+                for line in (await reply.text()).splitlines():
+                    name, _, value = line.partition(" ")
+                    if name in names and float(value) > 0:
+                        found[name] = int(float(value))
+        return found
 
     async def _call(self, send: Callable[[], Awaitable[Any]]) -> Any:
         """etcd has not acted on a call whose token had expired, so it is safe to send again."""

@@ -15,7 +15,8 @@ from kvhome.v1.state_pb2 import Replica, Worker
 
 # A few milliseconds of work, after which streams get their turn.
 SLICE_RECORDS = 100
-# etcd's lease ends a record. A time from a slow clock must not end it sooner.
+# A record is never taken to be older than this, or a writer whose clock is behind would have its
+# records forgotten at once. Their leases in etcd end them in good time.
 OLDEST_SECONDS = KEEP_SECONDS / 2
 
 T = TypeVar("T")

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import NamedTuple
 
 from kvhome.cluster import records
+from kvhome.cluster.budget import Budget
 from kvhome.cluster.etcd import Etcd, Forbidden, Put, Rejected
 from kvhome.placement.store import (
     KINDS,
@@ -27,6 +29,8 @@ BATCH_RECORDS = 100
 BATCH_BYTES = 256 * 2**10
 # A branch takes 2 KiB at most, so only a name of absurd length makes a session's record this big.
 MAX_SESSION_RECORD_BYTES = 4096
+# What etcd stores beside each key and value, with an allowance for the unused ends of its pages.
+REVISION_BYTES = 200
 # About a hundred megabytes. Past this, records are left out, and found again by a full load.
 MAX_WAITING_RECORDS = 100_000
 # A transaction costs as much CPU as all the rest of routing a turn, whatever its size. So sessions'
@@ -52,10 +56,17 @@ class _Entry(NamedTuple):
     record: Record
     put: Put
 
+    @property
+    def history_bytes(self) -> int:
+        """The key counts twice, since etcd also keeps its deletion."""
+        return 2 * len(self.put.key) + len(self.put.value) + REVISION_BYTES
+
 
 class Publisher:
-    def __init__(self, root: bytes) -> None:
-        self._root = root
+    def __init__(self, root: bytes, on_pause: Callable[[], None] = lambda: None) -> None:
+        """`on_pause` is called when `paused` may have changed."""
+        self._root, self._on_pause = root, on_pause
+        self._budget = Budget(self._budget_changed)
         # Drains and replicas' reports go first, and are written even when etcd is short of space.
         self._urgent: dict[str, Record] = {}
         self._waiting: dict[str, Record] = {}
@@ -65,7 +76,6 @@ class Publisher:
         self._lingering: asyncio.TimerHandle | None = None
         self._leases: dict[float, _Lease] = {}
         self._quiet_until = 0.0
-        self.paused = False
         # Records were left out, so etcd must be compared with the local state again.
         self.dropped = False
         # How many times a record was too large, or etcd would not take it.
@@ -78,7 +88,12 @@ class Publisher:
     @property
     def fault(self) -> str | None:
         """Why an urgent record cannot be written, though etcd answers."""
-        return next((reason for _, reason in self._set_aside.values()), None)
+        return self._budget.stop or next((reason for _, reason in self._set_aside.values()), None)
+
+    @property
+    def paused(self) -> str | None:
+        """Why sessions' records are held back, if they are."""
+        return self._budget.pause
 
     def is_published(self, record: Record) -> bool:
         key = records.key_of(record)
@@ -101,26 +116,33 @@ class Publisher:
         elif self._lingering is None:
             self._lingering = asyncio.get_running_loop().call_later(LINGER_SECONDS, self._due.set)
 
-    async def start(self, etcd: Etcd, own_lease: int) -> None:
-        """Writes one batch, so that a connection which cannot write never passes for a good one."""
+    async def run(
+        self, etcd: Etcd, replica_lease: int, on_ready: Callable[[], None] = lambda: None
+    ) -> None:
+        """A record stays queued until etcd has confirmed or rejected it.
+
+        `on_ready` is called after the first batch, so that a connection which cannot write never
+        passes for a good one.
+        """
         self._leases.clear()  # this may be another etcd than the last
-        await self._write_batch(etcd, own_lease)
+        await self._budget.start(etcd)
+        await self._write_batch(etcd, replica_lease)
+        on_ready()
+        await race(
+            self._keep_writing(etcd, replica_lease), self._keep_retrying(), self._budget.run()
+        )
 
-    async def run(self, etcd: Etcd, own_lease: int) -> None:
-        """A record stays queued until etcd has confirmed or rejected it."""
-        await race(self._keep_writing(etcd, own_lease), self._keep_retrying())
-
-    def pause(self, paused: bool) -> None:
-        self.paused = paused
+    def _budget_changed(self) -> None:
         self._due.set()
+        self._on_pause()
 
-    async def _keep_writing(self, etcd: Etcd, own_lease: int) -> None:
+    async def _keep_writing(self, etcd: Etcd, replica_lease: int) -> None:
         while True:
             self._due.clear()
             if self._lingering:
                 self._lingering.cancel()
                 self._lingering = None
-            if not await self._write_batch(etcd, own_lease):
+            if not await self._write_batch(etcd, replica_lease):
                 await self._due.wait()
 
     async def _keep_retrying(self) -> None:
@@ -129,12 +151,14 @@ class Publisher:
             for record, _ in self._set_aside.values():
                 self.add(record)
 
-    async def _write_batch(self, etcd: Etcd, own_lease: int) -> bool:
+    async def _write_batch(self, etcd: Etcd, replica_lease: int) -> bool:
         """Returns whether the batch was full, in which case more may be waiting."""
+        if self._budget.stop:
+            return False
         queued = chain(self._urgent.items(), () if self.paused else self._waiting.items())
         batch, batch_bytes = [], 0
         for key, record in list(islice(queued, BATCH_RECORDS)):
-            lease = await self._lease_for(record, etcd, own_lease)
+            lease = await self._lease_for(record, etcd, replica_lease)
             put = Put(self._root + key.encode(), records.encode(record), lease)
             batch.append(_Entry(key, record, put))
             batch_bytes += len(put.key) + len(put.value)
@@ -146,10 +170,12 @@ class Publisher:
 
     async def _write(self, batch: list[_Entry], etcd: Etcd) -> None:
         """A batch that etcd rejects is halved until the records at fault stand alone."""
-        reason = None
+        reason, history_bytes = None, sum(entry.history_bytes for entry in batch)
+        await self._budget.pay(etcd, history_bytes)
         try:
             await etcd.put_unless_greater([entry.put for entry in batch])
         except Rejected as error:
+            self._budget.refund(history_bytes)
             if half := len(batch) // 2:
                 await self._write(batch[:half], etcd)
                 await self._write(batch[half:], etcd)
@@ -175,12 +201,12 @@ class Publisher:
             log.warning("etcd: %s (%d so far)", reason, self.rejected)
         return reason
 
-    async def _lease_for(self, record: Record, etcd: Etcd, own_lease: int) -> int:
+    async def _lease_for(self, record: Record, etcd: Etcd, replica_lease: int) -> int:
         seconds = KINDS[type(record)].lifetime_seconds
         if seconds == UNTIL_DELETED:
             return 0
         if seconds == WHILE_ITS_WRITER_RUNS:
-            return own_lease
+            return replica_lease
         lease = self._leases.get(seconds)
         if lease is None or lease.keys >= LEASE_KEYS or time.monotonic() > lease.closes_at:
             # The jitter keeps leases that were granted together from ending together.

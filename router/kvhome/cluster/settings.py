@@ -1,6 +1,7 @@
 """How to reach a cluster's etcd. The router, the worker agent and `doctor` take these alike."""
 
 import re
+import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
@@ -54,10 +55,19 @@ class EtcdSettings:
             for endpoint in self.etcd.split(",")
         ]
         files = self.etcd_ca, self.etcd_key, self.etcd_cert
-        tls = None
+        tls = https = None
         if any(files) or "https://" in self.etcd:
-            tls = grpc.ssl_channel_credentials(*map(_read, files))
-        return Access(endpoints, self.etcd_user, self.etcd_password or "", tls)
+            tls, https = grpc.ssl_channel_credentials(*map(_read, files)), self._etcd_https()
+        return Access(endpoints, self.etcd_user, self.etcd_password or "", tls, https)
+
+    def _etcd_https(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cafile=self.etcd_ca)
+            if self.etcd_cert:
+                context.load_cert_chain(self.etcd_cert, self.etcd_key, password="")
+        except ssl.SSLError as error:
+            raise UserError(f"cannot use --etcd-ca, --etcd-cert or --etcd-key: {error}") from None
+        return context
 
 
 def _read(path: Path | None) -> bytes | None:

@@ -4,11 +4,11 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from kvhome.cluster.connection import MAX_QUOTA_SHARE, NAMESPACE, Connection
-from kvhome.cluster.etcd import Access, Claim, Compacted, Denied, Etcd, EtcdError
+from kvhome.cluster.connection import NAMESPACE, Connection
+from kvhome.cluster.etcd import Access, Claim, Compacted, Etcd, EtcdError, Forbidden
 from kvhome.cluster.mirror import Mirror
 from kvhome.cluster.publisher import Publisher
-from kvhome.cluster.records import encode, key_of
+from kvhome.cluster.records import SECRET_KEY, encode, key_of
 from kvhome.placement.anchor_map import KEEP_SECONDS
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
@@ -17,10 +17,12 @@ from kvhome.prompt.fingerprint import Key
 
 log = logging.getLogger(__name__)
 
+# A replica that misses three heartbeats counts as dead, so that no drain waits long for it.
 REPLICA_LEASE_SECONDS = 6
 HEARTBEAT_SECONDS = 2
 # History is kept for between one and two of these, which is ample for a watch to resume.
 UPKEEP_SECONDS = 30
+# How long a replica that is stopping waits for its last records to be written.
 FLUSH_SECONDS = 2
 
 
@@ -29,10 +31,10 @@ class ClusterSync:
         self._state, self._connection = state, Connection(access, cluster, key)
         self._root = self._connection.root
         self.mirror = Mirror(state, self._root)
-        self.publisher = Publisher(self._root)
+        self.publisher = Publisher(self._root, self._note_pause)
         # Set once the mirror is loaded, or every endpoint has failed to give it.
         self.ready = self._connection.settled
-        # The secret check's first revision. Another one means another etcd, or one made anew.
+        # The revision that created the secret check. If it changes, etcd has lost its history.
         self._created_revision = 0
         state.store.publish, state.cut_off = self.publisher.add, True
 
@@ -62,14 +64,11 @@ class ClusterSync:
         lease = await etcd.grant(REPLICA_LEASE_SECONDS)
         self._state.store.write(self._state.own_replica(), clock.now())
         try:
-            await self.publisher.start(etcd, lease)
-            self._state.cut_off = self.publisher.paused
-            self._connection.established()
             await race(
                 self.mirror.follow(etcd),
-                self.publisher.run(etcd, lease),
+                self.publisher.run(etcd, lease, self._established),
                 self._heartbeat(etcd, lease),
-                self._upkeep(etcd),
+                self._compact(etcd),
                 self._forget_nodes(etcd),
             )
         except EtcdError as error:
@@ -82,8 +81,19 @@ class ClusterSync:
                 await etcd.revoke(lease)
             raise
 
+    def _established(self) -> None:
+        self._connection.established()
+        self._note_pause()
+
+    def _note_pause(self) -> None:
+        self._state.cut_off = bool(self._connection.fault or self.publisher.paused)
+
     async def _heartbeat(self, etcd: Etcd, lease: int) -> None:
-        """Also how a frozen member is noticed, since its watch only falls silent."""
+        """This is also how a frozen member is noticed, since its watch only falls silent.
+
+        It returns once a queue that overflowed has emptied, so that the next connection loads
+        everything and writes what was left out.
+        """
         while self.publisher.backlog or not self.publisher.dropped:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             await etcd.renew(lease)
@@ -96,22 +106,18 @@ class ClusterSync:
                 if 0 < node.left_at < clock.now() - KEEP_SECONDS and name not in self._state.nodes:
                     await etcd.delete_if(self._root + key_of(node).encode(), encode(node))
 
-    async def _upkeep(self, etcd: Etcd) -> None:
+    async def _compact(self, etcd: Etcd) -> None:
         """Compaction affects all of an etcd's users, so we compact only if we are the only one."""
-        last_revision = 0
+        refused = False
         while True:
-            try:
-                space = await etcd.space()
-            except Denied:  # from 3.6, only the root role may ask
-                await asyncio.Event().wait()
-            alone = await etcd.holds_only(NAMESPACE)
-            if alone and last_revision:
-                with suppress(Compacted, Denied):  # another replica was first, or we may not
-                    await etcd.compact(last_revision)
-            last_revision = space.revision
-            short = space.used_bytes > space.quota_bytes * MAX_QUOTA_SHARE
-            if short and not self.publisher.paused:
-                log.error("etcd is half full, so sessions are no longer written: compact it")
-            self.publisher.pause(short)
-            self._state.cut_off = short
+            revision = await etcd.revision(self._root + SECRET_KEY.encode())
             await asyncio.sleep(UPKEEP_SECONDS)
+            if not await etcd.holds_only(NAMESPACE):
+                continue
+            try:
+                with suppress(Compacted):  # another replica was first
+                    await etcd.compact(revision)
+            except Forbidden:
+                if not refused:
+                    log.warning("this etcd user may not compact: turn on etcd's auto-compaction")
+                refused = True

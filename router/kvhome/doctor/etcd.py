@@ -6,21 +6,23 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from kvhome.cluster import records
-from kvhome.cluster.connection import MAX_QUOTA_SHARE, NAMESPACE, root_of, secret_check
-from kvhome.cluster.etcd import Access, Compacted, Denied, Etcd, EtcdError, KeyChange, Space
+from kvhome.cluster.connection import NAMESPACE, root_of, secret_check
+from kvhome.cluster.etcd import Access, Denied, Etcd, EtcdError, KeyChange
 from kvhome.cluster.settings import EtcdSettings
+from kvhome.cluster.space import METER_KEY, Fullness, SpaceReader
 from kvhome.doctor.finding import Finding
 from kvhome.insight.advice import duration
 from kvhome.prompt.fingerprint import Key
 from kvhome.v1.state_pb2 import Worker
 
+# Enough for a median that one slow write does not move.
 TIMED_WRITES = 5
 # A quick agent's next turn can reach another replica this soon.
 SLOW_SECONDS = 0.05
 # At a kilobyte or more each, these are most of what kvhome may use of the default quota.
 MAX_KEPT_REVISIONS = 500_000
 
-COMPACT = "Start etcd with --auto-compaction-retention=5m, or give kvhome an etcd of its own."
+COMPACT = "Start etcd with --auto-compaction-retention=5m."
 FREE_SPACE = f"Run etcdctl's compact, defrag and alarm disarm, in that order. {COMPACT}"
 
 
@@ -55,12 +57,7 @@ class EtcdChecks:
                 record = records.decode(key.removeprefix(self._root).decode(), value or b"")
                 self.workers += [record] if isinstance(record, Worker) else []
         secret = await self._check_secret(etcd)
-        try:
-            space = await etcd.space()
-        except Denied:
-            found = "this user may not ask, so kvhome neither watches the quota nor compacts"
-            return [secret, Finding("etcd-quota", "warn", "", found, COMPACT)]
-        return [secret, _check_quota(space), await self._check_compaction(etcd, space)]
+        return [secret, _check_quota(await SpaceReader(etcd).read()), await _check_compaction(etcd)]
 
     async def _check_secret(self, etcd: Etcd) -> Finding:
         cluster, advice = f"cluster {self._cluster}", "Set KVHOME_SECRET to the routers' own."
@@ -72,23 +69,8 @@ class EtcdChecks:
             return Finding("etcd-secret", "fail", cluster, "it was started with another", advice)
         return Finding("etcd-secret", "ok", cluster, "the secret is the one it was started with")
 
-    async def _check_compaction(self, etcd: Etcd, space: Space) -> Finding:
-        if await etcd.holds_only(NAMESPACE):
-            return Finding(
-                "etcd-compaction", "ok", "", "only kvhome uses it, so routers compact it"
-            )
-        old = max(1, space.revision - MAX_KEPT_REVISIONS)
-        try:
-            await self._read(etcd, records.SECRET_KEY, old)
-        except Compacted:
-            return Finding(
-                "etcd-compaction", "ok", "", "it is shared, and its owner has compacted it"
-            )
-        found = f"it is shared, so kvhome does not compact it, and revision {old:,} is still there"
-        return Finding("etcd-compaction", "warn", "", found, COMPACT)
-
-    async def _read(self, etcd: Etcd, prefix: str, revision: int = 0) -> list[KeyChange]:
-        pages = etcd.pages(self._root + prefix.encode(), revision)
+    async def _read(self, etcd: Etcd, prefix: str) -> list[KeyChange]:
+        pages = etcd.pages(self._root + prefix.encode(), 0)
         return [change async for page in pages for change in page]
 
 
@@ -96,6 +78,7 @@ async def _check_latency(etcd: Etcd, endpoint: str) -> Finding:
     """A lease goes through the leader and the disks as a key would, and leaves no history."""
     times = []
     try:
+        await etcd.check_writable(METER_KEY)
         for _ in range(TIMED_WRITES):
             started = time.monotonic()
             lease = await etcd.grant(5)
@@ -112,14 +95,28 @@ async def _check_latency(etcd: Etcd, endpoint: str) -> Finding:
     return Finding("etcd", "ok", endpoint, found)
 
 
-def _check_quota(space: Space) -> Finding:
-    found = f"{space.used_bytes / 2**20:,.1f} of {space.quota_bytes / 2**20:,.0f} MiB in use"
-    limit_bytes = space.quota_bytes * MAX_QUOTA_SHARE
-    if space.used_bytes > limit_bytes:
-        return Finding(
-            "etcd-quota", "fail", "", f"{found}, so sessions are not written", FREE_SPACE
-        )
-    if space.used_bytes > limit_bytes / 2:
-        advice = f"kvhome stops writing sessions at {MAX_QUOTA_SHARE:.0%}. {COMPACT}"
-        return Finding("etcd-quota", "warn", "", found, advice)
-    return Finding("etcd-quota", "ok", "", found)
+def _check_quota(fullness: Fullness) -> Finding:
+    if fullness.used_bytes > fullness.pause_bytes:
+        what = "nothing is" if fullness.used_bytes > fullness.stop_bytes else "sessions are not"
+        return Finding("etcd-quota", "fail", "", f"{fullness}, so {what} written", FREE_SPACE)
+    if fullness.used_bytes > fullness.pause_bytes / 2:
+        advice = f"kvhome stops writing sessions at {fullness.pause_bytes / 2**20:,.0f} MiB."
+        return Finding("etcd-quota", "warn", "", str(fullness), f"{advice} {COMPACT}")
+    return Finding("etcd-quota", "ok", "", str(fullness))
+
+
+async def _check_compaction(etcd: Etcd) -> Finding:
+    oldest, alone = await etcd.oldest_revision(METER_KEY), await etcd.holds_only(NAMESPACE)
+    kept = await etcd.revision(METER_KEY) - oldest
+    if kept < MAX_KEPT_REVISIONS and oldest > 1:
+        return Finding("etcd-compaction", "ok", "", f"it was compacted {kept:,} revisions ago")
+    if kept < MAX_KEPT_REVISIONS and alone:
+        found = "only kvhome uses it, so routers compact it if their user may"
+        return Finding("etcd-compaction", "ok", "", found)
+    why = {
+        True: "routers have not compacted it",
+        False: "it is shared, so kvhome does not compact it",
+        None: "this user cannot see whether it is shared, so kvhome does not compact it",
+    }[alone]
+    found = f"{why}, and revision {oldest:,} is still there"
+    return Finding("etcd-compaction", "warn", "", found, COMPACT)

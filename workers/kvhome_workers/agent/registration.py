@@ -5,17 +5,21 @@ import time
 from contextlib import suppress
 
 from kvhome.cluster import records
-from kvhome.cluster.connection import MAX_QUOTA_SHARE, Connection
-from kvhome.cluster.etcd import Access, Claim, Denied, Etcd, EtcdError
+from kvhome.cluster.connection import Connection
+from kvhome.cluster.etcd import Access, Claim, Etcd, EtcdError
 from kvhome.cluster.publisher import Publisher
 from kvhome.placement.store import Record
 from kvhome.plumbing.tasks import race
 from kvhome.prompt.fingerprint import Key
 from kvhome.v1.state_pb2 import Eviction, Worker
 
+# An agent that misses five heartbeats counts as dead. It shares its CPUs with a busy engine.
 LEASE_SECONDS = 10
 HEARTBEAT_SECONDS = 2
-UPKEEP_SECONDS = 30
+# How long a record left by an earlier agent with a later clock may hide this agent's.
+ANNOUNCE_SECONDS = 30
+# These change often, and can wait while etcd is short of space.
+ENERGY_FIELDS = {"joules_per_prefill_token", "joules_per_output_token"}
 
 
 class Registration:
@@ -36,7 +40,8 @@ class Registration:
         if any(getattr(self._worker, name) != value for name, value in fields.items()):
             for name, value in fields.items():
                 setattr(self._worker, name, value)
-            self._announce()
+            if not (self._publisher.paused and fields.keys() <= ENERGY_FIELDS):
+                self._announce()
 
     def publish(self, record: Eviction | Worker) -> None:
         # From the clock, so that it outranks what an earlier agent left.
@@ -58,12 +63,14 @@ class Registration:
 
     async def _serve(self, etcd: Etcd, _: Claim) -> None:
         lease = await etcd.grant(LEASE_SECONDS)
+        self._etcd = etcd
         self._announce()
         try:
-            await self._publisher.start(etcd, lease)
-            self._etcd = etcd
-            self._connection.established()
-            await race(self._publisher.run(etcd, lease), _renew(etcd, lease), self._upkeep(etcd))
+            await race(
+                self._publisher.run(etcd, lease, self._connection.established),
+                _renew(etcd, lease),
+                self._keep_announcing(),
+            )
         except asyncio.CancelledError:
             with suppress(EtcdError):
                 await etcd.revoke(lease)
@@ -71,14 +78,11 @@ class Registration:
         finally:
             self._etcd = None
 
-    async def _upkeep(self, etcd: Etcd) -> None:
-        """Like the routers, it writes nothing about sessions to an etcd that is filling up."""
+    async def _keep_announcing(self) -> None:
         while True:
-            with suppress(Denied):  # from 3.6, only the root role may ask
-                space = await etcd.space()
-                self._publisher.pause(space.used_bytes > space.quota_bytes * MAX_QUOTA_SHARE)
-            await asyncio.sleep(UPKEEP_SECONDS)
-            self._announce()  # in case a record with a later clock was in the way
+            await asyncio.sleep(ANNOUNCE_SECONDS)
+            if not self._publisher.paused:
+                self._announce()
 
     def _announce(self) -> None:
         if self._worker.uid:

@@ -49,13 +49,13 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot reach etcd, and routes from what it knows."
+          summary: "{{ $labels.instance }} cannot reach or write to etcd, and routes from what it knows."
       - alert: KvhomeEtcdFull
         expr: kvhome_etcd_paused == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has stopped writing to etcd, which needs compacting."
+          summary: "{{ $labels.instance }} has stopped writing sessions to etcd, which needs compacting."
       - alert: KvhomeDiscoveryDown
         expr: kvhome_kubernetes_up == 0
         for: 5m
