@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 STUBS ?= router
 
-.PHONY: demo test test-engines test-browser test-kubernetes test-upgrade bench soak
+.PHONY: demo test test-etcd test-engines test-browser test-kubernetes test-upgrade bench soak
 .PHONY: lint reference protos check-protos constraints
 
 demo: .venv/installed
@@ -13,6 +13,12 @@ test: .venv/installed-dev
 	$(BIN)/python -m tests.support.programs etcd grpcurl helm:kubernetes-helm prometheus docker-compose
 	$(BIN)/python -m tests.picker.envoy
 	$(BIN)/pytest --numprocesses 3
+
+test-etcd: .venv/installed-dev
+	$(BIN)/python -m tests.support.programs etcd
+	folder=$$($(BIN)/python -m tests.support.debian_etcd) && PATH="$$folder:$$PATH" \
+		$(BIN)/python -m pytest -p tests.support.limited_user \
+		tests/cluster tests/faults/test_etcd.py tests/doctor/test_etcd.py tests/agent/test_agent.py
 
 test-engines: .venv/installed-dev
 	$(BIN)/python -m tests.support.programs etcd
