@@ -201,7 +201,8 @@ async def test_even_urgent_records_stop_before_etcd_is_full(etcd, fleet, start_r
 @pytest.mark.parametrize("hidden", [False])
 async def test_what_other_clients_hold_counts_where_the_size_is_told(etcd, start_router):
     router = await start_router()
-    for number in range(9):
-        await etcd.put(f"/other/{number}", bytes(1_000_000))
+    # Well over half, since etcd's size may lag. Larger values would fragment its file to the quota.
+    for number in range(100):
+        await etcd.put(f"/other/{number}", bytes(100_000))
     await until(lambda: router.sync.publisher.paused)
     assert (await start_router()).sync.publisher.paused
