@@ -50,13 +50,13 @@ class AdminApi:
         )
 
     async def _nodes(self, request: web.Request) -> web.Response:
-        state = self._state
-        fault = self._sync.fault if self._sync else None
-        nodes = [self._view(node) for node in state.nodes.values()]
+        state, nodes = self._state, [self._view(node) for node in self._state.nodes.values()]
+        fault, paused = (
+            (self._sync.fault, self._sync.publisher.paused) if self._sync else (None, None)
+        )
+        replicas = sorted(state.store.replicas)
         return as_json(
-            FleetView(
-                state.replica, sorted(state.store.replicas), fault, nodes, state.policy, self._pool
-            )
+            FleetView(state.replica, replicas, fault, nodes, state.policy, self._pool, paused)
         )
 
     async def _drain(self, request: web.Request) -> web.Response:

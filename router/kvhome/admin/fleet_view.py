@@ -66,11 +66,13 @@ class NodeView(msgspec.Struct):
 class FleetView(msgspec.Struct):
     replica: str
     replicas: list[str]
-    # Why this replica cannot reach etcd, if it cannot. It then knows nothing of the others.
+    # Why this replica cannot read or write etcd, if it cannot. It then knows nothing of the others.
     etcd_fault: str | None
     nodes: list[NodeView]
     policy: PolicyName = "priced"
     pool: PoolKind = "none"
+    # Why it writes no sessions to etcd at present, if it does not.
+    etcd_paused: str | None = None
 
 
 def view_node(node: Node, state: FleetState, in_touch: bool, now: float) -> NodeView:

@@ -25,14 +25,16 @@ class LiveMetrics(Collector):
         yield from self._nodes()
         yield from self._placement()
         if sync := self._sync:
-            yield _metric("etcd_up", "1 if connected.", sync.fault is None)
-            yield _metric("etcd_backlog", "Records waiting to be written.", sync.publisher.backlog)
+            publisher, mirror = sync.publisher, sync.mirror
+            yield _metric("etcd_up", "1 if connected and able to write.", sync.fault is None)
+            yield _metric("etcd_backlog", "Records waiting to be written.", publisher.backlog)
             yield _metric(
-                "etcd_paused", "1 if etcd is too full to write to.", sync.publisher.paused
+                "etcd_paused", "1 if etcd is too full for sessions.", bool(publisher.paused)
             )
             yield _metric(
-                "etcd_unreadable_total", "Records that were skipped.", sync.mirror.unreadable
+                "etcd_rejected_total", "Records that etcd would not take.", publisher.rejected
             )
+            yield _metric("etcd_unreadable_total", "Records that were skipped.", mirror.unreadable)
 
     def _replica(self) -> Iterator[Metric]:
         admission, retries = self._router.scheduler.admission, self._router.scheduler.retries

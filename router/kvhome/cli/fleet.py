@@ -45,7 +45,9 @@ async def nodes(*, admin: Admin = LOCAL, json: bool = False) -> None:
     if fleet.policy == "hash":
         page.line("Turns are placed by session hash. `kvhome policy priced` ends that.")
     if fleet.etcd_fault:
-        page.line(f"This replica cannot reach etcd: {fleet.etcd_fault}")
+        page.line(f"This replica cannot use etcd: {fleet.etcd_fault}")
+    if fleet.etcd_paused:
+        page.line(f"This replica writes no sessions to etcd: {fleet.etcd_paused}")
 
 
 async def policy(

@@ -25,7 +25,8 @@ class Reporter:
             for learned in state.rates.news(state.store.learned, now):
                 state.store.write(learned, now)
 
-        alone = len(state.store.replicas) < 2
+        # Cut off, it says once that it has no load, and so adds nothing to an etcd that is full.
+        alone = len(state.store.replicas) < 2 or state.cut_off
         prefills, in_flight = ([], {}) if alone else (state.load.prefills(), state.load.in_flight())
         record = state.own_replica()
         if list(record.prefills) == prefills and dict(record.in_flight) == in_flight:

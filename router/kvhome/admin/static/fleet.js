@@ -24,7 +24,8 @@ export function fleetPage(report, fleet, view) {
     h("h1", "The whole fleet"),
     h("p.facts", facts.filter(Boolean).join(" · ")),
     silence(report.silent_replicas),
-    fleet.etcd_fault && notice(`This replica cannot reach etcd: ${fleet.etcd_fault}`),
+    fleet.etcd_fault && notice(`This replica cannot use etcd: ${fleet.etcd_fault}`),
+    fleet.etcd_paused && notice(`This replica writes no sessions to etcd: ${fleet.etcd_paused}`),
   ];
   if (!figures.turns) return [heading, noTurns(), nodes(report, fleet)];
   const tail =
