@@ -6,6 +6,7 @@ import time
 import msgspec
 import zmq
 import zmq.asyncio
+from aiohttp import web
 
 from kvhome.plumbing.tasks import in_background
 from kvhome_workers.agent.sources import Source
@@ -39,13 +40,22 @@ def batch(*events):
     return msgspec.msgpack.encode([time.time(), events, 0])
 
 
+def answering(path, body):
+    """Makes a simulated engine say where its events are."""
+
+    async def meddle(request, handler):
+        return web.json_response(body) if request.path == path else await handler(request)
+
+    return meddle
+
+
 class Publisher:
-    """As in vLLM and SGLang, it binds a wildcard and connects to anything else."""
+    """It binds or connects on loopback, whichever host its endpoint names."""
 
     def __init__(self, replay=True, binds=False):
-        self._port, self._binds = free_port(), binds
+        self.port, self._binds = free_port(), binds
         self.source = Source(
-            f"tcp://{'*' if binds else '127.0.0.1'}:{self._port}",
+            f"tcp://{'*' if binds else '127.0.0.1'}:{self.port}",
             f"tcp://127.0.0.1:{free_port()}" if replay else None,
         )
         # The replay buffer by number, and the numbers that the next replay is to drop.
@@ -56,7 +66,7 @@ class Publisher:
         context = zmq.asyncio.Context.instance()
         # XPUB is PUB, but shows when a subscriber has joined.
         self._live, self._replay = context.socket(zmq.XPUB), context.socket(zmq.ROUTER)
-        (self._live.bind if self._binds else self._live.connect)(f"tcp://127.0.0.1:{self._port}")
+        (self._live.bind if self._binds else self._live.connect)(f"tcp://127.0.0.1:{self.port}")
         if self.source.replay_endpoint:
             self._replay.bind(self.source.replay_endpoint)
         self._replaying = in_background(self._serve_replays())

@@ -10,16 +10,9 @@ from kvhome.v1.state_pb2 import DrainReport, NodeState, Replica
 from kvhome_workers.agent import leaving
 from kvhome_workers.agent.watch import NO_EVENTS, SILENT
 from kvhome_workers.simulated.pool import SharedPool
-from tests.agent.publisher import BLOCK_TOKENS, Publisher, removed, stored, tag
+from tests.agent.publisher import BLOCK_TOKENS, Publisher, answering, removed, stored, tag
 from tests.support.fleet import SECRET, Conversation, state_of
 from tests.support.processes import KVHOME, Process, until
-
-
-def answering(path, body):
-    async def meddle(request, handler):
-        return web.json_response(body) if request.path == path else await handler(request)
-
-    return meddle
 
 
 async def worker_of(router, engine):

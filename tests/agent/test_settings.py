@@ -29,6 +29,7 @@ def test_node_is_named_and_its_pool_is_called_by_the_advertised_host():
         ({"pool": "warmup"}, "use --listen 0.0.0.0:50052"),
         ({"events": ("5557",)}, "is not tcp://"),
         ({"events": ("tcp://*:5557,tcp://*:5558",)}, "is not tcp://"),
+        ({"events": ("tcp://*:0",)}, "leave out --events"),
     ],
 )
 def test_settings_that_cannot_work_say_what_to_change(flags, advice):

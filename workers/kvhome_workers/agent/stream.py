@@ -5,13 +5,16 @@ from collections.abc import Callable
 
 import zmq
 import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
 
 from kvhome_workers.agent.events import Batch, Event, decode
-from kvhome_workers.agent.sources import Source, dialled
+from kvhome_workers.agent.sources import Source, bindable, dialled
 
 # Only a later batch shows that one was missed, so after this much silence the engine is asked.
 QUIET_SECONDS = 2
 REPLAY_SECONDS = 2
+# An engine on the same machine accepts or refuses a connection in far less.
+HANDSHAKE_SECONDS = 2
 
 
 class Restarted(Exception):
@@ -34,12 +37,14 @@ class Stream:
     async def run(self) -> None:
         """Ends only by raising `Restarted`, or `zmq.ZMQError` if the endpoint is of no use."""
         endpoint = dialled(self._source.endpoint, self._engine_url)
+        if (engine_binds := self._source.engine_binds) is None:
+            engine_binds = await _publisher_listens(endpoint)
         with _socket(zmq.SUB, endpoint) as live:
             live.subscribe(b"")
-            if self._source.engine_binds:
+            if engine_binds:
                 live.connect(endpoint)
             else:
-                live.bind(endpoint)
+                live.bind(bindable(self._source.endpoint))
             await self._catch_up()
             while True:
                 if not await live.poll(QUIET_SECONDS * 1000):
@@ -83,6 +88,20 @@ class Stream:
         else:
             self._last_sent_at = batch.sent_at
             self._on_events(batch.events)
+
+
+async def _publisher_listens(endpoint: str) -> bool:
+    """Only a publisher completes the handshake, so another agent on the port does not count."""
+    outcomes = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
+    with _socket(zmq.SUB, endpoint) as probe, probe.get_monitor_socket(outcomes) as monitor:
+        try:
+            probe.connect(endpoint)
+            if not await monitor.poll(HANDSHAKE_SECONDS * 1000):
+                return False
+            outcome = parse_monitor_message(await monitor.recv_multipart())["event"]
+            return outcome == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        finally:
+            probe.disable_monitor()  # Or ZeroMQ's one thread blocks on an event that nobody reads.
 
 
 def _socket(kind: int, endpoint: str) -> zmq.asyncio.Socket:
