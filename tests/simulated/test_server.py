@@ -6,6 +6,7 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.simulated.prompts import full
 from tests.support.processes import until
 
 TEXT = "four" * 130
@@ -148,3 +149,15 @@ async def test_bad_request_is_a_400_that_names_the_cause(start, path, body, caus
     response = await (await start()).http.post(path, data=body)
     assert response.status == 400
     assert cause in (await response.json())["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", BODIES)
+async def test_full_queue_is_a_plain_503_until_it_has_room(start, path, stream):
+    client, body = await start(max_queued_requests=2, speed=1), BODIES[path] | {"stream": stream}
+    with full(client.engine):
+        refused = await client.http.post(path, json=body)
+        assert refused.status == 503
+        assert "try again later" in (await refused.json())["error"]["message"]
+    async with client.http.post(path, json=body) as accepted:
+        assert accepted.status == 200

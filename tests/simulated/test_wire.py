@@ -1,47 +1,17 @@
 """Replays requests recorded from vLLM 0.32.0 and LMCache 0.5.7, and compares the answers."""
 
 import json
-from itertools import groupby
-from pathlib import Path
 
 import anthropic
 import openai
 import pytest
 
 from kvhome_workers.simulated.pool import SharedPool
+from tests.simulated.recordings import VLLM_FILE, events, recorded, replay, shape
 from tests.support.processes import until
 
-LINES = Path(__file__).with_name("recorded.jsonl").read_text().splitlines()
-RECORDED = {record["name"]: record for record in map(json.loads, LINES)}
-NAMES = ("type", "object", "role", "finish_reason", "stop_reason", "status")
+RECORDED = recorded(VLLM_FILE)
 QUESTION = [{"role": "user", "content": "Why is the sky blue? " * 50}]
-
-
-def shape(value, key=None):
-    """Keys, types and the values that name things, with repeats in a list folded."""
-    if key == "sampling_params":
-        return "unchecked"
-    if isinstance(value, dict):
-        return {key: shape(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [item for item, _ in groupby(map(shape, value))]
-    return value if key in NAMES else type(value)
-
-
-def events(text):
-    lines = (line.split(": ", 1) for line in text.replace("[DONE]", '"done"').splitlines() if line)
-    return [rest if field == "event" else shape(json.loads(rest)) for field, rest in lines]
-
-
-async def replay(client, record):
-    body = record["body"]
-    data = body if isinstance(body, str) else json.dumps(body).replace("TOO LONG", "a " * 9000)
-    data = None if body is None else data
-    response = await client.http.request(
-        record["method"], record["path"], data=data, headers=record["headers"]
-    )
-    assert response.status == record["status"]
-    return await response.text()
 
 
 async def like_the_recorded_engine(start, name):

@@ -29,7 +29,7 @@ def sim_engine(
     pool_tokens: Positive = DEFAULT_POOL_TOKENS,
     settings: Annotated[EngineSettings | None, Parameter(name="*")] = None,
 ) -> None:
-    """Run engines that answer like vLLM, with a real prefix cache and no GPU.
+    """Run engines that answer like vLLM or SGLang, with a real prefix cache and no GPU.
 
     Example: `kvhome sim-engine --listen 127.0.0.1:8000 --count 4 --pool --speed 10`
 

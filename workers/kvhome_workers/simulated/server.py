@@ -1,4 +1,4 @@
-"""The engine model behind vLLM's HTTP API."""
+"""The engine model behind vLLM's or SGLang's HTTP API."""
 
 import secrets
 from typing import Self
@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from kvhome.plumbing.address import Address, listen
+from kvhome_workers.simulated.dialects import DIALECTS
 from kvhome_workers.simulated.pool import SharedPool
 from kvhome_workers.simulated.rank import Rank
 from kvhome_workers.simulated.routes.inference import Inference
@@ -33,8 +34,10 @@ class SimulatedEngine:
         self.address = address
         self.ranks = [Rank(settings, pool) for _ in range(settings.ranks)]
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
-        self.app.add_routes(Inference(settings, self.ranks).routes())
-        self.app.add_routes(Status(settings, self.ranks).routes())
+        self._dialect = dialect = DIALECTS[settings.dialect](settings, self.ranks)
+        routes = Inference(settings, dialect, self.ranks).routes()
+        routes += Status(dialect, self.ranks).routes()
+        self.app.add_routes(r for r in routes if not r.path.endswith(dialect.missing_routes))
         if pool:
             self.app.add_routes(LMCache(settings, self.ranks).routes())
         self._runner: web.AppRunner | None = None
@@ -78,9 +81,10 @@ class SimulatedEngine:
         try:
             return await handler(request)
         except ApiError as error:
-            return error.response(request.path)
+            return self._dialect.error_response(error, request.path)
         except web.HTTPClientError as error:
-            return ApiError(error.reason, None, error.status, error.reason).response(request.path)
+            refusal = ApiError(error.reason, None, error.status, error.reason)
+            return self._dialect.error_response(refusal, request.path)
 
     def _authorized(self, request: web.Request) -> bool:
         """Like vLLM, it takes only a bearer token, even on the Messages API."""

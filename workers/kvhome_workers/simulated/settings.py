@@ -11,6 +11,8 @@ from kvhome.errors import UserError
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
+    dialect: Literal["vllm", "sglang"] = "vllm"
+    """The engine whose replies, errors, model cards and metrics it gives."""
     model: tuple[str, ...] = ("sim",)
     """A name for the model. Repeat it for aliases, which share one cache."""
     lora: tuple[str, ...] = ()
@@ -27,6 +29,8 @@ class EngineSettings:
     """The most tokens of prompt and output in a request."""
     max_output_tokens: int = 1024
     """Where a reply stops by itself, unless the request sets min_tokens or ignore_eos."""
+    max_queued_requests: int | None = None
+    """Refuse requests past this many. vLLM counts all unfinished ones, SGLang a rank's waiting."""
     scheduling: Literal["fcfs", "interleaved"] = "fcfs"
     """Whether prompts are prefilled in order of arrival or share every step."""
     report_cached: Annotated[bool, Parameter(negative="--no-report-cached")] = True

@@ -9,37 +9,32 @@ from typing import Any
 
 from aiohttp import web
 
+from kvhome_workers.simulated.dialects import Dialect
 from kvhome_workers.simulated.rank import Rank
 from kvhome_workers.simulated.settings import EngineSettings
 from kvhome_workers.simulated.wire import bodies, checks
-from kvhome_workers.simulated.wire.completions import ChatReply, CompletionReply
+from kvhome_workers.simulated.wire.completions import CompletionReply
 from kvhome_workers.simulated.wire.errors import ApiError, json_response, read_body
-from kvhome_workers.simulated.wire.messages import MessagesReply
-from kvhome_workers.simulated.wire.reply import Reply, nulls
+from kvhome_workers.simulated.wire.reply import Api, Reply, nulls
 from kvhome_workers.simulated.wire.responses import ResponsesReply, ResponseStore
 from kvhome_workers.simulated.wire.tokens import TOKEN_BYTES, reply_words, to_ids, to_prompt
 
 EMBEDDING_SIZE = 8  # enough to tell inputs apart
-
-Api = tuple[type[bodies.Body], type[Reply[Any]]]
-APIS: dict[str, Api] = {
-    "/v1/chat/completions": (bodies.ChatBody, ChatReply),
-    "/v1/completions": (bodies.CompletionBody, CompletionReply),
-    "/v1/messages": (bodies.MessagesBody, MessagesReply),
-    "/v1/responses": (bodies.ResponsesBody, ResponsesReply),
-}
+STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8"}
 
 
 class Inference:
-    def __init__(self, settings: EngineSettings, ranks: list[Rank]) -> None:
+    def __init__(self, settings: EngineSettings, dialect: Dialect, ranks: list[Rank]) -> None:
         self._settings = settings
+        self._dialect = dialect
         self._ranks = ranks
         self._store = ResponseStore()
 
     def routes(self) -> list[web.RouteDef]:
+        apis = self._dialect.apis.items()
         return [
-            *(web.post(path, partial(self._generate, api)) for path, api in APIS.items()),
-            *(web.post(f"{path}/render", partial(self._render, api)) for path, api in APIS.items()),
+            *(web.post(path, partial(self._generate, api)) for path, api in apis),
+            *(web.post(f"{path}/render", partial(self._render, api)) for path, api in apis),
             web.get("/v1/responses/{id}", self._stored_response),
             web.post("/v1/messages/count_tokens", self._count_tokens),
             web.post("/v1/embeddings", self._embed),
@@ -49,9 +44,16 @@ class Inference:
     async def _generate(self, api: Api, request: web.Request) -> web.StreamResponse:
         settings, (body_type, reply_type) = self._settings, api
         body, model, tokens = await self._read(request, body_type)
+        rank = self._rank(request)
+        try:
+            self._dialect.check_length(body, len(tokens) // TOKEN_BYTES)
+            self._dialect.check_queue(rank)
+        except ApiError as error:
+            if body.stream and (events := self._dialect.error_stream(error, body)):
+                return web.Response(body=events, headers=STREAM_HEADERS)
+            raise
         count = checks.output_tokens(settings, body, len(tokens) // TOKEN_BYTES)
         prompt = to_prompt(tokens, settings.block_size, model, body.cache_salt)
-        rank = self._rank(request)
         with rank.run(prompt, count) as job:
             reply = reply_type(settings, body, model, job, reply_words(tokens, count))
             del tokens  # thousands of streams need not each keep a copy
@@ -64,7 +66,7 @@ class Inference:
     async def _stream(
         self, request: web.Request, rank: Rank, reply: Reply[Any]
     ) -> web.StreamResponse:
-        response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
+        response = web.StreamResponse(headers=STREAM_HEADERS)
         try:
             await response.prepare(request)
             await response.write(reply.accepted())
@@ -84,10 +86,12 @@ class Inference:
                 "Restart vllm serve with --enable-scale-out to enable them."
             )
             refusal = ApiError(message, None, 403, "PermissionDeniedError")
-            return refusal.response(path="")  # OpenAI's shape, whatever the API
+            return self._dialect.error_response(
+                refusal, path=""
+            )  # OpenAI's shape, whatever the API
         body_type, reply_type = api
         body, model, tokens = await self._read(request, body_type)
-        checks.output_tokens(self._settings, body, len(tokens) // TOKEN_BYTES)
+        self._dialect.check_length(body, len(tokens) // TOKEN_BYTES)
         rendered = {
             "request_id": reply_type.id_prefix + secrets.token_hex(8),
             "token_ids": to_ids(tokens),
@@ -109,23 +113,18 @@ class Inference:
 
     async def _count_tokens(self, request: web.Request) -> web.Response:
         _, _, tokens = await self._read(request, bodies.CountTokensBody)
-        count = len(tokens) // TOKEN_BYTES
-        original = {"original_input_tokens": count}
-        return json_response({"input_tokens": count, "context_management": original})
+        return json_response(self._dialect.token_count(len(tokens) // TOKEN_BYTES))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         _, _, tokens = await self._read(request, bodies.TokenizeBody)
-        ids, limit = to_ids(tokens), self._settings.context_tokens
-        return json_response(
-            {"count": len(ids), "max_model_len": limit, "tokens": ids, "token_strs": None}
-        )
+        return json_response(self._dialect.token_list(to_ids(tokens)))
 
     async def _embed(self, request: web.Request) -> web.Response:
         body = await read_body(request, bodies.EmbeddingBody)
-        model, inputs = checks.served_model(self._settings, body), bodies.each_prompt(body.input)
+        model, inputs = self._dialect.served_model(body), bodies.each_prompt(body.input)
         data = []
         for index, tokens in enumerate(inputs):
-            checks.output_tokens(self._settings, body, len(tokens) // TOKEN_BYTES)
+            self._dialect.check_length(body, len(tokens) // TOKEN_BYTES)
             source = random.Random(tokens)
             vector = [source.uniform(-1, 1) for _ in range(EMBEDDING_SIZE)]
             packed = base64.b64encode(struct.pack(f"<{EMBEDDING_SIZE}f", *vector)).decode()
@@ -140,9 +139,8 @@ class Inference:
         self, request: web.Request, body_type: type[bodies.Body]
     ) -> tuple[bodies.Body, str, bytes]:
         body = await read_body(request, body_type)
-        model = checks.served_model(self._settings, body)
-        if problem := checks.salt_problem(body.cache_salt):
-            raise ApiError(problem, "cache_salt")
+        model = self._dialect.served_model(body)
+        self._dialect.check_salt(body.cache_salt)
         if isinstance(body, bodies.ResponsesBody) and body.previous_response_id:
             body.input = self._store.get(body.previous_response_id).conversation + body.items()
         return body, model, body.tokens()
@@ -158,5 +156,5 @@ class Inference:
         except ValueError:
             return min(self._ranks, key=lambda rank: rank.requests)
         if not 0 <= index < len(self._ranks):
-            raise ApiError(f"data_parallel_rank {index} is out of range [0, {len(self._ranks)}).")
+            raise self._dialect.no_such_rank(index)
         return self._ranks[index]

@@ -1,6 +1,6 @@
 """The requests of each API, reduced to what an engine acts on."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 
@@ -69,6 +69,8 @@ class Thinking(msgspec.Struct):
 
 
 class CountTokensBody(Body, kw_only=True):
+    drops_billing: ClassVar[bool] = True
+
     messages: list[Message]
     system: str | list[Part] | None = None
     tools: list[Json] | None = None
@@ -78,9 +80,9 @@ class CountTokensBody(Body, kw_only=True):
 
     def tokens(self) -> bytes:
         options = {"effort": (self.output_config or {}).get("effort"), "thinking": self.thinking}
-        messages = map(
-            without_billing, [Message(role="system", content=self.system), *self.messages]
-        )
+        messages = [Message(role="system", content=self.system), *self.messages]
+        if self.drops_billing:
+            messages = list(map(without_billing, messages))
         return tokenize(render(options | (self.chat_template_kwargs or {}), self.tools, messages))
 
 

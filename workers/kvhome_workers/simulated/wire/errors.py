@@ -1,4 +1,4 @@
-"""Errors as vLLM words them."""
+"""Refusals, to which each dialect gives its own shape, and JSON bodies."""
 
 from typing import Any, TypeVar
 
@@ -8,7 +8,7 @@ from aiohttp import web
 T = TypeVar("T")
 Json = dict[str, Any]
 
-INVALID = "Bad Request"  # the type of a schema error, which has OpenAI's shape on every API
+INVALID = "Bad Request"  # the type of a schema error
 
 
 class ApiError(Exception):
@@ -21,13 +21,6 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.param, self.status, self.kind = param, status, kind
-
-    def response(self, path: str) -> web.Response:
-        if path.startswith("/v1/messages") and self.kind != INVALID:
-            error = {"type": self.kind, "message": str(self)}
-            return json_response({"type": "error", "error": error}, self.status)
-        fields = {"message": str(self), "type": self.kind, "param": self.param, "code": self.status}
-        return json_response({"error": fields}, self.status)
 
 
 def invalid(cause: object) -> ApiError:

@@ -13,8 +13,7 @@ class MessagesReply(Reply[Body]):
         return message | {"stop_reason": self._stop_reason(), "usage": self._usage()}
 
     def opening(self) -> bytes:
-        usage = {"input_tokens": self.job.prompt.tokens, "output_tokens": 0}
-        message = self._message([]) | nulls("stop_reason stop_sequence") | {"usage": usage}
+        message = self._message([]) | self._first_fields()
         block = {"type": "text", "text": ""}
         events: list[Json] = [
             {"type": "message_start", "message": message},
@@ -27,13 +26,20 @@ class MessagesReply(Reply[Body]):
         return named_event({"type": "content_block_delta", "delta": delta, "index": 0})
 
     def closing(self) -> bytes:
-        delta = {"stop_reason": self._stop_reason(), "stop_sequence": None}
         events: list[Json] = [
             {"type": "content_block_stop", "index": 0},
-            {"type": "message_delta", "delta": delta, "usage": self._usage()},
+            {"type": "message_delta"} | self._last_fields(),
             {"type": "message_stop"},
         ]
         return b"".join(map(named_event, events))
+
+    def _first_fields(self) -> Json:
+        usage = {"input_tokens": self.job.prompt.tokens, "output_tokens": 0}
+        return nulls("stop_reason stop_sequence") | {"usage": usage}
+
+    def _last_fields(self) -> Json:
+        delta = {"stop_reason": self._stop_reason(), "stop_sequence": None}
+        return {"delta": delta, "usage": self._usage()}
 
     def _message(self, content: list[Json]) -> Json:
         return {

@@ -4,7 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
 
@@ -64,6 +64,10 @@ class Reply(ABC, Generic[B]):
         """The whole blocks that this prompt added to the cache."""
         tokens = self.job.prompt.tokens
         return tokens - tokens % self.settings.block_size - self.job.cached_tokens
+
+
+# The shapes of one API's requests and replies.
+Api = tuple[type[Body], type[Reply[Any]]]
 
 
 def data_event(data: Json) -> bytes:

@@ -48,8 +48,11 @@ class ResponsesReply(Reply[ResponsesBody]):
             self._event("output_text.done", place | {"logprobs": [], "text": self.text})
             + self._event("content_part.done", place | {"part": item["content"][0]})
             + self._event("output_item.done", {"item": item, "output_index": 0})
-            + self._event("completed", {"response": response})
+            + self._last_event(response)
         )
+
+    def _last_event(self, response: Json) -> bytes:
+        return self._event("completed", {"response": response})
 
     def _event(self, name: str, fields: Json) -> bytes:
         self._sequence_number += 1
