@@ -118,6 +118,7 @@ async def test_a_warm_request_waits_behind_a_long_prefill_only_if_served_in_orde
     await fleet.engine(speed=1, scheduling=scheduling, chunk_seconds=0.02)
     finding = (await examined(fleet)).only("queueing", verdict)
     assert ("--long-prefill-token-threshold" in finding.advice) == (verdict == "warn")
+    assert ("shortest-prefill-first" in finding.advice) == (verdict == "warn")
 
 
 async def test_a_prompt_and_its_repeat_go_to_the_same_rank(fleet):

@@ -14,8 +14,9 @@ from kvhome.prompt.api import Call
 # A pool is written behind the request, so a miss is tried again with a longer wait.
 WRITE_SECONDS = (0.5, 3.0)
 SHARING_ADVICE = (
-    "Give both engines a --kv-transfer-config with the same shared storage behind it, the same "
-    "model path and the same PYTHONHASHSEED. If there is no pool, set --pool none."
+    "Give both engines the same shared storage (vLLM's --kv-transfer-config, or SGLang's "
+    "--hicache-storage-backend), the same model path and the same PYTHONHASHSEED. "
+    "If there is no pool, set --pool none."
 )
 LOADING_ADVICE = {
     "lmcache": "Point ,pool=URL or --pool-port at the HTTP port of this node's own LMCache server.",

@@ -54,5 +54,6 @@ def _advice(long: Sample) -> str:
     tokens = 2 ** round(math.log2(max(16, long.prompt_tokens / long.seconds * STEP_SECONDS)))
     return (
         f"Give vLLM --long-prefill-token-threshold {tokens}, and a larger --max-num-batched-tokens "
-        "than that. With a pool, kvhome also moves turns that would wait."
+        f"than that; or SGLang --chunked-prefill-size {tokens} --schedule-policy "
+        "shortest-prefill-first. With a pool, kvhome also moves turns that would wait."
     )
