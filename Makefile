@@ -23,7 +23,9 @@ test-etcd: .venv/installed-dev
 test-engines: .venv/installed-dev
 	$(BIN)/python -m tests.support.programs etcd
 	$(BIN)/python -m tests.real_engines.install
-	$(BIN)/pytest -s tests/real_engines
+	$(BIN)/python -m tests.real_engines.sglang.install
+	$(BIN)/pytest -s tests/real_engines --ignore tests/real_engines/sglang
+	unshare --map-root-user --net $(BIN)/pytest -s tests/real_engines/sglang
 
 test-browser: .venv/installed-dev
 	$(BIN)/pytest tests/real_browser

@@ -2,6 +2,7 @@
 
 import json
 import random
+import warnings
 from dataclasses import dataclass
 from functools import partial
 
@@ -67,7 +68,9 @@ def chat(door, history, stream):
 
 def completions(door, history, stream):
     prompt = "".join(message["content"] for message in history)
-    with openai_client(door) as client:
+    # The SDK calls this whole API deprecated, but engines serve it.
+    quiet = warnings.catch_warnings(action="ignore", category=DeprecationWarning)
+    with quiet, openai_client(door) as client:
         create = client.completions.with_raw_response.create
         return completion_turn(create, lambda choice: choice.text, stream, prompt=prompt)
 
@@ -102,8 +105,9 @@ def messages(door, history, stream):
             raw = client.messages.with_raw_response.create(**request)
             headers, reply = raw.headers, raw.parse()
     usage = reply.usage
-    cached_tokens = usage.cache_read_input_tokens
-    prompt_tokens = usage.input_tokens + cached_tokens + (usage.cache_creation_input_tokens or 0)
+    cached_tokens = usage.cache_read_input_tokens  # SGLang leaves out a zero.
+    written_tokens = usage.cache_creation_input_tokens
+    prompt_tokens = usage.input_tokens + (cached_tokens or 0) + (written_tokens or 0)
     return Turn(headers, reply.content[0].text, prompt_tokens, cached_tokens)
 
 

@@ -103,6 +103,10 @@ class Node(Engine):
     def flag(self):
         return f"{super().flag},pool={self.pool_url}"
 
+    @property
+    def worker_flags(self):
+        return "--pool=lmcache", f"--pool-url={self.pool_url}"
+
     async def counters(self):
         chunks = (await self._storage())["l1_manager"]["total_object_count"]
         return replace(await super().counters(), host_memory_chunks=chunks)

@@ -4,11 +4,8 @@ Mooncake's client listens on every interface, so this runs in a network namespac
 """
 
 import asyncio
-import fcntl
 import json
 import secrets
-import socket
-import struct
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -18,17 +15,9 @@ from pathlib import Path
 from tests.real_engines.drains import drain_midway
 from tests.real_engines.fleet import START_SECONDS, Engine, connector
 from tests.real_engines.install import BIN
-from tests.real_engines.servers import server
+from tests.real_engines.servers import bring_up_loopback, server
 from tests.support.etcd import Member
 from tests.support.processes import free_port
-
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-
-
-def bring_up_loopback():
-    assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
-    with socket.socket() as control:
-        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
 
 async def start_engines(stack, libraries):

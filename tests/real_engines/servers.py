@@ -1,7 +1,10 @@
 """The engines' and pools' processes, each with a log and a process group of its own."""
 
 import asyncio
+import fcntl
 import os
+import socket
+import struct
 import subprocess
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -26,6 +29,16 @@ ENVIRONMENT = {
 
 # Kills its process group when standard input closes, as it does however the parent ends.
 TETHER = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@" </dev/null'
+
+SIOCSIFFLAGS, IFF_UP = 0x8914, 1
+
+
+def bring_up_loopback():
+    """In a new network namespace. Anywhere else it refuses, since sockets would be exposed."""
+    outside = [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]
+    assert not outside, "run this under: unshare --map-root-user --net"
+    with socket.socket() as control:
+        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
 
 
 async def get(url):

@@ -2,45 +2,16 @@
 
 import asyncio
 import json
-from contextlib import ExitStack, asynccontextmanager
-
-import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvhome_workers.agent.residency import SETTLE_SECONDS
 from tests.real_engines.clients import CLIENTS, Conversation, Door
 from tests.real_engines.fleet import BLOCK_TOKENS, CACHE_TOKENS, CHUNK_TOKENS, Counters
 from tests.real_engines.replicas import new_cluster, running_replicas
 from tests.real_engines.servers import get
-from tests.support.processes import KVHOME, Process, free_port, until
+from tests.real_engines.workers import running_workers
+from tests.support.processes import until
 
 CHAT = CLIENTS["chat-streamed"]
-
-
-@asynccontextmanager
-async def running_workers(nodes, environment):
-    with ExitStack() as stack:
-        workers, ports = {}, [free_port() for _ in nodes]
-        for node, port in zip(nodes, ports, strict=True):
-            flags = f"--engine={node.url}", f"--engine-key={node.key}", f"--listen=127.0.0.1:{port}"
-            pool = "--pool=lmcache", f"--pool-url={node.pool_url}"
-            worker = Process(*KVHOME, "worker", *flags, *pool, env=environment)
-            workers[node.name] = stack.enter_context(worker)
-        try:
-            await asyncio.gather(*map(registered, ports))
-            yield workers
-        except Exception as error:
-            for name, worker in workers.items():
-                error.add_note(f"The worker of {name} logged:\n{worker.output}")
-            raise
-
-
-async def registered(port):
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel, asyncio.timeout(60):
-        stub = health_pb2_grpc.HealthStub(channel)
-        async for reply in stub.Watch(health_pb2.HealthCheckRequest(), wait_for_ready=True):
-            if reply.status == reply.SERVING:
-                return
 
 
 def crowd_out(node, tokens):

@@ -1,0 +1,148 @@
+"""A real SGLang server on the CPU. Some of its sockets ignore `--host`, so it needs a namespace."""
+
+import asyncio
+import json
+import os
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.real_engines.fleet import MODEL, START_SECONDS
+from tests.real_engines.install import MODEL_DIR
+from tests.real_engines.servers import get, server
+from tests.real_engines.sglang.install import PYTHON, is_installed
+from tests.support.processes import free_port, until
+
+KEY = "engine-key"
+# Both are small, so that a test can fill them.
+RUNNING_REQUESTS, QUEUED_REQUESTS = 2, 2
+CACHE_TOKENS = 8192
+# It caches single tokens, so any two prompts share the chat template's start and a few words.
+TEMPLATE_TOKENS = 40
+# It takes minutes on a CPU, so it lasts until its client hangs up.
+ENDLESS = {"model": MODEL, "prompt": "Once", "max_tokens": 3000, "ignore_eos": True}
+ENVIRONMENT = {
+    "PYTHONPATH": str(Path(__file__).with_name("stand_ins")),
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "TORCHDYNAMO_DISABLE": "1",
+    # Or it wants a NUMA node for each rank.
+    "SGLANG_CPU_OMP_THREADS_BIND": "|".join([str(min(os.sched_getaffinity(0)))] * 2),
+}
+
+
+def two_free_ports():
+    """The first of two in a row, since the second rank takes the port after the first's."""
+    port = free_port()
+    while (following := free_port()) != port + 1:
+        port = following
+    return port
+
+
+@dataclass
+class Engine:
+    ranks: int = 1
+    # The host in its events' endpoint, which decides whether it binds or connects.
+    events_host: str = "127.0.0.1"
+    key: str = KEY
+    port: int = field(default_factory=free_port)
+    events_port: int = field(default_factory=two_free_ports)
+    replay_port: int = field(default_factory=two_free_ports)
+    _process: ExitStack = field(default_factory=ExitStack)
+    worker_flags = ()
+
+    @property
+    def name(self):
+        return f"127.0.0.1:{self.port}"
+
+    @property
+    def url(self):
+        return f"http://{self.name}"
+
+    @property
+    def flag(self):
+        return f"--node={self.url}"
+
+    async def start(self):
+        assert is_installed(), "first run: python -m tests.real_engines.sglang.install"
+        process = server(f"sglang-{self.port}", self._command(), **ENVIRONMENT)
+        async with asyncio.timeout(START_SECONDS):
+            await self._process.enter_context(process).answers(f"{self.url}/health")
+
+    def stop(self):
+        self._process.close()
+
+    async def __aenter__(self):
+        try:
+            await self.start()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    async def __aexit__(self, *_):
+        self.stop()
+
+    async def load(self):
+        """How many requests run and how many wait. Its metrics say so only now and then."""
+        async with self.client() as http, http.get("/v1/loads") as reply:
+            ranks = (await reply.json())["loads"]
+        return tuple(sum(r[f"num_{state}_reqs"] for r in ranks) for state in ("running", "waiting"))
+
+    async def has_load(self, running, waiting=0):
+        async def has():
+            return await self.load() == (running, waiting)
+
+        await until(has, seconds=60)
+
+    @asynccontextmanager
+    async def full(self):
+        """Takes every place in the batch and in the queue, with requests that bypass the router."""
+        async with self.client() as http:
+            held = []
+            for count in range(1, RUNNING_REQUESTS + QUEUED_REQUESTS + 1):
+                held.append(asyncio.create_task(http.post("/v1/completions", json=ENDLESS)))
+                await self.has_load(min(count, RUNNING_REQUESTS), max(0, count - RUNNING_REQUESTS))
+            try:
+                yield
+            finally:
+                for request in held:
+                    request.cancel()
+                await asyncio.wait(held)
+        await self.has_load(0)
+
+    async def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(await get(f"{self.url}/metrics"))
+            for sample in family.samples
+            if sample.name == f"sglang:{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def client(self):
+        headers = {"authorization": f"Bearer {self.key}"}
+        return aiohttp.ClientSession(self.url, headers=headers, raise_for_status=True)
+
+    def _command(self):
+        events = {
+            "publisher": "zmq",
+            "endpoint": f"tcp://{self.events_host}:{self.events_port}",
+            "replay_endpoint": f"tcp://127.0.0.1:{self.replay_port}",
+        }
+        return [
+            *(PYTHON, "-m", "sglang.launch_server", f"--model-path={MODEL_DIR}"),
+            *(f"--served-model-name={MODEL}", "--host=127.0.0.1", f"--port={self.port}"),
+            *("--device=cpu", "--attention-backend=torch_native", "--sampling-backend=pytorch"),
+            *("--dtype=float32", "--disable-overlap-schedule", "--grammar-backend=none"),
+            *(f"--max-total-tokens={CACHE_TOKENS}", "--context-length=4096"),
+            *("--mem-fraction-static=0.5", "--skip-server-warmup", f"--api-key={self.key}"),
+            *("--enable-cache-report", "--enable-metrics", f"--dp-size={self.ranks}"),
+            "--sleep-on-idle",  # Or it spins on a whole core.
+            f"--max-running-requests={RUNNING_REQUESTS}",
+            f"--max-queued-requests={QUEUED_REQUESTS}",
+            *("--kv-events-config", json.dumps(events)),
+        ]

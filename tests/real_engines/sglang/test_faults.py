@@ -1,0 +1,108 @@
+"""Clients that leave, a queue that is full, and an engine that restarts."""
+
+import asyncio
+
+import aiohttp
+import pytest
+
+from tests.real_engines.clients import CLIENTS, Conversation
+from tests.real_engines.fleet import START_SECONDS
+from tests.real_engines.replicas import running_replicas
+from tests.real_engines.sglang.admin import node_becomes, nodes_of, records_of
+from tests.real_engines.sglang.engine import ENDLESS, TEMPLATE_TOKENS
+from tests.real_engines.sglang.record import request
+from tests.support.fleet import PATHS
+
+CHAT = CLIENTS["chat-streamed"]
+
+
+def http_client(door):
+    return aiohttp.ClientSession(door.url, headers={"authorization": f"Bearer {door.key}"})
+
+
+@pytest.fixture
+async def lone_router(nodes, etcd):
+    """It has only the first engine, so a request has nowhere else to go."""
+    async with running_replicas(nodes[:1], etcd, "none") as (router, _):
+        yield router
+
+
+async def test_client_that_leaves_ends_its_request_on_every_api(nodes, lone_router):
+    node = nodes[0]
+    async with http_client(lone_router) as http:
+        for api in PATHS:
+            for stream in (True, False):
+                before = await node.metric("num_aborted_requests_total")
+                # Left to itself this model repeats the words for ever.
+                path, body = request(api, "one two " * 60, 3000, stream=stream)
+                reading = asyncio.create_task(read(http, path, body))
+                await node.has_load(running=1)
+                reading.cancel()
+                await node.has_load(running=0)
+                assert await node.metric("num_aborted_requests_total") > before, (api, stream)
+    await node_becomes(lone_router, node.name, lambda n: (n["state"], n["in_flight"]) == ("up", 0))
+
+
+async def read(http, path, body):
+    async with http.post(path, json=body) as reply:
+        await reply.read()
+
+
+async def test_leaving_aborts_no_request_whose_rid_starts_with_ones_own(nodes, lone_router):
+    body, path = ENDLESS | {"stream": True}, PATHS["completions"]
+    async with (
+        http_client(lone_router) as http,
+        http.post(path, json=body | {"rid": "job-1", "max_tokens": 200}) as staying,
+    ):
+        async with http.post(path, json=body | {"rid": "job"}) as leaving:
+            await leaving.content.readany()
+            await nodes[0].has_load(running=2)
+        text = await staying.text()
+    assert '"finish_reason":"length"' in text
+    await nodes[0].has_load(running=0)
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+async def test_turn_that_meets_a_full_queue_is_served_and_its_home_stays_in(
+    nodes, replicas, client
+):
+    router, conversation = replicas[0], Conversation(CLIENTS[client], seed=f"full {client}")
+    first = conversation.say(router, tokens=300)
+    [home] = [node for node in nodes if node.name == first.node]
+    before = (await nodes_of(router))[home.name]
+
+    async with home.full():
+        turn = asyncio.create_task(asyncio.to_thread(conversation.say, router, tokens=20))
+        await node_becomes(router, home.name, lambda node: node["state"] != "up" or turn.done())
+        state = (await nodes_of(router))[home.name]["state"]
+    second = await turn
+
+    after = await node_becomes(router, home.name, lambda node: node["state"] == "up")
+    print(f"\n{client} with its home {state}: {second} on {second.node}")
+    assert state in ("busy", "up")
+    assert after["epoch"] == before["epoch"]
+    assert second.node != home.name or second.cached_tokens >= first.prompt_tokens - 1
+
+
+@pytest.mark.timeout(START_SECONDS + 300, func_only=True)
+async def test_restart_moves_sessions_and_the_engine_comes_back_empty(nodes, replicas):
+    router, conversations = replicas[0], [Conversation(CHAT, f"restart {n}") for n in range(6)]
+    homes = [conversation.say(router, tokens=200).node for conversation in conversations]
+    node = max(nodes, key=lambda node: homes.count(node.name))
+    active, idle, *_ = [
+        c for c, home in zip(conversations, homes, strict=True) if home == node.name
+    ]
+    before = (await nodes_of(router))[node.name]
+
+    node.stop()
+    assert active.say(router, tokens=20).node != node.name
+    await node_becomes(router, node.name, lambda node: node["state"] == "down")
+    await node.start()
+    after = await node_becomes(router, node.name, lambda node: node["state"] == "up")
+
+    turn = idle.say(router, tokens=20)
+    [_, record] = await records_of(router, turn.headers["x-kvhome-session"], 2)
+    print(f"\nafter a restart: {turn}, {record['causes']}")
+    assert after["epoch"] > before["epoch"]
+    assert turn.cached_tokens <= TEMPLATE_TOKENS
+    assert record["expected_cached_tokens"] <= TEMPLATE_TOKENS
