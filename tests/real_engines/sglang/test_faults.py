@@ -1,4 +1,4 @@
-"""Clients that leave, a queue that is full, and an engine that restarts."""
+"""Clients that leave or ask too much, a queue that is full, and an engine that restarts."""
 
 import asyncio
 
@@ -7,17 +7,24 @@ import pytest
 
 from tests.real_engines.clients import CLIENTS, Conversation
 from tests.real_engines.fleet import START_SECONDS
-from tests.real_engines.replicas import running_replicas
+from tests.real_engines.replicas import new_cluster, running_replicas
 from tests.real_engines.sglang.admin import node_becomes, nodes_of, records_of
 from tests.real_engines.sglang.engine import ENDLESS, TEMPLATE_TOKENS
 from tests.real_engines.sglang.record import request
+from tests.real_engines.workers import running_workers
 from tests.support.fleet import PATHS
+from tests.support.processes import until
 
 CHAT = CLIENTS["chat-streamed"]
 
 
 def http_client(door):
     return aiohttp.ClientSession(door.url, headers={"authorization": f"Bearer {door.key}"})
+
+
+async def read(http, path, body):
+    async with http.post(path, json=body) as reply:
+        return await reply.text()
 
 
 @pytest.fixture
@@ -43,9 +50,14 @@ async def test_client_that_leaves_ends_its_request_on_every_api(nodes, lone_rout
     await node_becomes(lone_router, node.name, lambda n: (n["state"], n["in_flight"]) == ("up", 0))
 
 
-async def read(http, path, body):
-    async with http.post(path, json=body) as reply:
-        await reply.read()
+async def test_too_long_a_prompt_is_told_why_and_counts_against_no_node(replicas):
+    """On Messages and Responses, SGLang says so in a stream that has begun with 200."""
+    async with http_client(replicas[0]) as http:
+        for api in PATHS:
+            for stream in (True, False):
+                text = await read(http, *request(api, f"{api} {stream} " * 3000, stream=stream))
+                assert "maximum context length" in text, (api, stream)
+    assert {node["state"] for node in (await nodes_of(replicas[0])).values()} == {"up"}
 
 
 async def test_leaving_aborts_no_request_whose_rid_starts_with_ones_own(nodes, lone_router):
@@ -85,7 +97,7 @@ async def test_turn_that_meets_a_full_queue_is_served_and_its_home_stays_in(
 
 
 @pytest.mark.timeout(START_SECONDS + 300, func_only=True)
-async def test_restart_moves_sessions_and_the_engine_comes_back_empty(nodes, replicas):
+async def test_restart_moves_sessions_and_the_engine_comes_back_empty(nodes, replicas, etcd):
     router, conversations = replicas[0], [Conversation(CHAT, f"restart {n}") for n in range(6)]
     homes = [conversation.say(router, tokens=200).node for conversation in conversations]
     node = max(nodes, key=lambda node: homes.count(node.name))
@@ -94,10 +106,13 @@ async def test_restart_moves_sessions_and_the_engine_comes_back_empty(nodes, rep
     ]
     before = (await nodes_of(router))[node.name]
 
-    node.stop()
-    assert active.say(router, tokens=20).node != node.name
-    await node_becomes(router, node.name, lambda node: node["state"] == "down")
-    await node.start()
+    # The worker is in another cluster, so that the router has to notice by itself.
+    async with running_workers([node], new_cluster(etcd)) as workers:
+        node.stop()
+        assert active.say(router, tokens=20).node != node.name
+        await node_becomes(router, node.name, lambda node: node["state"] == "down")
+        await node.start()
+        await until(lambda: workers[node.name].output.count("following") == 2)
     after = await node_becomes(router, node.name, lambda node: node["state"] == "up")
 
     turn = idle.say(router, tokens=20)
