@@ -86,15 +86,15 @@ class Engine:
     async def __aexit__(self, *_):
         self.stop()
 
-    async def load(self):
-        """How many requests run and how many wait. Its metrics say so only now and then."""
+    async def load(self, name):
+        """A figure of the present load, which its metrics give only now and then."""
         async with self.client() as http, http.get("/v1/loads") as reply:
-            ranks = (await reply.json())["loads"]
-        return tuple(sum(r[f"num_{state}_reqs"] for r in ranks) for state in ("running", "waiting"))
+            return sum(rank[f"num_{name}"] for rank in (await reply.json())["loads"])
 
     async def has_load(self, running, waiting=0):
         async def has():
-            return await self.load() == (running, waiting)
+            found = await self.load("running_reqs"), await self.load("waiting_reqs")
+            return found == (running, waiting)
 
         await until(has, seconds=60)
 

@@ -1,6 +1,7 @@
 """Clients that leave or ask too much, a queue that is full, and an engine that restarts."""
 
 import asyncio
+import itertools
 
 import aiohttp
 import pytest
@@ -35,18 +36,23 @@ async def lone_router(nodes, etcd):
 
 
 async def test_client_that_leaves_ends_its_request_on_every_api(nodes, lone_router):
-    node = nodes[0]
+    node, left = nodes[0], await nodes[0].metric("num_aborted_requests_total")
+
+    async def is_running():
+        return await node.load("used_tokens") > 100  # A health check runs too, with one token.
+
+    async def has_ended():
+        return await node.metric("num_aborted_requests_total") >= left and not await is_running()
+
     async with http_client(lone_router) as http:
-        for api in PATHS:
-            for stream in (True, False):
-                before = await node.metric("num_aborted_requests_total")
-                # Left to itself this model repeats the words for ever.
-                path, body = request(api, "one two " * 60, 3000, stream=stream)
-                reading = asyncio.create_task(read(http, path, body))
-                await node.has_load(running=1)
-                reading.cancel()
-                await node.has_load(running=0)
-                assert await node.metric("num_aborted_requests_total") > before, (api, stream)
+        for api, stream in itertools.product(PATHS, (True, False)):
+            # Left to itself this model repeats the words for ever.
+            path, body = request(api, "one two " * 60, 3000, stream=stream)
+            reading = asyncio.create_task(read(http, path, body))
+            await until(is_running)
+            reading.cancel()
+            left += 1
+            await until(has_ended)
     await node_becomes(lone_router, node.name, lambda n: (n["state"], n["in_flight"]) == ("up", 0))
 
 
