@@ -55,6 +55,31 @@ def test_a_looser_limit_allows_more_sessions(capsys):
     assert found[0] == 0 < found[1]
 
 
+def test_capacity_states_what_it_assumed_and_flags_win_over_the_profile(capsys):
+    flags = "--warmup 10 --capacity 0.001 --profile gpt-oss-120b-h200 --cache-tokens 16000000"
+    simulate(f"{flags} --json")
+    assumed = json.loads(capsys.readouterr().out)["assumed"]
+    assert assumed["limit"]["first_token_seconds"] == 0.001
+    assert assumed["workload"]["turns"] == "as in the trace"
+    assert assumed["hardware"]["prefill_tokens_per_second"] == 44_000
+    assert assumed["hardware"]["cache_tokens"] == 16_000_000
+    simulate(flags)
+    text = capsys.readouterr().out
+    assert all(part in text for part in ("44,000", "llm-d", "as in the trace", "no load meets"))
+
+
+def test_a_fleet_that_serves_quickly_and_then_fails_has_no_capacity(capsys):
+    simulate("--json --warmup 0 --capacity 1000 --incident kill:2@30")
+    found = json.loads(capsys.readouterr().out)["kvhome"]
+    assert found["sessions_per_node"] == 0 < found["errors"]
+
+
+def test_agents_have_sessions_so_long_that_first_turns_do_not_decide_p95(capsys):
+    simulate("--json --sessions 20 --speed 100 --step-seconds 0.001 --rule sticky")
+    run = json.loads(capsys.readouterr().out)["measured"]
+    assert run["cold"]["requests"] == 20 < run["requests"] * 0.05
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -3,22 +3,25 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Annotated
 
+import msgspec
 from cyclopts import Parameter
 from rich.console import Console
 
 from kvhome.errors import UserError
-from kvhome_loadtest.cli.bounds import Amount
+from kvhome_loadtest.cli import capacity_report
+from kvhome_loadtest.cli.bounds import Amount, within
 from kvhome_loadtest.cli.report_options import ReportOptions
 from kvhome_loadtest.cli.running import INTERRUPTED_STATUS
 from kvhome_loadtest.cli.workload_options import WorkloadOptions
 from kvhome_loadtest.report.figures import Percentiles
+from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.report.rows import Section, duration, percent, spread
 from kvhome_loadtest.report.summary import Report, summarize
 from kvhome_loadtest.report.terminal import print_json, print_sections
-from kvhome_loadtest.simulation.capacity import most_sessions
+from kvhome_loadtest.simulation.capacity import Trial, most_sessions
 from kvhome_loadtest.simulation.rules import parse_rule
 from kvhome_loadtest.simulation.run import KVHOME, Simulation
 from kvhome_loadtest.simulation.scenario import Scenario
@@ -36,13 +39,26 @@ class _ReportOptions(ReportOptions):
     ends, and otherwise 0."""
 
 
+@Parameter(name="*", group="Workload")
+@dataclass(frozen=True, kw_only=True)
+class _WorkloadOptions(WorkloadOptions):
+    turns: Annotated[int | None, Parameter(validator=within(1, 5_000))] = None
+    """Requests in each session. By default agents have the lengths of Claude Code's sessions, a
+    trace has its own, and other workloads have 10."""
+
+    @property
+    def turns_a_session(self) -> int | None:
+        """In short sessions over 5% of turns are first turns, and p95 is then a cold prefill."""
+        return self.turns if self.name == "agent" else super().turns_a_session
+
+
 def simulate(
     *,
     rule: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (KVHOME,),
     capacity: Amount = None,
     subagents: Annotated[bool, Parameter(negative="--no-subagents")] = True,
     fleet: Scenario | None = None,
-    workload: WorkloadOptions | None = None,
+    workload: _WorkloadOptions | None = None,
     output: _ReportOptions | None = None,
 ) -> None:
     """Run the router's placement code, or another rule, on a simulated fleet and a virtual clock.
@@ -55,7 +71,8 @@ def simulate(
         kvhome, round-robin, least-loaded, session-hash, sticky, threshold, weighted, filter or
         blocks, with settings as in blocks:w=512:pool=0.75. Several are compared.
     capacity
-        Find how many sessions a node can carry with a p95 first-token time within these seconds.
+        Find how many sessions a node can carry with 95% of first tokens within these seconds.
+        Refusals and errors count as late.
     subagents
         Play the requests of sub-agents.
     """
@@ -63,12 +80,13 @@ def simulate(
     for name in set(rules) - {KVHOME}:
         parse_rule(name)
     output = output or _ReportOptions()
-    runs = _Runs(fleet or Scenario(), workload or WorkloadOptions(), output, subagents)
+    runs = _Runs(fleet or Scenario(), workload or _WorkloadOptions(), output, subagents)
     if output.html and (capacity is not None or len(rules) > 1):
         raise UserError("--html shows one run: give one --rule, and no --capacity")
 
     if capacity is not None:
-        return _print_capacities({name: runs.capacity(name, capacity) for name in rules}, output)
+        found = {name: runs.capacity(name, capacity) for name in rules}
+        return capacity_report.print_capacities(found, runs.assumed(capacity), json=output.json)
     reports: dict[str, Report] = {}
     for name in rules:
         if not runs.interrupted:
@@ -96,51 +114,71 @@ class _Runs:
         if workload.gap_sweep and longest_seconds >= self._warmup_seconds() + fleet.duration:
             raise UserError(f"a gap of {longest_seconds:g} s needs a longer --duration")
 
-    def report(self, rule: str, sessions_per_node: int | None = None) -> Report:
-        seats, output = sessions_per_node or self.fleet.sessions_per_node, self.output
-        run = Simulation(replace(self.fleet, sessions_per_node=seats), rule, self.workload.seed)
-        warmup = self._warmup_seconds()
-        with Console(stderr=True).status(f"Simulating {rule}"):
-            try:
-                run.play(self._sessions(), warmup)
-            except KeyboardInterrupt:
-                self.interrupted = True
+    def report(self, rule: str) -> Report:
+        run, measured = self._play(rule, self.fleet.sessions_per_node)
         report = summarize(
             run.results,
-            warmup_seconds=warmup,
-            prices=output.prices,
+            warmup_seconds=self._warmup_seconds(),
+            prices=self.output.prices,
             gap_sweep=self.workload.gap_sweep,
             nodes=len(run.machines),
         )
-        measured = (result for result in run.results if result.sent_seconds >= warmup)
         if floor := Percentiles.of(map(run.floor_seconds, measured)):
             report.notes.append(
                 f"Simulated. With an ideal cache and no queue, p95 would be {duration(floor.p95)}."
             )
         if self.interrupted:
             report.notes.append("The run was cut short. Requests still in flight are not counted.")
-        elif not floor:
+        if self.workload.trace and (oversized := self._shape.oversized_turns):
+            report.notes.append(f"{oversized:,} requests were left out: they exceed the context.")
+        return report
+
+    def capacity(self, rule: str, limit_seconds: float) -> Trial:
+        """If no load meets the limit, 0 sessions with the figures of one."""
+        if not self._endless:
+            raise UserError("--capacity sets the load: leave out --sessions, or a timed trace")
+
+        @cache
+        def trial(seats: int) -> Trial:
+            run, measured = self._play(rule, seats)
+            if self.interrupted:
+                sys.exit(INTERRUPTED_STATUS)
+            return Trial.of(
+                seats,
+                measured,
+                run.floor_seconds,
+                seconds=self.fleet.duration,
+                limit_seconds=limit_seconds,
+            )
+
+        most = most_sessions(lambda seats: trial(seats).meets_limit, self.fleet.sessions_per_node)
+        return msgspec.structs.replace(trial(max(most, 1)), sessions_per_node=most)
+
+    def assumed(self, limit_seconds: float) -> capacity_report.Assumptions:
+        return capacity_report.Assumptions(
+            capacity_report.limit_facts(limit_seconds, self._warmup_seconds(), self.fleet),
+            capacity_report.workload_facts(self.workload, self._context_tokens),
+            capacity_report.hardware_facts(self.fleet),
+        )
+
+    def _play(self, rule: str, seats: int) -> tuple[Simulation, list[Result]]:
+        """The run, and its results after the warm-up."""
+        run = Simulation(replace(self.fleet, sessions_per_node=seats), rule, self.workload.seed)
+        warmup_seconds = self._warmup_seconds()
+        with Console(stderr=True).status(f"Simulating {rule}"):
+            try:
+                run.play(self._sessions(), warmup_seconds)
+            except KeyboardInterrupt:
+                self.interrupted = True
+        measured = [result for result in run.results if result.sent_seconds >= warmup_seconds]
+        if not measured and not self.interrupted:
             raise UserError("no request was sent after the warm-up")
         for text, incident in zip(self.fleet.incident, self.fleet.incidents(), strict=True):
             if incident.at_seconds > run.clock.now and not self.interrupted:
                 raise UserError(
                     f"the run ended at {run.clock.now:,.0f} s, before --incident {text}"
                 )
-        if self.workload.trace and (oversized := self._shape.oversized_turns):
-            report.notes.append(f"{oversized:,} requests were left out: they exceed the context.")
-        return report
-
-    def capacity(self, rule: str, p95_seconds: float) -> int:
-        if not self._endless:
-            raise UserError("--capacity sets the load: leave out --sessions, or a timed trace")
-
-        def meets(sessions_per_node: int) -> bool:
-            times = self.report(rule, sessions_per_node).measured.first_token_seconds
-            if self.interrupted:
-                sys.exit(INTERRUPTED_STATUS)
-            return times is not None and times.p95 <= p95_seconds
-
-        return most_sessions(meets, self.fleet.sessions_per_node)
+        return run, measured
 
     def _sessions(self) -> Iterable[Session]:
         workload = self.workload
@@ -179,10 +217,3 @@ def _print_comparison(reports: dict[str, Report], output: ReportOptions) -> None
     ]
     notes = next(iter(reports.values())).notes
     return print_sections([Section("Hit rate and first-token time", header, rows)], notes)
-
-
-def _print_capacities(capacities: dict[str, int], output: ReportOptions) -> None:
-    if output.json:
-        return print_json({name: {"sessions_per_node": n} for name, n in capacities.items()})
-    rows = [[name, f"{sessions:,}"] for name, sessions in capacities.items()]
-    return print_sections([Section("Simulated capacity", ["Rule", "Sessions a node"], rows)])

@@ -72,6 +72,11 @@ class WorkloadOptions:
         return "gap sweep" if self.gap_sweep else str(self.trace or self.workload or "agent")
 
     @property
+    def turns_a_session(self) -> int | None:
+        """None leaves each session a length of its own."""
+        return self.turns or (None if self.trace else DEFAULT_TURNS)
+
+    @property
     def session_count(self) -> int | None:
         if self.gap_sweep:
             return (self.sessions or SESSIONS_PER_GAP) * len(self.gaps_seconds())
@@ -99,16 +104,14 @@ class WorkloadOptions:
     def _source(self, context_tokens: int | None) -> Iterable[Session]:
         if self.trace:
             return read_trace(self.trace)
-        context_tokens, turns = (
-            context_tokens or DEFAULT_CONTEXT_TOKENS,
-            self.turns or DEFAULT_TURNS,
-        )
+        context_tokens, turns = context_tokens or DEFAULT_CONTEXT_TOKENS, self.turns_a_session
         if context_tokens < MIN_CONTEXT_TOKENS:
             raise UserError(f"workloads need a context of {MIN_CONTEXT_TOKENS} tokens or more")
         if self.gap_sweep:
             return idle_gaps(self.gaps_seconds(), context_tokens, self.seed)
         if self.workload in MIXES:
-            return fixed_prefixes(MIXES[self.workload], turns, context_tokens, self.seed)
+            mix = MIXES[self.workload]
+            return fixed_prefixes(mix, turns or DEFAULT_TURNS, context_tokens, self.seed)
         events = self._events()
         return Agents(
             self.seed, turns, context_tokens, self.shared_system, events, self.inject_rate

@@ -1,17 +1,26 @@
 """What to simulate. These fields are also the flags of `kvhome simulate`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal, NamedTuple
 
 from cyclopts import Parameter
 
 from kvhome.errors import UserError
 from kvhome_loadtest.cli.bounds import within
+from kvhome_loadtest.simulation.profiles import PROFILES, UNFITTED, Profile, ProfileName
 from kvhome_workers.simulated.settings import EngineSettings
 
 Positive = Annotated[float, Parameter(validator=within(0.001))]
 Tokens = Annotated[int, Parameter(validator=within(4096))]
+
+# The flags that win over the profile. Each has the name of a field of `EngineSettings`.
+HARDWARE_FLAGS = (
+    "cache_tokens",
+    "prefill_tokens_per_second",
+    "step_seconds",
+    "load_tokens_per_second",
+)
 
 INCIDENT = re.compile(r"(?:(drain|kill|restart|add):(\d{1,4})|(pool-down|pool-up))@(\d+\.?\d*)")
 
@@ -31,22 +40,24 @@ class Scenario:
     """Sessions live at once, each replaced when it ends. A timed trace sets its own load."""
     duration: Positive = 1800.0
     """Simulated seconds in which requests are sent, after those of --warmup."""
-    cache_tokens: Tokens = EngineSettings.cache_tokens
-    """The size of each node's KV cache."""
+    profile: ProfileName | None = None
+    """Hardware whose published rates the engines take. Flags for a rate or a size win over it."""
+    cache_tokens: Tokens | None = None
+    """The size of each node's KV cache. The default is the profile's, or 16,000,000."""
     scheduling: Literal["fcfs", "interleaved"] = "fcfs"
     """Whether prompts are prefilled in order of arrival or share every step."""
-    prefill_tokens_per_second: Positive = EngineSettings.prefill_tokens_per_second
-    """The prefill rate at the start of a prompt."""
-    step_seconds: Positive = EngineSettings.step_seconds
-    """The fixed cost of a decode step."""
+    prefill_tokens_per_second: Positive | None = None
+    """The prefill rate at the start of a prompt. The default is the profile's, or 10,000."""
+    step_seconds: Positive | None = None
+    """The fixed cost of a decode step. The default is the profile's, or 0.012."""
     slow_nodes: Annotated[int, Parameter(validator=within(0))] = 0
     """How many of the nodes prefill at half the rate."""
     pool: bool = False
     """Give the engines a shared KV pool."""
     pool_tokens: Tokens = 32_000_000
     """What each node lends to the pool."""
-    load_tokens_per_second: Positive = EngineSettings.load_tokens_per_second
-    """The rate of each node's link from the pool."""
+    load_tokens_per_second: Positive | None = None
+    """The rate of each node's link from the pool. The default is the profile's, or 100,000."""
     replicas: Annotated[int, Parameter(validator=within(1, 100))] = 1
     """kvhome replicas, which take requests in rotation."""
     state_delay: Annotated[float, Parameter(validator=within(0))] = 0.01
@@ -73,12 +84,12 @@ class Scenario:
             incidents.append(Incident(found[1] or found[3], int(found[2] or 0), float(found[4])))
         return incidents
 
+    @property
+    def hardware(self) -> Profile:
+        return PROFILES[self.profile] if self.profile else UNFITTED
+
     def engine(self, number: int = 0) -> EngineSettings:
-        slowdown = 2 if number < self.slow_nodes else 1
-        return EngineSettings(
-            cache_tokens=self.cache_tokens,
-            scheduling=self.scheduling,
-            prefill_tokens_per_second=self.prefill_tokens_per_second / slowdown,
-            step_seconds=self.step_seconds,
-            load_tokens_per_second=self.load_tokens_per_second,
-        )
+        given = {name: value for name in HARDWARE_FLAGS if (value := getattr(self, name))}
+        engine = replace(self.hardware.engine, scheduling=self.scheduling, **given)
+        rate = engine.prefill_tokens_per_second / (2 if number < self.slow_nodes else 1)
+        return replace(engine, prefill_tokens_per_second=rate)
