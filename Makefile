@@ -47,9 +47,15 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.decision
 	$(BIN)/python -m benchmarks.tail_live
 	$(BIN)/python -m benchmarks.agreement
+	$(BIN)/python -m benchmarks.overload_live
 ifdef CLAUDE_CODE_TRACE
 	$(BIN)/python -m benchmarks.simulated $(CLAUDE_CODE_TRACE) $(MOONCAKE_TRACE)
 endif
+
+.PHONY: bench-engines
+bench-engines: .venv/installed-dev
+	$(BIN)/python -m tests.real_engines.install
+	$(BIN)/python -m benchmarks.overload_vllm
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak

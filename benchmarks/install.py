@@ -1,12 +1,16 @@
 """Other people's programs, pinned, each in a virtual environment of its own under .cache/."""
 
+import asyncio
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
+import rattler
+
 CONSTRAINTS = Path(__file__).parent / "constraints"
 CACHE = Path(__file__).parents[1] / ".cache" / "benchmarks"
+DYNAMO = "ai-dynamo"
 
 
 @cache
@@ -16,8 +20,11 @@ def installed(package: str) -> Path:
     stamp = home / "installed"
     if not stamp.exists() or stamp.read_text() != pins.read_text():
         print(f"Installing {package} in {home}", file=sys.stderr)
-        _uv("venv", "--clear", "--python", sys.executable, home)
-        _uv("pip", "install", "--compile-bytecode", "--python", home, "-c", pins, package)
+        python, wanted = sys.executable, ["-c", str(pins), package]
+        if package == DYNAMO:  # Its pins are for Python 3.12, and leave a dependency out.
+            python, wanted = asyncio.run(_python("3.12")), ["--no-deps", "-r", str(pins)]
+        _uv("venv", "--clear", "--python", python, home)
+        _uv("pip", "install", "--compile-bytecode", "--python", home, *wanted)
         stamp.write_text(pins.read_text())
     return home / "bin"
 
@@ -25,6 +32,14 @@ def installed(package: str) -> Path:
 def version(package: str) -> str:
     lines = (CONSTRAINTS / f"{package}.txt").read_text().splitlines()
     return dict(line.split("==") for line in lines if "==" in line)[package]
+
+
+async def _python(release: str) -> str:
+    """From conda-forge, since the machine may not have this release."""
+    home, machine = CACHE / f"python-{release}", rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], [f"python={release}"], virtual_packages=machine)
+    await rattler.install(records, home, show_progress=False)
+    return str(home / "bin" / "python")
 
 
 def _uv(*arguments: str | Path) -> None:

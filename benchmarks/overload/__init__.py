@@ -1,0 +1,1 @@
+"""More agents than the caches hold: the load, its figures, and Dynamo's programs."""
