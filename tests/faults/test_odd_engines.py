@@ -139,6 +139,9 @@ async def test_an_adapter_is_asked_for_by_the_name_that_applies_it(fleet, edge, 
     for model in ("sql", wanted, "base"):
         assert (await edge.say(Conversation(model=model))).status == 200
     assert [json.loads(seen.body)["model"] for seen in engine.seen] == [wanted, wanted, "base"]
+    for model in ("sql", wanted):
+        status = (await edge.say(Conversation("responses", model=model))).status
+        assert status == (400 if owner == "sglang" else 200)
 
 
 async def test_a_websocket_is_refused_in_the_way_that_makes_codex_fall_back(fleet):

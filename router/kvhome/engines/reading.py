@@ -32,6 +32,9 @@ def fault_of(status: int | None, text: bytes) -> Fault:
     """What an error means, from its status, if it has one, and the start of its text."""
     if status in (429, 503) or (not status and any(d.says_busy.search(text) for d in DIALECTS)):
         return Fault.BUSY
+    # From its very start, since the rest of a 400 may quote the request.
+    if status == 400 and any(each.says_busy.match(text) for each in DIALECTS):
+        return Fault.BUSY
     if status in (None, 400) and any(each.says_too_long.search(text) for each in DIALECTS):
         return Fault.TOO_LONG
     if status is None:

@@ -25,8 +25,11 @@ SGLANG = Dialect(
     rank_label="dp_rank",
     other_metrics=("cached_tokens_total", "max_total_num_tokens", "page_size"),
     read_metrics=_read_metrics,
-    # A stream has its 200 by then, and on Responses the error event has no telling code.
-    says_busy=re.compile(rb'"overloaded_error"|queue is full|waiting timeout|higher priority req'),
+    # A stream has its 200 by then. Responses gives no telling code, and unstreamed gives a 400.
+    says_busy=re.compile(
+        rb'"overloaded_error"|queue is full|waiting timeout|higher priority request'
+        rb'|\{"error": ?\{"message": ?"503: '
+    ),
     says_too_long=re.compile(rb"(model's|maximum) (context|allowed) length|prompt is too long"),
     refused_fields=(
         *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
@@ -38,6 +41,6 @@ SGLANG = Dialect(
     # It aborts every request whose `rid` begins like that of one whose client has left.
     removed_fields=("rid", "priority", "session_id", "custom_labels"),
     control_headers=("x-override-", "x-sgl-", "x-sglang-", "x-custom-labels", "x-body-compressed"),
-    # Under its `id` alone, the base model answers.
+    # Under its `id` alone, the base model answers. On Responses it does under any name.
     adapter_name="{parent}:{id}",
 )

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from kvhome.engines.client import Engines, added_headers, passed_headers
 from kvhome.engines.connections import EngineError, Reply
@@ -122,6 +123,8 @@ class Router:
         else:
             found = await self.parser.address(body, tenant.key)
             request.model = found.model
+        if route.path == Api.RESPONSES.path:
+            self._rule_out_lost_adapters(request)
         salt = {"cache_salt": tenant_salt(found.cache_salt, tenant.key)} if tenant.name else {}
         if found.fields_to_remove or (salt and found.cache_salt is not None):
             body = await self.parser.edit(body, salt, found.fields_to_remove, tenant.key)
@@ -186,6 +189,14 @@ class Router:
         if decision and accepted and attempt.reason is not Reason.PINNED:
             self.carrier.keep(decision, Api(request.path), request.body)
         self.scheduler.record_output(attempt, streamed, clock.now())
+
+    def _rule_out_lost_adapters(self, request: Request) -> None:
+        """An engine that has its own names for adapters, as SGLang does, applies none on Responses."""
+        model, nodes = request.model, self.scheduler.state.nodes.values()
+        unable = [n for n in nodes if n.model_names and model in chain(*n.model_names.items())]
+        if unable and all(node in unable or not node.serves(model) for node in nodes):
+            raise Refusal(400, "SGLang ignores adapters on /v1/responses. Use another API for this model.")
+        request.out_of_reach = lambda: unable
 
     async def _send(self, attempt: Attempt) -> Reply:
         request = attempt.request

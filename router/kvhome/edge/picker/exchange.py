@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 async def exchange(router: Router, gateway: Gateway, request: Request, with_fallback: bool) -> None:
     scheduler, nodes = router.scheduler, router.scheduler.state.nodes.values()
-    request.out_of_reach = lambda: outside(nodes, gateway.subset)
+    unable = request.out_of_reach()
+    request.out_of_reach = lambda: outside(nodes, gateway.subset).union(unable)
     async with router.attempt(request) as attempt:
         fallback = fallback_for(attempt, scheduler.placer) if with_fallback else None
         endpoints = (endpoint_of(node) for node in (attempt.node, fallback) if node)
