@@ -10,19 +10,19 @@ demo: .venv/installed
 	@$(BIN)/kvhome demo
 
 test: .venv/installed-dev
-	$(BIN)/python -m tests.support.programs etcd grpcurl helm:kubernetes-helm prometheus docker-compose
+	$(BIN)/python -m harness.programs etcd grpcurl helm:kubernetes-helm prometheus docker-compose
 	$(BIN)/python -m tests.picker.envoy
 	$(BIN)/pytest --numprocesses 3
 
 test-etcd: .venv/installed-dev
-	$(BIN)/python -m tests.support.programs etcd
+	$(BIN)/python -m harness.programs etcd
 	folder=$$($(BIN)/python -m tests.support.debian_etcd) && PATH="$$folder:$$PATH" \
 		$(BIN)/python -m pytest -p tests.support.limited_user \
 		tests/cluster tests/faults/test_etcd.py tests/doctor/test_etcd.py tests/agent/test_agent.py
 
 test-engines: .venv/installed-dev
-	$(BIN)/python -m tests.support.programs etcd
-	$(BIN)/python -m tests.real_engines.install
+	$(BIN)/python -m harness.programs etcd
+	$(BIN)/python -m harness.engines.install
 	$(BIN)/python -m tests.real_engines.sglang.install
 	$(BIN)/pytest -s tests/real_engines --ignore tests/real_engines/sglang
 	unshare --map-root-user --net $(BIN)/pytest -s tests/real_engines/sglang
@@ -34,11 +34,11 @@ test-kubernetes: .venv/installed-dev
 	$(BIN)/python -m tests.real_kubernetes
 
 test-upgrade: .venv/installed-dev
-	$(BIN)/python -m tests.support.programs etcd
+	$(BIN)/python -m harness.programs etcd
 	$(BIN)/pytest tests/real_upgrade
 
 bench: .venv/installed-dev
-	$(BIN)/python -m tests.support.programs etcd
+	$(BIN)/python -m harness.programs etcd
 	$(BIN)/python -m benchmarks.install
 	$(BIN)/python -m benchmarks.affinity
 	$(BIN)/python -m benchmarks.aiperf
@@ -54,7 +54,7 @@ endif
 
 .PHONY: bench-engines
 bench-engines: .venv/installed-dev
-	$(BIN)/python -m tests.real_engines.install
+	$(BIN)/python -m harness.engines.install
 	$(BIN)/python -m benchmarks.overload_vllm
 
 soak: .venv/installed-dev

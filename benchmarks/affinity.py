@@ -16,7 +16,7 @@ from benchmarks.install import version
 from benchmarks.page import machine, publish, table
 from benchmarks.routers import PEER_COMMANDS
 from benchmarks.scenarios import SCENARIOS, Outcome, Scenario, Trial
-from tests.support.etcd import Member
+from harness.etcd import Member
 
 Name = Literal["one", "three", "shared", "restart", "drain"]
 Outcomes = dict[Scenario, dict[Entrant, Outcome]]

@@ -11,9 +11,9 @@ import uvloop
 from benchmarks.install import installed, version
 from benchmarks.page import publish
 from benchmarks.routers import Kvhome
+from harness.etcd import Member
+from harness.processes import Process, until
 from kvhome_workers.simulated.server import SimulatedEngine
-from tests.support.etcd import Member
-from tests.support.processes import Process, until
 
 ENGINES, CONVERSATIONS, TURNS = 4, 16, 6
 FLAGS = (

@@ -14,7 +14,7 @@ from benchmarks.mock.client import connect
 from benchmarks.mock.conversation import Conversation
 from benchmarks.mock.engine import Pace, mock_engines
 from benchmarks.routers import Kvhome, Peer, Router, cpu_seconds, resident_mb
-from tests.support.etcd import Member
+from harness.etcd import Member
 
 ENGINES = 4
 PROMPT_BYTES = 400_000

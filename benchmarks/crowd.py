@@ -7,12 +7,12 @@ from copy import copy
 
 from google.protobuf.descriptor import FieldDescriptor
 
+from harness.processes import until
 from kvhome.cluster import records
 from kvhome.cluster.etcd import Etcd
 from kvhome.cluster.publisher import Publisher
 from kvhome.placement.store import Record
 from kvhome.plumbing.tasks import in_background
-from tests.support.processes import until
 
 ROOT = b"/kvhome/v1/default/"
 SESSION_KEYS = (ROOT + b"branches/", ROOT + b"prefixes/")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from secrets import token_hex
 
 from benchmarks.routers import HOST, Kvhome, Peer, Router
-from tests.support.processes import free_port
+from harness.processes import free_port
 
 SESSION_ID = "x-session-id"
 ROUTING_KEY = "x-smg-routing-key"

@@ -13,9 +13,9 @@ from benchmarks.mock.client import connect
 from benchmarks.mock.conversation import Conversation, short_body
 from benchmarks.mock.engine import Pace, mock_engines
 from benchmarks.routers import Kvhome, cpu_seconds, resident_mb
+from harness.etcd import Member
 from kvhome.cluster.etcd import Access, Etcd, EtcdError
 from kvhome_workers.simulated.server import SimulatedEngine
-from tests.support.etcd import Member
 
 NODES = 100
 IDLE_SECONDS = 20

@@ -4,13 +4,13 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from benchmarks.routers import HOST, Kvhome
+from harness.etcd import Member
+from harness.processes import KVHOME, Process, until
 from kvhome_loadtest.live.apis import CHAT
 from kvhome_loadtest.live.endpoints import Access, connect
 from kvhome_loadtest.live.player import Client, Player
 from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.workloads.session import Session
-from tests.support.etcd import Member
-from tests.support.processes import KVHOME, Process, until
 
 
 @asynccontextmanager

@@ -13,9 +13,9 @@ from benchmarks.overload.agents import MODEL, Load, Target, play
 from benchmarks.overload.figures import KVHOME, Figures, report
 from benchmarks.page import publish
 from benchmarks.routers import HOST, Kvhome
-from tests.real_engines.install import BIN, MODEL_DIR, is_installed
-from tests.real_engines.servers import server
-from tests.support.processes import free_port
+from harness.engines.install import BIN, MODEL_DIR, is_installed
+from harness.engines.servers import server
+from harness.processes import free_port
 
 ENGINES = 2
 # Each cache holds about six sessions, and takes a CPU well under a minute to fill.

@@ -12,7 +12,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.install import installed
-from tests.support.processes import KVHOME, Process, free_port, until
+from harness.processes import KVHOME, Process, free_port, until
 
 HOST = "127.0.0.1"
 START_SECONDS = 300

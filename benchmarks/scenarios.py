@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from benchmarks.entrants import SESSION_ID, Entrant
 from benchmarks.routers import Router
+from harness.processes import until
 from kvhome_loadtest.live.apis import CHAT
 from kvhome_loadtest.live.endpoints import Access, connect
 from kvhome_loadtest.live.player import Client, Player
@@ -19,7 +20,6 @@ from kvhome_loadtest.workloads.session import Session, Shape
 from kvhome_workers.simulated.pool import SharedPool
 from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings
-from tests.support.processes import until
 
 ENGINES, SESSIONS = 4, 20
 CONTEXT_TOKENS = 32_000

@@ -1,9 +1,9 @@
 import pytest
 from hypothesis import settings
 
+from harness.etcd import Member
 from kvhome.fleet import checks
 from kvhome.scheduling import deadlines
-from tests.support.etcd import Member
 from tests.support.fleet import Fleet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

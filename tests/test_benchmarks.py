@@ -11,8 +11,8 @@ from benchmarks.mock.conversation import Conversation, short_body
 from benchmarks.mock.engine import mock_engines
 from benchmarks.page import publish
 from benchmarks.routers import Kvhome
+from harness.etcd import Member
 from kvhome.cluster.etcd import Access, Etcd
-from tests.support.etcd import Member
 
 
 def test_publishing_replaces_one_section_and_leaves_the_rest(tmp_path):

@@ -7,9 +7,9 @@ from aiohttp import web
 
 from benchmarks.overload.agents import MODEL, Load, Target, Turn, play, retry_seconds
 from benchmarks.overload.figures import Figures, report
+from harness.processes import until
 from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings
-from tests.support.processes import until
 
 
 def test_a_turn_that_still_waits_at_the_end_counts_from_its_first_try():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import uvloop
 
 from benchmarks.mock.conversation import MODEL
-from tests.support.processes import Process, free_port
+from harness.processes import Process, free_port
 
 LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 TAG = re.compile(rb"task-[0-9a-f]{16}")

@@ -11,7 +11,7 @@ import aiohttp
 from benchmarks.install import CACHE, DYNAMO, installed
 from benchmarks.overload.agents import MODEL
 from benchmarks.routers import HOST, START_SECONDS
-from tests.support.processes import Process, free_port, until
+from harness.processes import Process, free_port, until
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODEL_DIR = CACHE / "dynamo-model"

@@ -7,13 +7,13 @@ import grpc
 import pytest
 import trustme
 
+from harness.processes import kvhome, until
 from kvhome.app.settings import Settings
 from kvhome.errors import UserError
 from kvhome.plumbing.address import Address, listen
 from kvhome.v1 import router_pb2 as pb
 from kvhome.v1.router_pb2_grpc import RouterStub
 from tests.support.fleet import GRPC_OPTIONS, Conversation, state_of
-from tests.support.processes import kvhome, until
 
 
 def test_everything_binds_to_loopback_by_default():

@@ -8,9 +8,9 @@ import zmq
 import zmq.asyncio
 from aiohttp import web
 
+from harness.processes import free_port
 from kvhome.plumbing.tasks import in_background
 from kvhome_workers.agent.sources import Source
-from tests.support.processes import free_port
 
 BLOCK_TOKENS = 16
 

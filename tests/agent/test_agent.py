@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from aiohttp import web
 
+from harness.processes import KVHOME, Process, until
 from kvhome.errors import UserError
 from kvhome.v1.state_pb2 import DrainReport, NodeState, Replica
 from kvhome_workers.agent import leaving
@@ -12,7 +13,6 @@ from kvhome_workers.agent.watch import NO_EVENTS, SILENT
 from kvhome_workers.simulated.pool import SharedPool
 from tests.agent.publisher import BLOCK_TOKENS, Publisher, answering, removed, stored, tag
 from tests.support.fleet import SECRET, Conversation, state_of
-from tests.support.processes import KVHOME, Process, until
 
 
 async def worker_of(router, engine):

@@ -2,6 +2,7 @@ import grpc
 import pytest
 import trustme
 
+from harness.processes import until
 from kvhome.engines.client import EngineError
 from kvhome.placement.node import Node
 from kvhome.pools.grpc import GrpcPool, authorization
@@ -10,7 +11,6 @@ from kvhome.v1.pool_pb2 import LoadPrefixRequest
 from kvhome.v1.pool_pb2_grpc import PoolStub
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import SECRET, Conversation, state_of
-from tests.support.processes import until
 
 CALL = Call(Api.COMPLETIONS, b'{"model": "sim", "prompt": "some words"}')
 

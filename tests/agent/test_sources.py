@@ -7,12 +7,12 @@ import pytest
 import zmq
 import zmq.asyncio
 
+from harness.processes import free_port, until
 from kvhome.engines.client import Engines
 from kvhome.plumbing.tasks import in_background
 from kvhome_workers.agent.sources import Source, discover
 from kvhome_workers.agent.stream import Stream
 from tests.agent.publisher import Publisher, answering, stored
-from tests.support.processes import free_port, until
 
 
 async def discovered(fleet, path, answer):

@@ -2,10 +2,10 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from harness.processes import until
 from kvhome.plumbing.tasks import in_background
 from kvhome_workers.agent import stream
 from tests.agent.publisher import Publisher, stored
-from tests.support.processes import until
 
 LOST = "events were lost, and the engine could not replay them"
 

@@ -16,6 +16,7 @@ from cyclopts import CycloptsError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.processes import Process, kvhome, until
 from kvhome.admin.price_file import load_prices
 from kvhome.app.reload import Reloader
 from kvhome.app.settings import Settings
@@ -32,7 +33,6 @@ from tests.loadtest.test_traces import LINES, RECORDING
 from tests.prompt.test_limits import EVERYTHING, WORDS
 from tests.support.arbitrary import ODD_BYTES, altered, damaged, json_values, within_memory
 from tests.support.fleet import Conversation
-from tests.support.processes import Process, kvhome, until
 
 CONFIG = {
     "node": ["http://127.0.0.1:1,name=a,pool=127.0.0.1:2"],

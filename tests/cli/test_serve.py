@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import grpc
 import pytest
 
+from harness.processes import KVHOME, Process, free_port, kvhome, until
 from kvhome.cli.config_file import misspelt_variables
 from kvhome.cli.serve import serve
 from kvhome.errors import UserError
@@ -21,7 +22,6 @@ from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import PATHS, SECRET, Conversation
 from tests.support.meddling import Holding, dies_after
 from tests.support.mirrors import stored
-from tests.support.processes import KVHOME, Process, free_port, kvhome, until
 
 NODE = "--node=http://127.0.0.1:1"
 

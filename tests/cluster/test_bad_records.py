@@ -5,12 +5,12 @@ from math import inf, nan
 
 import pytest
 
+from harness.etcd import Member
+from harness.processes import kvhome, until
 from kvhome.cluster import records
 from kvhome.v1 import state_pb2 as pb
-from tests.support.etcd import Member
 from tests.support.fleet import Conversation
 from tests.support.mirrors import ROOT, mirrors_equal_etcd, stored
-from tests.support.processes import kvhome, until
 
 
 async def metrics(fleet, router):

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from harness.processes import kvhome, until
 from kvhome.cluster import records
 from kvhome.placement.store import KINDS
 from tests.support.mirrors import ROOT
-from tests.support.processes import kvhome, until
 
 RECORDED = Path(__file__).parents[1] / "recorded" / "released"
 VALUES = {

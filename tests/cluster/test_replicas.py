@@ -6,6 +6,8 @@ from itertools import pairwise
 import pytest
 import trustme
 
+from harness.etcd import Member
+from harness.processes import until
 from kvhome.cluster import sync as link
 from kvhome.cluster.etcd import Etcd
 from kvhome.cluster.settings import EtcdSettings
@@ -13,11 +15,9 @@ from kvhome.cluster.space import QUOTA_METRIC
 from kvhome.errors import UserError
 from kvhome.fleet.membership import Member as Engine
 from kvhome.v1.state_pb2 import Branch
-from tests.support.etcd import Member
 from tests.support.fleet import Conversation, words
 from tests.support.meddling import Holding
 from tests.support.mirrors import ROOT, mirrors_equal_etcd, stored
-from tests.support.processes import until
 
 
 async def replicas(fleet, etcd, count, **settings):

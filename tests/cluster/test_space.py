@@ -7,16 +7,16 @@ import secrets
 
 import pytest
 
+from harness.etcd import Member, hiding_its_size
+from harness.processes import until
 from kvhome.cluster import budget, space
 from kvhome.cluster.etcd import Access
 from kvhome.plumbing.tasks import in_background
 from kvhome.v1.state_pb2 import Branch, Eviction, NodeState, Worker
 from kvhome_workers.agent.registration import Registration
-from tests.support.etcd import Member, hiding_its_size
 from tests.support.fleet import SECRET, Conversation
 from tests.support.meddling import Holding
 from tests.support.mirrors import mirrors_equal_etcd, stored
-from tests.support.processes import until
 
 pytestmark = pytest.mark.own_login
 

@@ -6,11 +6,11 @@ import logging
 import pytest
 import trustme
 
+from harness.etcd import Member
+from harness.processes import until
 from kvhome.cluster.etcd import Etcd
-from tests.support.etcd import Member
 from tests.support.fleet import Conversation
 from tests.support.mirrors import mirrors_equal_etcd
-from tests.support.processes import until
 
 pytestmark = pytest.mark.own_login
 

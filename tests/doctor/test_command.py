@@ -1,9 +1,9 @@
 import json
 
+from harness.processes import free_port, kvhome
 from kvhome.admin.client import Admin
 from kvhome_workers.simulated.pool import SharedPool
 from tests.doctor.examine import examined
-from tests.support.processes import free_port, kvhome
 
 
 async def test_serves_own_file_leads_to_the_router_and_its_fleet(fleet, tmp_path):

@@ -2,15 +2,15 @@
 
 import pytest
 
+from harness.etcd import Member, hiding_its_size
+from harness.processes import free_port
 from kvhome.admin.client import Admin
 from kvhome.cluster.etcd import Access, Etcd, EtcdError, Put
 from kvhome.cluster.records import encode, key_of
 from kvhome.cluster.space import METER_KEY, TICK_BYTES
 from kvhome.v1.state_pb2 import Worker
 from tests.doctor.examine import examined
-from tests.support.etcd import Member, hiding_its_size
 from tests.support.fleet import SECRET
-from tests.support.processes import free_port
 
 
 @pytest.fixture

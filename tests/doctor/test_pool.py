@@ -1,8 +1,8 @@
 import pytest
 
+from harness.processes import free_port
 from kvhome_workers.simulated.pool import SharedPool
 from tests.doctor.examine import examined
-from tests.support.processes import free_port
 
 
 @pytest.mark.parametrize("kind", ["lmcache", "warmup", "grpc"])

@@ -7,12 +7,12 @@ import subprocess
 import grpc
 import pytest
 
+from harness.processes import until
+from harness.programs import program
 from kvhome.edge import grpc as edge
 from kvhome.v1 import router_pb2 as pb
 from tests.support.fleet import Conversation, idle, state_of, words
 from tests.support.meddling import Holding, answers, dies_after
-from tests.support.processes import until
-from tests.support.programs import program
 
 GRPCURL = program("grpcurl")
 

@@ -8,9 +8,9 @@ import anthropic
 import openai
 import pytest
 
+from harness.processes import until
 from tests.support.fleet import PATHS, Conversation, idle, state_of, words
 from tests.support.meddling import begin_stream, on_posts
-from tests.support.processes import until
 
 HELLO = [{"role": "user", "content": words(2000, "hello")}]
 

@@ -5,10 +5,10 @@ import ssl
 
 import pytest
 
+from harness.processes import free_port, until
 from kvhome.engines import connections as relay
 from kvhome.engines.client import Engines
 from kvhome.engines.connections import ConnectionLost, ConnectionPool, EngineError, Unreachable
-from tests.support.processes import free_port, until
 
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"

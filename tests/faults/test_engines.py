@@ -9,12 +9,12 @@ import anthropic
 import openai
 import pytest
 
+from harness.processes import until
 from kvhome.fleet import checks
 from kvhome.placement.health import STUCK, State
 from kvhome.scheduling import deadlines, retries
 from tests.support.fleet import PATHS, Conversation, idle, state_of, suspicions, words
 from tests.support.meddling import Holding, answers, begin_stream, dies_after, on_posts
-from tests.support.processes import until
 
 pytestmark = pytest.mark.usefixtures("quick_checks")
 HI = [{"role": "user", "content": "hi"}]

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
+from harness.etcd import Member, etcd_cluster
+from harness.processes import free_port, until
 from kvhome.cluster import connection, publisher
 from kvhome.cluster import etcd as client
 from kvhome.cluster import sync as link
-from tests.support.etcd import Member, etcd_cluster
 from tests.support.fleet import Conversation
 from tests.support.mirrors import ROOT, mirrors_equal_etcd, stored
-from tests.support.processes import free_port, until
 
 
 @pytest.fixture(autouse=True)

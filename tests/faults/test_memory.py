@@ -6,13 +6,13 @@ import tracemalloc
 from pathlib import Path
 
 import kvhome
+from harness.processes import until
 from kvhome.insight import history
 from kvhome.placement import anchor_map, prefix_map
 from kvhome.prompt import memo
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import Conversation, idle
 from tests.support.meddling import DONE, begin_stream, on_posts
-from tests.support.processes import until
 
 BUDGET = 40
 

@@ -5,11 +5,11 @@ import json
 import pytest
 from aiohttp import web
 
+from harness.processes import until
 from kvhome.engines import reading
 from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation, idle, state_of
 from tests.support.meddling import DONE, TOKENS, begin_stream, edits, on_posts
-from tests.support.processes import until
 
 pytestmark = pytest.mark.usefixtures("quick_checks")
 NESTED = b"[" * 5000 + b"]" * 5000

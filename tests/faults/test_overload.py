@@ -9,13 +9,13 @@ import aiohttp
 import grpc
 import pytest
 
+from harness.processes import until
 from kvhome.edge import http_server
 from kvhome.prompt.body import MAX_BODY_BYTES, MAX_MESSAGES
 from kvhome.request import router as path
 from kvhome.v1 import router_pb2 as pb
 from tests.support.fleet import PATHS, Conversation, idle, suspicions, words
 from tests.support.meddling import DONE, TOKENS, Holding, begin_stream, on_posts
-from tests.support.processes import until
 
 CHAT = PATHS["chat"]
 

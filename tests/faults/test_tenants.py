@@ -9,6 +9,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2
 
+from harness.processes import KVHOME, Process, free_port, until
 from kvhome.edge import grpc_reading
 from kvhome.engines.dialects import control_fields
 from kvhome.prompt.api import Api
@@ -18,7 +19,6 @@ from kvhome.v1.router_pb2_grpc import RouterStub
 from tests.support.edges import EDGES
 from tests.support.fleet import GRPC_OPTIONS, PATHS, Conversation, idle, state_of, words
 from tests.support.meddling import Holding
-from tests.support.processes import KVHOME, Process, free_port, until
 
 CHAT = PATHS["chat"]
 BAD, GOOD = ({"authorization": f"Bearer {key}"} for key in ("bad", "good"))

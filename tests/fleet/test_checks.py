@@ -3,10 +3,10 @@
 import pytest
 from aiohttp import web
 
+from harness.processes import until
 from kvhome.engines.dialect import RankLoad
 from kvhome.engines.metrics import parse_metrics
 from tests.support.fleet import Conversation, state_of
-from tests.support.processes import until
 
 pytestmark = pytest.mark.usefixtures("quick_checks")
 

@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from tests.support.processes import until
+from harness.processes import until
 
 
 async def get(fleet, replica, path):

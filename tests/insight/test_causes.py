@@ -8,6 +8,7 @@ from itertools import islice
 import pytest
 from aiohttp import web
 
+from harness.processes import until
 from kvhome.v1.state_pb2 import Worker
 from kvhome_loadtest.live.apis import APIS
 from kvhome_loadtest.live.endpoints import Access, connect
@@ -18,7 +19,6 @@ from kvhome_workers.simulated.pool import SharedPool
 from tests.insight.admin import labels, report, session
 from tests.insight.agent import Agent
 from tests.support.fleet import PATHS, Conversation, idle, state_of, words
-from tests.support.processes import until
 
 BLOCK = 64
 

@@ -5,10 +5,10 @@ import json
 
 import pytest
 
+from harness.processes import kvhome
 from kvhome.cli.explain import explain
 from kvhome.errors import UserError
 from tests.insight.agent import Agent
-from tests.support.processes import kvhome
 
 
 def requests():

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.processes import free_port, until
 from kvhome.admin import insight_api as api
 from kvhome.admin import insights as service
 from kvhome.admin import turn_log
@@ -24,7 +25,6 @@ from kvhome.plumbing.tasks import in_background
 from tests.insight.admin import get, report, session
 from tests.insight.agent import Agent
 from tests.support.fleet import state_of
-from tests.support.processes import free_port, until
 
 HOSTILE = '[red]<b>"\x1b[2J\n:smile:'
 TURN = TurnRecord(

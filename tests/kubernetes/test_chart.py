@@ -6,9 +6,9 @@ import subprocess
 import pytest
 import yaml
 
+from harness.programs import ROOT, program
 from kvhome.admin.price_file import load_prices
 from tests.kubernetes.commands import parse
-from tests.support.programs import ROOT, program
 
 HELM = program("helm", "kubernetes-helm")
 CHART = ROOT / "deploy/helm/kvhome"

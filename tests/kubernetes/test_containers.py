@@ -8,8 +8,8 @@ import tomllib
 
 import yaml
 
+from harness.programs import ROOT, program
 from tests.kubernetes.commands import parse
-from tests.support.programs import ROOT, program
 
 COMPOSE = program("docker-compose")
 

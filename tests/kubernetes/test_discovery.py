@@ -3,13 +3,13 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from harness.processes import until
 from kvhome.errors import UserError
 from kvhome.fleet.kubernetes import Discovery
 from kvhome.fleet.membership import Membership
 from kvhome.placement.state import FleetState
 from kvhome.plumbing.tasks import in_background
 from tests.kubernetes.api_server import endpoint_slice, pod
-from tests.support.processes import until
 
 A, B = pod("a", "192.0.2.1"), pod("b", "192.0.2.2")
 EXPIRED = {"kind": "Status", "metadata": {}, "status": "Failure", "reason": "Expired", "code": 410}

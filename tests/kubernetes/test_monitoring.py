@@ -7,10 +7,10 @@ import re
 import pytest
 import yaml
 
+from harness.processes import Process, free_port, until
+from harness.programs import ROOT, program
 from tests.kubernetes.api_server import endpoint_slice, pod
 from tests.support.fleet import Conversation
-from tests.support.processes import Process, free_port, until
-from tests.support.programs import ROOT, program
 
 PROMETHEUS = program("prometheus")
 FOLDER = ROOT / "deploy/helm/kvhome/monitoring"

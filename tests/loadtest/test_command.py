@@ -7,13 +7,13 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from harness.processes import KVHOME, free_port, kvhome, until
 from kvhome.app.replica import running
 from kvhome.app.settings import Settings
 from kvhome.cli.main import build_app
 from kvhome.errors import UserError
 from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings
-from tests.support.processes import KVHOME, free_port, kvhome, until
 
 FAST = {"speed": 1000, "max_model_len": 16_384, "block_size": 16, "max_output_tokens": 8}
 SMALL = ("--sessions", 4, "--turns", 6, "--speed", 100_000, "--json")

@@ -1,12 +1,12 @@
 import json
 from dataclasses import replace
 
+from harness.processes import until
 from kvhome.admin.client import Admin
 from kvhome.insight.views import Report
 from kvhome.plumbing.tasks import in_background
 from kvhome_loadtest.cli import demo
 from kvhome_loadtest.demo.showroom import keep_running
-from tests.support.processes import until
 
 
 def test_the_demo_drains_a_node_without_a_failure_and_beats_round_robin(monkeypatch, capsys):

@@ -10,9 +10,9 @@ import openai
 import pytest
 from aiohttp import web
 
+from harness.processes import until
 from tests.picker.envoy import DESTINATION, by_header, by_metadata, envoy
 from tests.support.fleet import PATHS, Conversation, idle, state_of, take_down, words
-from tests.support.processes import until
 
 PICKER = {"picker_listen": "127.0.0.1:0"}
 WITH_USAGE = {"stream": True, "stream_options": {"include_usage": True}}

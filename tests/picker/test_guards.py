@@ -8,10 +8,10 @@ import zlib
 import grpc
 import pytest
 
+from harness.processes import until
 from kvhome.app.logs import JsonFormatter
 from tests.picker.gateway import answer, gateway_for, head
 from tests.support.fleet import PATHS, Conversation, idle, state_of, suspicions
-from tests.support.processes import until
 
 CHAT = PATHS["chat"]
 CANARY = "canary-7f3a"

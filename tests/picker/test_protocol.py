@@ -6,9 +6,9 @@ import json
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from harness.processes import until
 from tests.picker.gateway import gateway_for
 from tests.support.fleet import PATHS, Conversation, idle, state_of
-from tests.support.processes import until
 
 CHAT = PATHS["chat"]
 

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
+from harness.processes import kvhome, until
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import Conversation, state_of, words
 from tests.support.meddling import Holding
-from tests.support.processes import kvhome, until
 
 
 async def hold_on(fleet, router, engine, conversations, tokens=0):

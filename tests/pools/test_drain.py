@@ -5,12 +5,12 @@ import json
 
 import pytest
 
+from harness.processes import kvhome, until
 from kvhome.pools.warmup import warmup_body
 from kvhome.prompt.api import Api, Call
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import PATHS, Conversation, state_of
 from tests.support.meddling import Holding
-from tests.support.processes import kvhome, until
 
 KEY = {"authorization": "Bearer key", "x-private": "the client's"}
 

@@ -1,10 +1,10 @@
 import pytest
 from playwright.async_api import expect
 
+from harness.processes import free_port
 from kvhome.v1.state_pb2 import Replica
 from tests.insight.agent import Agent
 from tests.support.fleet import state_of
-from tests.support.processes import free_port
 
 expect.set_options(timeout=30_000)
 # The first test may have to install the browser.

@@ -1,8 +1,8 @@
 import pytest
 import pytest_asyncio
 
+from harness.etcd import Member
 from tests.real_engines.fleet import running_fleet
-from tests.support.etcd import Member
 
 
 def pytest_itemcollected(item):

@@ -16,9 +16,9 @@ from pathlib import Path
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.real_engines.install import BIN, MODEL_DIR, is_installed
-from tests.real_engines.servers import get, server
-from tests.support.processes import free_port, until
+from harness.engines.install import BIN, MODEL_DIR, is_installed
+from harness.engines.servers import get, server
+from harness.processes import free_port, until
 
 MODEL = "smol"
 BLOCK_TOKENS = 32
@@ -163,7 +163,7 @@ def vllm_command(node, transfer):
 @asynccontextmanager
 async def running_fleet():
     """Yields two nodes that are ready to serve, and stops them on leaving."""
-    assert is_installed(), "first run: python -m tests.real_engines.install"
+    assert is_installed(), "first run: python -m harness.engines.install"
     key = secrets.token_hex(8)
     with ExitStack() as stack:
         shared_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvhome-pool-"))

@@ -12,12 +12,12 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
+from harness.engines.install import BIN
+from harness.engines.servers import bring_up_loopback, server
+from harness.etcd import Member
+from harness.processes import free_port
 from tests.real_engines.drains import drain_midway
 from tests.real_engines.fleet import START_SECONDS, Engine, connector
-from tests.real_engines.install import BIN
-from tests.real_engines.servers import bring_up_loopback, server
-from tests.support.etcd import Member
-from tests.support.processes import free_port
 
 
 async def start_engines(stack, libraries):

@@ -6,10 +6,10 @@ from functools import partial
 
 import aiohttp
 
+from harness.engines.servers import get
+from harness.processes import KVHOME, Process, free_port, kvhome, until
 from tests.real_engines.clients import Door
 from tests.real_engines.fleet import serve_flags
-from tests.real_engines.servers import get
-from tests.support.processes import KVHOME, Process, free_port, kvhome, until
 
 
 def new_cluster(etcd):

@@ -4,11 +4,11 @@ import asyncio
 import json
 import time
 
+from harness.engines.servers import get
+from harness.processes import until
 from tests.real_engines.clients import CLIENTS, Conversation
 from tests.real_engines.fleet import CHUNK_TOKENS
 from tests.real_engines.replicas import running_replicas, succeeds
-from tests.real_engines.servers import get
-from tests.support.processes import until
 
 WARM_TOKENS = 2 * CHUNK_TOKENS
 COLD_TOKENS = 3000

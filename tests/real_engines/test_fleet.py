@@ -3,9 +3,9 @@
 import openai
 import pytest
 
+from harness.processes import until
 from tests.real_engines.clients import CLIENTS, Conversation, Door
 from tests.real_engines.fleet import CHUNK_TOKENS
-from tests.support.processes import until
 
 
 async def test_prefix_computed_on_one_engine_comes_from_the_pool_on_the_other(nodes):

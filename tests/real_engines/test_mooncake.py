@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.programs import ROOT, program
 from tests.real_engines.fleet import BLOCK_TOKENS, START_SECONDS
-from tests.support.programs import ROOT, program
 
 
 @pytest.mark.timeout(START_SECONDS + 300)

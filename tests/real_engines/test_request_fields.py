@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.engines.install import VENV
 from kvhome.engines.sglang import SGLANG
 from kvhome.engines.vllm import VLLM
-from tests.real_engines.install import VENV
 from tests.real_engines.sglang.install import PREFIX
 
 HARMLESS = set(Path(__file__).with_name("harmless_fields.txt").read_text().split())

@@ -3,13 +3,13 @@
 import asyncio
 import json
 
+from harness.engines.servers import get
+from harness.processes import until
 from kvhome_workers.agent.residency import SETTLE_SECONDS
 from tests.real_engines.clients import CLIENTS, Conversation, Door
 from tests.real_engines.fleet import BLOCK_TOKENS, CACHE_TOKENS, CHUNK_TOKENS, Counters
 from tests.real_engines.replicas import new_cluster, running_replicas
-from tests.real_engines.servers import get
 from tests.real_engines.workers import running_workers
-from tests.support.processes import until
 
 CHAT = CLIENTS["chat-streamed"]
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack, asynccontextmanager
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.support.processes import KVHOME, Process, free_port
+from harness.processes import KVHOME, Process, free_port
 
 
 @asynccontextmanager

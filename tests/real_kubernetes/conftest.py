@@ -4,12 +4,12 @@ from contextlib import asynccontextmanager
 import aiohttp
 import pytest
 
+from harness.programs import ROOT
 from kvhome.plumbing.tasks import in_background
 from tests.real_kubernetes.control_plane import KUBECTL, ControlPlane
 from tests.real_kubernetes.kubelet import Kubelet
 from tests.real_kubernetes.network import make_bridge
 from tests.real_kubernetes.release import Release
-from tests.support.programs import ROOT
 
 LOGS = ROOT / ".cache" / "kubernetes-logs"
 

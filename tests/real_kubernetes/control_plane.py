@@ -11,10 +11,10 @@ from contextlib import AsyncExitStack, suppress
 import aiohttp
 import trustme
 
+from harness.etcd import Member
+from harness.processes import Process, until
+from harness.programs import program
 from tests.real_kubernetes.network import HOST
-from tests.support.etcd import Member
-from tests.support.processes import Process, until
-from tests.support.programs import program
 
 API_SERVER = program("kube-apiserver", "kubernetes-server")
 CONTROLLER_MANAGER = program("kube-controller-manager", "kubernetes-server")

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from tests.support.processes import Process, until
+from harness.processes import Process, until
 
 # A range that is reserved for examples. EndpointSlices reject loopback addresses.
 HOST = "192.0.2.1"

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import aiohttp
 
+from harness.etcd import ETCD
+from harness.processes import Process
 from tests.real_kubernetes.control_plane import PORT
 from tests.real_kubernetes.network import HOST, pod_network
-from tests.support.etcd import ETCD
-from tests.support.processes import Process
 
 NODE = "only"
 STAND_INS = Path(__file__).parent / "stand_ins"

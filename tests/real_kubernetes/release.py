@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import aiohttp
 
+from harness.processes import until
+from harness.programs import ROOT
 from tests.real_kubernetes.control_plane import HELM, KUBECTL, PATIENCE_SECONDS
 from tests.support.fleet import Conversation, words
-from tests.support.processes import until
-from tests.support.programs import ROOT
 
 CHART = ROOT / "deploy/helm/kvhome"
 WAIT = f"--timeout={PATIENCE_SECONDS}s"

@@ -2,11 +2,11 @@
 
 import yaml
 
+from harness.processes import until
+from harness.programs import ROOT
 from tests.real_kubernetes.control_plane import PATIENCE_SECONDS
 from tests.real_kubernetes.load import moves, talking
 from tests.real_kubernetes.release import agent, finish
-from tests.support.processes import until
-from tests.support.programs import ROOT
 
 EXAMPLES = ROOT / "deploy/examples"
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 import aiohttp
 import pytest
 
+from harness.processes import kvhome, until
 from kvhome.plumbing.tasks import in_background
 from tests.real_kubernetes.control_plane import PATIENCE_SECONDS
 from tests.real_kubernetes.load import hit_rate, moves, replay, talking
 from tests.real_kubernetes.release import agent, finish
-from tests.support.processes import kvhome, until
 
 ENGINES = "kvhome-simulated"
 SIMULATED = {"enabled": True, "replicas": 3, "poolClaim": "pool", "drainSeconds": 15}

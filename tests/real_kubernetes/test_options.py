@@ -2,9 +2,9 @@
 
 import yaml
 
+from harness.processes import until
 from tests.kubernetes.test_chart import EVERYTHING, render
 from tests.real_kubernetes.control_plane import PATIENCE_SECONDS
-from tests.support.processes import until
 
 # Their definitions come with the Prometheus Operator and the Inference Extension.
 CUSTOM = ("ServiceMonitor", "PrometheusRule", "InferencePool")

@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
+from harness.processes import until
 from tests.real_kubernetes.control_plane import PATIENCE_SECONDS
 from tests.real_kubernetes.load import moves, talking
 from tests.real_kubernetes.release import WAIT, agent, finish
-from tests.support.processes import until
 
 TRIAL = {"simulated": {"enabled": True, "replicas": 2, "drainSeconds": 1}}
 

@@ -10,18 +10,18 @@ import json
 import tempfile
 from pathlib import Path
 
+from harness.etcd import Member
+from harness.processes import free_port, kvhome, until
+from harness.programs import ROOT
 from kvhome.placement.store import KINDS
 from kvhome_workers.simulated.pool import SharedPool
 from tests.agent.publisher import BLOCK_TOKENS, Publisher, removed
 from tests.agent.publisher import stored as blocks_stored
 from tests.agent.test_agent import answering
 from tests.real_upgrade.released import Release
-from tests.support.etcd import Member
 from tests.support.fleet import PATHS, Conversation, Fleet, words
 from tests.support.meddling import Holding, answers
 from tests.support.mirrors import stored
-from tests.support.processes import free_port, kvhome, until
-from tests.support.programs import ROOT
 
 RECORDED = ROOT / "tests" / "recorded" / "released"
 ACME, BOLT = {"authorization": "Bearer acme-key"}, {"x-api-key": "bolt-key"}

@@ -4,10 +4,10 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+from harness.processes import KVHOME, Process, free_port, until
+from harness.programs import ROOT
 from kvhome.plumbing.address import Address
 from tests.support.fleet import SECRET
-from tests.support.processes import KVHOME, Process, free_port, until
-from tests.support.programs import ROOT
 
 COMMIT = "4f2d027"
 SOURCES = ("router", "workers", "loadtest")

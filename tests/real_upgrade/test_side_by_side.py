@@ -2,11 +2,11 @@
 
 import pytest
 
+from harness.processes import until
 from kvhome_workers.simulated.pool import SharedPool
 from tests.real_upgrade.released import Release
 from tests.support.fleet import PATHS, Conversation
 from tests.support.mirrors import stored
-from tests.support.processes import until
 
 
 @pytest.fixture(scope="module")

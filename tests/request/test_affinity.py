@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from harness.processes import until
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import PATHS, Conversation, idle, state_of, words
-from tests.support.processes import until
 
 LOGS = sorted((Path(__file__).parents[1] / "recorded" / "clients").glob("*.jsonl.gz"))
 

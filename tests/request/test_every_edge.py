@@ -6,13 +6,13 @@ import re
 
 import pytest
 
+from harness.processes import until
 from kvhome.fleet.membership import Member
 from kvhome.placement import health
 from kvhome.placement.health import State
 from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation, idle, state_of, take_down
 from tests.support.meddling import QUEUE_FULL, Holding, answers, edits, on_posts, streams
-from tests.support.processes import until
 
 pytestmark = pytest.mark.usefixtures("quick_checks")
 CHAT = PATHS["chat"]

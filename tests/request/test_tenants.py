@@ -5,6 +5,7 @@ import json
 import grpc
 import pytest
 
+from harness.processes import until
 from kvhome.errors import UserError
 from kvhome.prompt.fingerprint import Key
 from kvhome.request.tenants import Tenants
@@ -12,7 +13,6 @@ from kvhome.v1 import router_pb2 as pb
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import PATHS, Conversation
 from tests.support.meddling import Holding
-from tests.support.processes import until
 
 FILE = "red:\n  keys: red-key\n  max_requests: 2\nblue:\n  keys: [blue-key, 007]\n"
 RED, BLUE = {"authorization": "Bearer red-key"}, {"x-api-key": "007"}

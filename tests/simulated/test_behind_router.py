@@ -6,10 +6,10 @@ import re
 
 import pytest
 
+from harness.processes import until
 from tests.doctor.examine import examined
 from tests.simulated.prompts import full
 from tests.support.fleet import PATHS, Conversation
-from tests.support.processes import until
 
 TURNS = 3
 

@@ -3,7 +3,7 @@ import re
 import aiohttp
 import pytest
 
-from tests.support.processes import KVHOME, Process, kvhome, until
+from harness.processes import KVHOME, Process, kvhome, until
 
 
 async def urls(process, count):

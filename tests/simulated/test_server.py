@@ -6,8 +6,8 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.processes import until
 from tests.simulated.prompts import full
-from tests.support.processes import until
 
 TEXT = "four" * 130
 CHAT = {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 2}

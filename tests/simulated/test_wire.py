@@ -6,9 +6,9 @@ import anthropic
 import openai
 import pytest
 
+from harness.processes import until
 from kvhome_workers.simulated.pool import SharedPool
 from tests.simulated.recordings import VLLM_FILE, events, recorded, replay, shape
-from tests.support.processes import until
 
 RECORDED = recorded(VLLM_FILE)
 QUESTION = [{"role": "user", "content": "Why is the sky blue? " * 50}]

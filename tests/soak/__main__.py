@@ -12,10 +12,10 @@ from contextlib import AsyncExitStack
 
 import aiohttp
 
+from harness.etcd import etcd_cluster
+from harness.processes import until
 from tests.soak.cluster import Cluster
 from tests.soak.load import Load
-from tests.support.etcd import etcd_cluster
-from tests.support.processes import until
 
 SESSIONS = 24
 # Memory is level if the last third adds less than this share to the middle third.

@@ -10,8 +10,8 @@ from contextlib import suppress
 import aiohttp
 import psutil
 
+from harness.processes import KVHOME, Process, free_port, until
 from tests.support.mirrors import stored
-from tests.support.processes import KVHOME, Process, free_port, until
 
 ENGINES = 4
 

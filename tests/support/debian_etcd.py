@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.programs import PROGRAMS
+from harness.programs import PROGRAMS
 
 # The first Debian release whose etcd shows its status to the root role alone.
 SUITE = "forky"

@@ -10,6 +10,7 @@ import aiohttp
 import grpc
 from aiohttp import web
 
+from harness.processes import free_port
 from kvhome.app.replica import running
 from kvhome.app.settings import Settings
 from kvhome.placement.health import Fault
@@ -18,7 +19,6 @@ from kvhome.plumbing.address import Address
 from kvhome.v1.router_pb2_grpc import RouterStub
 from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings
-from tests.support.processes import free_port
 
 SECRET = "a secret for the tests"
 ANY_PORT = dict.fromkeys(("listen", "grpc_listen", "admin_listen"), "127.0.0.1:0")

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 
+from harness.etcd import LIMITED_USER, Member
 from kvhome.cluster.etcd import Etcd
-from tests.support.etcd import LIMITED_USER, Member
 
 
 @pytest.fixture(autouse=True)

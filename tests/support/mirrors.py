@@ -3,8 +3,8 @@
 import base64
 import json
 
+from harness.processes import until
 from kvhome.cluster import records
-from tests.support.processes import until
 
 ROOT = "/kvhome/v1/default/"
 

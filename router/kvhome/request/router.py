@@ -191,11 +191,13 @@ class Router:
         self.scheduler.record_output(attempt, streamed, clock.now())
 
     def _rule_out_lost_adapters(self, request: Request) -> None:
-        """An engine that has its own names for adapters, as SGLang does, applies none on Responses."""
-        model, nodes = request.model, self.scheduler.state.nodes.values()
+        """SGLang, which has its own names for adapters, applies none on Responses."""
+        model, nodes = request.model or "", self.scheduler.state.nodes.values()
         unable = [n for n in nodes if n.model_names and model in chain(*n.model_names.items())]
         if unable and all(node in unable or not node.serves(model) for node in nodes):
-            raise Refusal(400, "SGLang ignores adapters on /v1/responses. Use another API for this model.")
+            raise Refusal(
+                400, "SGLang ignores adapters on /v1/responses. Use another API for this model."
+            )
         request.out_of_reach = lambda: unable
 
     async def _send(self, attempt: Attempt) -> Reply:

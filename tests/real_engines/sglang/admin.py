@@ -2,8 +2,8 @@
 
 import json
 
-from tests.real_engines.servers import get
-from tests.support.processes import until
+from harness.engines.servers import get
+from harness.processes import until
 
 
 async def nodes_of(replica):

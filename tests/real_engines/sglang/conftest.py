@@ -4,8 +4,8 @@ from contextlib import AsyncExitStack
 import pytest
 import pytest_asyncio
 
+from harness.engines.servers import bring_up_loopback
 from tests.real_engines.replicas import running_replicas
-from tests.real_engines.servers import bring_up_loopback
 from tests.real_engines.sglang.engine import Engine
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from harness.engines.install import MODEL_DIR
+from harness.engines.servers import get, server
+from harness.processes import free_port, until
 from tests.real_engines.fleet import MODEL, START_SECONDS
-from tests.real_engines.install import MODEL_DIR
-from tests.real_engines.servers import get, server
 from tests.real_engines.sglang.install import PYTHON, is_installed
-from tests.support.processes import free_port, until
 
 KEY = "engine-key"
 # Both are small, so that a test can fill them.

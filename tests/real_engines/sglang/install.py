@@ -8,7 +8,7 @@ from pathlib import Path
 
 import rattler
 
-from tests.real_engines.install import CACHE, run
+from harness.engines.install import CACHE, run
 
 PREFIX = CACHE / "sglang"
 PYTHON = PREFIX / "bin" / "python"

@@ -9,8 +9,8 @@ import re
 
 import aiohttp
 
+from harness.engines.servers import bring_up_loopback
 from tests.real_engines.fleet import MODEL
-from tests.real_engines.servers import bring_up_loopback
 from tests.real_engines.sglang.engine import Engine
 from tests.real_engines.sglang.install import PREFIX
 from tests.simulated.recordings import SGLANG_FILE, encoded

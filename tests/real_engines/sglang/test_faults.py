@@ -6,6 +6,7 @@ import itertools
 import aiohttp
 import pytest
 
+from harness.processes import until
 from tests.real_engines.clients import CLIENTS, Conversation
 from tests.real_engines.fleet import START_SECONDS
 from tests.real_engines.replicas import new_cluster, running_replicas
@@ -14,7 +15,6 @@ from tests.real_engines.sglang.engine import ENDLESS, TEMPLATE_TOKENS
 from tests.real_engines.sglang.record import request
 from tests.real_engines.workers import running_workers
 from tests.support.fleet import PATHS
-from tests.support.processes import until
 
 CHAT = CLIENTS["chat-streamed"]
 

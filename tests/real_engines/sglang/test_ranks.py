@@ -3,13 +3,13 @@
 import pytest
 import pytest_asyncio
 
+from harness.processes import until
 from kvhome_workers.agent.events import Stored
 from tests.real_engines.clients import CLIENTS, Conversation
 from tests.real_engines.replicas import running_replicas
 from tests.real_engines.sglang.admin import node_becomes
 from tests.real_engines.sglang.engine import Engine
 from tests.real_engines.sglang.events import following
-from tests.support.processes import until
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session")

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from harness.processes import until
 from kvhome_workers.agent.events import Cleared, Removed, Stored
 from tests.real_engines.clients import CLIENTS, Conversation, Door
 from tests.real_engines.fleet import serve_flags
@@ -13,7 +14,6 @@ from tests.real_engines.sglang.admin import node_becomes
 from tests.real_engines.sglang.engine import CACHE_TOKENS
 from tests.real_engines.sglang.events import following
 from tests.real_engines.workers import running_workers
-from tests.support.processes import until
 
 CHAT = CLIENTS["chat-streamed"]
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import aiohttp
 
-from tests.real_engines.install import CACHE
+from harness.engines.install import CACHE
 
 LOGS = CACHE / "logs"
 ENVIRONMENT = {

@@ -1,4 +1,4 @@
-"""Programs that the tests need, from PATH or else installed from conda-forge under .cache/."""
+"""Programs for tests and benchmarks, from PATH or else installed from conda-forge under .cache/."""
 
 import asyncio
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import rattler
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / ".cache" / "programs"
 
 

@@ -6,9 +6,9 @@ import subprocess
 import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from harness.processes import Process, free_port, until
+from harness.programs import program
 from kvhome.cluster.etcd import Etcd, Forbidden
-from tests.support.processes import Process, free_port, until
-from tests.support.programs import program
 
 ETCD = program("etcd")
 # The user that the docs advise, who may read and write under /kvhome/ and do nothing else.

@@ -1,0 +1,1 @@
+"""Real processes, programs and servers, which tests and benchmarks both start."""
