@@ -119,7 +119,7 @@ def test_a_workers_word_on_an_eviction_holds_until_it_is_taken_back_or_a_later_t
 )
 def test_a_prefix_pushed_out_by_newer_ones_is_doubted_unless_a_worker_vouches(worker, held):
     rig = Rig()
-    rig.nodes["a"].cache_tokens, rig.nodes["a"].worker = 200_000, worker
+    rig.nodes["a"].cache.stated_tokens, rig.nodes["a"].worker = 200_000, worker
     chats = [rig.settled("a") for _ in range(8)]
     rig.state.expire(rig.now)
     oldest, newest = (rig.decide(chat.grow()).chosen for chat in (chats[0], chats[-1]))
@@ -151,5 +151,5 @@ def test_once_everything_has_expired_the_map_holds_nothing_of_it():
     assert not (
         known.branches or known.residents or known.working_set or list(known.anchors.records())
     )
-    assert {name for name, cache in known.retention.items() if cache.empty} == set("abc")
-    assert "d" not in known.retention.keys() | rig.state.rates.models["sim"].keys()
+    assert {name for name, cache in known.caches.items() if not cache.entries} == set("abc")
+    assert "d" not in known.caches.keys() | rig.state.rates.models["sim"].keys()

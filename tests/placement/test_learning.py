@@ -65,7 +65,7 @@ def test_after_a_silent_clear_one_miss_corrects_the_older_sessions_and_one_hit_u
     for _ in range(10):
         rig.turn(rig.settled("a", tokens=100).grow(), "a")
     rig.turn(older, cached=50_000)
-    assert rig.state.prefixes.retention["a"].likely(rig.now - 1, rig.now)
+    assert rig.nodes["a"].cache.horizon < rig.now - 1
     assert rig.decide(oldish).reason == "home"
 
 

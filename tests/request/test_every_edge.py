@@ -133,7 +133,7 @@ async def test_the_sessions_of_a_dead_node_wait_for_each_others_prefill(start, f
     for conversation in conversations:
         conversation.turn_bytes = 400_000
     asking = asyncio.gather(*(edge.say(each, stream=True) for each in conversations))
-    await until(lambda: edge.replica.router.scheduler.waiting and holding.open)
+    await until(lambda: edge.replica.router.scheduler.queue and holding.open)
     assert holding.open == 1
     holding.release()
     results = await asking

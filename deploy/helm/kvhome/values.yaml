@@ -47,6 +47,18 @@ autoscaling:
   maxReplicas: 8
   cpuPercent: 60
 
+# Scales your engines' Deployment on `kvhome_nodes_needed`. Needs KEDA, and a Prometheus that scrapes
+# the routers.
+engineAutoscaling:
+  enabled: false
+  deployment: ""
+  model: ""
+  prometheus: ""
+  minReplicas: 2
+  maxReplicas: 8
+  # Data-parallel ranks in a pod, each of which is a node.
+  ranksPerPod: 1
+
 etcd:
   # An outside etcd, as HOST:PORT or https://HOST:PORT. With none the chart runs three members.
   endpoints: []

@@ -20,6 +20,8 @@ class ClientTurn:
     output_tokens: int
     # For its client: how it ended, where and why there. With no job, no node would take it.
     answer: Callable[[Job | None, str | None, str | None], None]
+    # For a refusal, with its Retry-After if it has one.
+    refused: Callable[[int | None], None] = lambda retry_seconds: None
 
 
 @dataclass(slots=True)

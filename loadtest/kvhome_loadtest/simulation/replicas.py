@@ -112,8 +112,8 @@ class Replica:
         )
         try:
             self.scheduler.admission.enter(request, self._clock.now)
-        except Refusal:
-            return turn.answer(None, None, None)
+        except Refusal as refusal:
+            return turn.refused(refusal.retry_seconds)
         self._open[request] = turn
         return self._place(request)
 
@@ -121,8 +121,8 @@ class Replica:
         try:
             if attempt := self.scheduler.place(request, self._clock.now):
                 self._forward(attempt)
-        except Refusal:
-            self._answer(request)
+        except Refusal as refusal:
+            self._refuse(request, refusal)
 
     def _set_alarm(self, when: float) -> None:
         self._alarms += 1
@@ -135,7 +135,7 @@ class Replica:
             if isinstance(result, Attempt):
                 self._forward(result)
             else:
-                self._answer(request)
+                self._refuse(request, result)
 
     def _forward(self, attempt: Attempt) -> None:
         machine, turn = self._machines[attempt.node.name], self._open[attempt.request]
@@ -182,6 +182,10 @@ class Replica:
         )
         self._open.pop(request).answer(job, *where)
 
+    def _refuse(self, request: Request, refusal: Refusal) -> None:
+        self.scheduler.close(request, self._clock.now)
+        self._open.pop(request).refused(refusal.retry_seconds)
+
     def _check(self, node: Node, readings: Readings, checks: "count[int]") -> None:
         machine, health, now = self._machines[node.name], node.health, self._clock.now
         if not machine.up:
@@ -190,7 +194,7 @@ class Replica:
         if next(checks) % INSPECT_EVERY_CHECKS == 0 or not health.usable:
             model = machine.model
             metrics = EngineMetrics(
-                started_at=machine.started_at, cache_tokens=model.settings.cache_tokens
+                started_at=machine.started_at, cache_tokens=self._scenario.stated_cache_tokens()
             )
             metrics.ranks[0] = RankLoad(model.running_requests, model.waiting_requests)
             readings.take_in([node], metrics, now)

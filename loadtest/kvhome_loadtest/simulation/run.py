@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterable
 from functools import partial
+from itertools import count
 
 from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.simulation.clock import Clock
@@ -23,6 +24,8 @@ KVHOME = "kvhome"
 # by its end.
 RAMP_SHARE = 0.5
 RESTART_SECONDS = 60
+# A refused client tries this often in all, as Claude Code does. Its wait counts from the first.
+MAX_TRIES = 11
 # Allocations between garbage collections. The default of 700 slows a run a good deal.
 RARE_COLLECTIONS = 100_000
 
@@ -30,6 +33,7 @@ RARE_COLLECTIONS = 100_000
 class Simulation:
     def __init__(self, scenario: Scenario, rule: str = KVHOME, seed: int = 0) -> None:
         self.results: list[Result] = []
+        self.refusals = 0
         self.clock = Clock()
         self.machines: list[Machine] = []
         self._scenario, self._settings = scenario, scenario.engine()
@@ -99,10 +103,17 @@ class Simulation:
             self._live_sessions -= 1
             return None
 
-        rendered = renderer.render(turn.prompt)
-        self.router.send(
-            ClientTurn(turn.conversation, session.has_ids, *rendered, turn.output_tokens, answer)
+        def refused(retry_seconds: int | None) -> None:
+            self.refusals += 1
+            if retry_seconds is None or next(tries) >= MAX_TRIES:
+                return answer(None, None, None)
+            return clock.after(retry_seconds, partial(self.router.send, sent))
+
+        rendered, tries = renderer.render(turn.prompt), count(1)
+        sent = ClientTurn(
+            turn.conversation, session.has_ids, *rendered, turn.output_tokens, answer, refused
         )
+        self.router.send(sent)
 
     def _record(self, result: Result, job: Job | None, node: str | None, why: str | None) -> None:
         result.node, result.reason = node, why

@@ -66,6 +66,8 @@ class Scenario:
     """Let the router see when first tokens come."""
     report_cached: Annotated[bool, Parameter(negative="--no-report-cached")] = True
     """Let the router see counts of cached tokens."""
+    stated_cache: Annotated[float, Parameter(validator=within(0))] = 1.0
+    """The cache's size as the engines' metrics state it, over the true one. 0 if they do not."""
     incident: tuple[str, ...] = ()
     """What happens, to how many nodes, at which second: drain:2@600, kill:1@600, restart:1@600,
     add:4@600, pool-down@600 or pool-up@900. Repeat it for more."""
@@ -87,6 +89,9 @@ class Scenario:
     @property
     def hardware(self) -> Profile:
         return PROFILES[self.profile] if self.profile else UNFITTED
+
+    def stated_cache_tokens(self) -> int | None:
+        return int(self.engine().cache_tokens * self.stated_cache) or None
 
     def engine(self, number: int = 0) -> EngineSettings:
         given = {name: value for name in HARDWARE_FLAGS if (value := getattr(self, name))}

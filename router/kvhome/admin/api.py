@@ -10,30 +10,31 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry
 from prometheus_client.aiohttp import make_aiohttp_handler
 
-from kvhome.admin.fleet_view import FleetView, NodeView, view_node
+from kvhome.admin.fleet_view import FleetView, NodeView, view_node, view_queues
 from kvhome.admin.guard import add_page_policy, admin_guard
 from kvhome.admin.insight_api import as_json
 from kvhome.cluster.sync import ClusterSync
 from kvhome.edge.http_errors import shaped_errors
 from kvhome.errors import Refusal
 from kvhome.placement.node import Node
-from kvhome.placement.state import FleetState, PolicyName
+from kvhome.placement.state import PolicyName
 from kvhome.plumbing import clock
 from kvhome.pools import PoolKind
 from kvhome.scheduling.drains import DRAIN_SECONDS
+from kvhome.scheduling.scheduler import Scheduler
 
 
 class AdminApi:
     def __init__(
         self,
-        state: FleetState,
+        scheduler: Scheduler,
         sync: ClusterSync | None,
         metrics: CollectorRegistry,
         insights: Iterable[web.AbstractRouteDef],
         pool: PoolKind,
         token: str | None,
     ) -> None:
-        self._state, self._sync = state, sync
+        self._scheduler, self._state, self._sync = scheduler, scheduler.state, sync
         self._pool = pool
         app = web.Application(middlewares=[shaped_errors, admin_guard(token)])
         app.on_response_prepare.append(add_page_policy)
@@ -54,9 +55,11 @@ class AdminApi:
         fault, paused = (
             (self._sync.fault, self._sync.publisher.paused) if self._sync else (None, None)
         )
-        replicas = sorted(state.store.replicas)
+        replicas, queues = sorted(state.store.replicas), view_queues(self._scheduler, clock.now())
         return as_json(
-            FleetView(state.replica, replicas, fault, nodes, state.policy, self._pool, paused)
+            FleetView(
+                state.replica, replicas, fault, nodes, state.policy, self._pool, paused, queues
+            )
         )
 
     async def _drain(self, request: web.Request) -> web.Response:
@@ -105,4 +108,4 @@ class AdminApi:
     def _view(self, node: Node) -> NodeView:
         sync = self._sync
         in_touch = sync is None or (not sync.fault and sync.publisher.is_published(node.state))
-        return view_node(node, self._state, in_touch, clock.now())
+        return view_node(node, self._scheduler, in_touch, clock.now())

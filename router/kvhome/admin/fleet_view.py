@@ -9,6 +9,7 @@ from kvhome.placement.node import Node
 from kvhome.placement.rates import Rates
 from kvhome.placement.state import FleetState, PolicyName
 from kvhome.pools import PoolKind
+from kvhome.scheduling.scheduler import Scheduler
 
 
 class DrainView(msgspec.Struct):
@@ -61,6 +62,19 @@ class NodeView(msgspec.Struct):
     rates: dict[str, RatesView] = {}
     # How long an idle prefix lasts. None while nothing that the map knows of has been pushed out.
     survival_seconds: float | None = None
+    # What its active sessions take, and what its cache holds, as stated or as learned.
+    working_set_tokens: int = 0
+    capacity_tokens: int | None = None
+
+
+class QueueView(msgspec.Struct):
+    """Of one model, over all the replicas."""
+
+    waiting: int
+    nodes: int
+    nodes_needed: float
+    # How long an idle session keeps its room. 0 while no request is held back for it.
+    idle_seconds: float
 
 
 class FleetView(msgspec.Struct):
@@ -73,13 +87,15 @@ class FleetView(msgspec.Struct):
     pool: PoolKind = "none"
     # Why it writes no sessions to etcd at present, if it does not.
     etcd_paused: str | None = None
+    queues: dict[str, QueueView] = {}
 
 
-def view_node(node: Node, state: FleetState, in_touch: bool, now: float) -> NodeView:
+def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> NodeView:
     """`in_touch` says that etcd is reachable and has this replica's changes to the node."""
+    state, capacity = scheduler.state, node.cache.capacity_tokens
     drain = _view_drain(node, state) if node.draining else None
     safe = in_touch and drain and not (drain.waiting_for or drain.in_flight or drain.pending)
-    survival_seconds = state.prefixes.retention[node.name].seconds
+    survival_seconds = now - node.cache.horizon
     return NodeView(
         name=node.name,
         url=node.url,
@@ -103,7 +119,23 @@ def view_node(node: Node, state: FleetState, in_touch: bool, now: float) -> Node
             if node.serves(model)
         },
         survival_seconds=survival_seconds if survival_seconds < math.inf else None,
+        working_set_tokens=scheduler.room.working_set_tokens(node, now),
+        capacity_tokens=round(capacity) if capacity < math.inf else None,
     )
+
+
+def view_queues(scheduler: Scheduler, now: float) -> dict[str, QueueView]:
+    state, room = scheduler.state, scheduler.room
+    serving = [node for node in state.nodes.values() if node.health.usable and not node.draining]
+    return {
+        model: QueueView(
+            waiting=state.waiting(model)[0],
+            nodes=sum(node.serves(model) for node in serving),
+            nodes_needed=round(room.nodes_needed(model, now), 2),
+            idle_seconds=room.idle_seconds.get(model, 0.0),
+        )
+        for model in list(state.rates.models)
+    }
 
 
 def _view_rates(rates: Rates, fleet: Rates) -> RatesView:

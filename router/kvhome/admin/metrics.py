@@ -1,14 +1,18 @@
 """Prometheus metrics of the fleet, etcd and this replica, read from the live state when scraped."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from kvhome.admin.fleet_view import view_queues
 from kvhome.cluster.sync import ClusterSync
 from kvhome.placement.node import Node
 from kvhome.plumbing import clock
 from kvhome.request.router import Router
+from kvhome.scheduling.request import WaitReason
 
 # A number, or one for each tuple of label values.
 Value = float | Mapping[tuple[str, ...], float]
@@ -24,6 +28,7 @@ class LiveMetrics(Collector):
         yield from self._replica()
         yield from self._nodes()
         yield from self._placement()
+        yield from self._queues()
         if sync := self._sync:
             publisher, mirror = sync.publisher, sync.mirror
             yield _metric("etcd_up", "1 if connected and able to write.", sync.fault is None)
@@ -61,6 +66,33 @@ class LiveMetrics(Collector):
         states: Value = {(n.name, n.health.state, n.health.evidence or ""): 1 for n in nodes}
         meaning = "1, with the node's state and the evidence for it."
         yield _metric("node_state", meaning, states, ["node", "state", "evidence"])
+
+    def _queues(self) -> Iterator[Metric]:
+        scheduler, now, nodes = (
+            self._router.scheduler,
+            clock.now(),
+            list(self._state.nodes.values()),
+        )
+        sets: Value = {(n.name,): scheduler.room.working_set_tokens(n, now) for n in nodes}
+        yield _metric("node_working_set_tokens", "What its active sessions take.", sets, ["node"])
+        sizes: Value = {
+            (n.name,): size for n in nodes if (size := n.cache.capacity_tokens) < math.inf
+        }
+        yield _metric("node_capacity_tokens", "Of its cache, stated or learned.", sizes, ["node"])
+        waits = Counter(wait.reason for wait, _ in scheduler.queue.waits.values())
+        waiting: Value = {(reason,): waits[reason] for reason in WaitReason}
+        yield _metric("waiting_requests", "In this replica's queue.", waiting, ["reason"])
+        first = min((each.first_asked_at for each in scheduler.queue.waits), default=now)
+        yield _metric(
+            "longest_wait_seconds", "In this replica's queue, from a first try.", now - first
+        )
+        queues = view_queues(scheduler, now)
+        needed: Value = {(model,): queue.nodes_needed for model, queue in queues.items()}
+        yield _metric("nodes_needed", "For the model's load, at 80% use.", needed, ["model"])
+        serving: Value = {(model,): queue.nodes for model, queue in queues.items()}
+        yield _metric(
+            "nodes_serving", "Healthy, not draining, and with the model.", serving, ["model"]
+        )
 
     def _placement(self) -> Iterator[Metric]:
         state, errors = self._state, self._state.rates.errors

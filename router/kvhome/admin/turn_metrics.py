@@ -30,6 +30,13 @@ class TurnMetrics:
         self._reread = counter("reread_tokens", "Tokens computed again.", "cause", "client")
         self._first_token = histogram("first_token_seconds", "From arrival, of streamed turns.")
         self._total = histogram("turn_seconds", "From arrival to the reply's end.")
+        self._waits = Histogram(
+            "kvhome_wait_seconds",
+            "Of turns that waited in the router.",
+            ["reason"],
+            buckets=SECONDS,
+            registry=registry,
+        )
         self.dropped = counter("turn_log_dropped", "Turns that the turn log could not take.")
         self._models, self._clients = Variety(MAX_MODELS), Variety(MAX_CLIENTS)
 
@@ -55,6 +62,8 @@ class TurnMetrics:
             self._reread.labels(*labels).inc(count)
         if turn.first_token_seconds is not None:
             self._first_token.labels(node).observe(turn.first_token_seconds)
+        if turn.wait_reason:
+            self._waits.labels(turn.wait_reason.value).observe(turn.wait_seconds)
         if not turn.failed:
             self._total.labels(node).observe(turn.total_seconds)
 

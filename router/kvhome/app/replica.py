@@ -119,7 +119,7 @@ class Replica:
     async def open_admin_port(self) -> None:
         settings, routes = self._settings, self.insights.routes()
         edge = AdminApi(
-            self.state,
+            self.router.scheduler,
             self.sync,
             self.registry,
             routes,

@@ -1,5 +1,6 @@
 """Every setting of `kvhome serve`, declared once: each is a flag, a variable and a YAML key."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -28,8 +29,9 @@ DEFAULT = Limits()
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings:
     node: tuple[str, ...] = ()
-    """An engine, as `URL[,name=NAME][,pool=URL]`. Repeat it for each. `pool` is the HTTP address
-    of the engine's own LMCache server."""
+    """An engine, as `URL[,name=NAME][,pool=URL][,cache-tokens=N]`. Repeat it for each. `pool` is
+    the HTTP address of the engine's own LMCache server. `cache-tokens` is the size of its KV cache,
+    for an engine whose metrics do not say."""
     kubernetes_service: str | None = None
     """Route to the pods of this Service, as `[NAMESPACE/]NAME[:PORT_NAME]`."""
     workers: bool = False
@@ -58,8 +60,12 @@ class FleetSettings:
     def _parse_node(self, text: str) -> Member:
         address, *extras = (part.strip() for part in text.split(","))
         options = dict(extra.partition("=")[::2] for extra in extras)
-        if options.keys() - {"name", "pool"}:
-            raise UserError(f"--node {text!r} is not URL[,name=NAME][,pool=URL]; repeat the flag")
+        if options.keys() - {"name", "pool", "cache-tokens"}:
+            form = "URL[,name=NAME][,pool=URL][,cache-tokens=N]"
+            raise UserError(f"--node {text!r} is not {form}; repeat the flag")
+        if not re.fullmatch("[1-9][0-9_]{0,14}", size := options.get("cache-tokens", "1")):
+            raise UserError(f"cache-tokens={size} is not a whole number of tokens, such as 2000000")
+        cache_tokens = int(size.replace("_", "")) if "cache-tokens" in options else None
         url = base_url(address)
         name = options.get("name") or str(Address(url.raw_host or "", url.port or 0))
         if not NAME.fullmatch(name):
@@ -71,7 +77,7 @@ class FleetSettings:
             pool_url = f"http://{Address(url.raw_host or '', self.pool_port)}"
         elif self.pool == "lmcache":
             raise UserError(f"where is LMCache for {name}? Set --pool-port, or add ,pool=URL")
-        return Member(name, str(url), pool_url)
+        return Member(name, str(url), pool_url, cache_tokens=cache_tokens)
 
 
 @Parameter(name="*")
@@ -109,8 +115,8 @@ class Settings(TlsSettings, EtcdSettings, FleetSettings):
     max_requests: PositiveInt = DEFAULT.requests
     """Open requests on this replica. The last tenth is kept for running sessions."""
     max_wait_seconds: PositiveFloat = DEFAULT.wait_seconds
-    """A new session is refused if every node's queue is longer, and a running one at three times
-    this."""
+    """How long a new session may wait for room before it is refused. A running one may wait three
+    times this."""
     body_memory_mb: PositiveInt = DEFAULT.body_bytes // 2**20
     """Memory for the bodies of requests that have no first token yet."""
     carry_memory_mb: NonNegativeInt = 512

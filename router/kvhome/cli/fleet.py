@@ -10,7 +10,7 @@ from rich.console import Console
 
 from kvhome.admin.client import LOCAL, Admin
 from kvhome.admin.fleet_view import DrainView, FleetView, NodeView, RatesView
-from kvhome.cli.tables import Page
+from kvhome.cli.tables import Page, counted, number
 from kvhome.errors import UserError
 from kvhome.placement.state import PolicyName
 from kvhome.scheduling.drains import DRAIN_SECONDS
@@ -36,12 +36,26 @@ async def nodes(*, admin: Admin = LOCAL, json: bool = False) -> None:
         return
     page = Page()
     page.table(
-        ["node", "state", "models", ">sessions", ">in flight", ">queued"], map(_row, fleet.nodes)
+        [
+            "node",
+            "state",
+            "models",
+            ">sessions",
+            ">in flight",
+            ">queued",
+            ">working set",
+            ">capacity",
+        ],
+        map(_row, fleet.nodes),
     )
     if rows := [_rates_row(node, *each) for node in fleet.nodes for each in node.rates.items()]:
         page.line()
         rates = [">prefill tok/s", ">blocking", ">pool tok/s", ">pool hits", ">cache lasts"]
         page.table(["node", "model", *rates], rows)
+    for model, queue in fleet.queues.items():
+        waiting = f"{counted(queue.waiting, 'request')} waiting for room"
+        needs = f"Its load needs {queue.nodes_needed:.1f} nodes, and it has {queue.nodes}"
+        page.line(f"{model}: {waiting}. {needs}.")
     if fleet.policy == "hash":
         page.line("Turns are placed by session hash. `kvhome policy priced` ends that.")
     if fleet.etcd_fault:
@@ -133,7 +147,14 @@ def _row(node: NodeView) -> list[str]:
     why = node.fault if node.state == node.health else f"{node.health}: {node.fault}"
     state = f"{node.state} ({why})" if node.fault else node.state
     counts = str(node.sessions), str(node.in_flight), f"{node.backlog_seconds:.1f} s"
-    return [node.name, state, ", ".join(node.models), *counts]
+    return [
+        node.name,
+        state,
+        ", ".join(node.models),
+        *counts,
+        number(node.working_set_tokens),
+        number(node.capacity_tokens),
+    ]
 
 
 def _rates_row(node: NodeView, model: str, rates: RatesView) -> list[str]:

@@ -72,7 +72,8 @@ def _print_session(session: SessionView) -> None:
     page.line()
     # Turns of a long session that are no longer kept still count.
     turns = list(enumerate(session.turns, session.figures.turns - len(session.turns) + 1))
-    extras = [">cost"] * bool(session.figures.money) + [">joules"] * bool(session.figures.joules)
+    extras = ["waited"] * any(turn.wait_reason for turn in session.turns)
+    extras += [">cost"] * bool(session.figures.money) + [">joules"] * bool(session.figures.joules)
     page.table(
         [">turn", "kind", "node", ">prompt", ">hit rate", ">re-read", ">first token", *extras],
         (_turn_row(count, turn, extras) for count, turn in turns),
@@ -90,6 +91,7 @@ def _print_session(session: SessionView) -> None:
 def _turn_row(count: int, turn: TurnView, extras: Sequence[str]) -> Sequence[str]:
     kind = turn.outcome or "failed" if turn.failed or turn.outcome == "cancelled" else turn.kind
     optional = {
+        "waited": f"{seconds(turn.wait_seconds)} ({turn.wait_reason})" if turn.wait_reason else "",
         ">cost": amount(turn.money.cost, turn.currency) if turn.money and turn.currency else "",
         ">joules": "" if turn.joules is None else f"{turn.joules:,.0f}",
     }

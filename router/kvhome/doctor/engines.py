@@ -61,7 +61,7 @@ async def meet(client: Engines, node: Node, has_key: bool) -> Engine | Finding:
             f"{found}, so it gets no requests",
             f"To use it, {advice}.",
         )
-    node.cache_tokens, node.max_tokens = metrics.cache_tokens, metrics.context_tokens
+    node.cache.stated_tokens, node.max_tokens = metrics.cache_tokens, metrics.context_tokens
     # Each rank has a cache of its own, so a prompt and its repeat must go to the same one.
     node.rank = min(metrics.ranks) if len(metrics.ranks) > 1 else None
     with suppress(TimeoutError):

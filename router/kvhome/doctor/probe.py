@@ -1,7 +1,6 @@
 """Made-up prompts that no cache has seen, each answered with one token."""
 
 import asyncio
-import math
 import random
 import time
 from dataclasses import dataclass
@@ -54,7 +53,7 @@ class Probe:
 
     def prompt(self, tokens: float) -> Call:
         """Of about this many tokens, or as many as the engine can spare."""
-        context, cache = self.engine.context_tokens, self.engine.node.cache_tokens or math.inf
+        context, cache = self.engine.context_tokens, self.engine.node.cache.capacity_tokens
         tokens = min(tokens, MAX_TOKENS, context * CONTEXT_SHARE, cache * CACHE_SHARE)
         return self._of_words(int(tokens / self.tokens_per_word))
 

@@ -81,10 +81,7 @@ class RouterService:
                     attempt = stream.attempt
                     await context.send_initial_metadata(tuple(labels(request, attempt).items()))
                     if stream.status != 200:
-                        said = await anext(stream.chunks(), b"")
-                        raise Refusal(
-                            stream.status, said[:MAX_DETAIL_BYTES].decode(errors="replace")
-                        )
+                        raise await stream.as_refusal()
                     await context.write(pb.GenerateResponse(decision=from_choice(attempt)))
                     finish_reason = await _send_answer(context, stream, options.as_json)
                 if attempt.fault:
@@ -116,7 +113,7 @@ class RouterService:
         async with self._statuses(context) as headers:
             with ExitStack() as stack:
                 request = stack.enter_context(self._router.admit(headers, Sender.CLIENT))
-                request.may_wait = False
+                request.max_wait_seconds = 0
                 if not (await self._read(context, request)).commit:
                     return await _announce(context, request, scheduler.locate(request, clock.now()))
                 attempt = scheduler.place(request, clock.now())

@@ -37,7 +37,7 @@ class HttpEdge:
                 return web.json_response(listed_models(router.scheduler.state, route.name))
             query = http.rel_url.raw_query_string
             await router.read(request, route, await _body(http, router, request), query)
-            return await pass_on(http, router.forward(request))
+            return await pass_on(http, router, request)
 
     async def _healthz(self, http: web.Request) -> web.Response:
         return web.Response(text="ok\n")

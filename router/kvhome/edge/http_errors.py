@@ -4,7 +4,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvhome.errors import Refusal
+from kvhome.errors import Full, Refusal
 from kvhome.prompt.api import Api
 
 ERROR_TYPES = {
@@ -31,6 +31,10 @@ def error_headers(refusal: Refusal) -> dict[str, str]:
 def error_event(path: str, refusal: Refusal) -> bytes:
     """For a stream that has begun. It starts by ending any event that was cut short."""
     body = error_body(path, refusal)
+    if path == Api.MESSAGES.path and isinstance(
+        refusal, Full
+    ):  # with no status, this says to retry
+        body["error"] = {"type": "overloaded_error", "message": refusal.message}
     if path == Api.RESPONSES.path:
         body |= {"type": "error", "code": "server_error", "message": refusal.message, "param": None}
     name = b"event: error\n" if "type" in body else b""

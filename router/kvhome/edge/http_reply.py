@@ -1,33 +1,42 @@
 """Passes an engine's reply to an HTTP client."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 
 from aiohttp import web
 
 from kvhome.edge.http_errors import error_event
+from kvhome.edge.keep_alive import KeepAlive
 from kvhome.edge.labels import labels
 from kvhome.engines.client import HOP_HEADERS
 from kvhome.errors import Refusal
-from kvhome.request.response import ResponseStream, Shortcut
+from kvhome.request.response import Shortcut
+from kvhome.request.router import Router
+from kvhome.scheduling.request import Request
 
 # With this much unsent, events go by `response.write`, which waits for the client.
 MAX_UNSENT_BYTES = 64 * 1024
 
 
-async def pass_on(
-    http: web.Request, forwarding: AbstractAsyncContextManager[ResponseStream]
-) -> web.StreamResponse:
+async def pass_on(http: web.Request, router: Router, request: Request) -> web.StreamResponse:
     response, transport = web.StreamResponse(), http.transport
     if transport is None:  # the client has left
         return response
+    waits = router.scheduler.queue.waits
+    keep_alive = KeepAlive(
+        http, response, request, lambda: request in waits or bool(request.wait_reason)
+    )
     try:
-        async with forwarding as stream:
-            response.set_status(stream.status)
-            response.headers.update(
-                {k: v for k, v in stream.headers.items() if k not in HOP_HEADERS}
-            )
-            response.headers.update(labels(stream.attempt.request, stream.attempt))
+        async with router.forward(request) as stream:
+            keep_alive.stop()
+            if not response.prepared:
+                response.set_status(stream.status)
+                response.headers.update(
+                    {k: v for k, v in stream.headers.items() if k not in HOP_HEADERS}
+                )
+                response.headers.update(labels(request, stream.attempt))
+            elif not stream.streamed:  # an error, for which it is too late to be the status
+                raise await stream.as_refusal()
             with suppress(ConnectionError):
                 await response.prepare(http)
                 chunked = "transfer-encoding" in response.headers
@@ -40,12 +49,16 @@ async def pass_on(
         if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             transport.abort()
         with suppress(ConnectionError):
-            if stream.streamed:
+            if response.content_type == "text/event-stream":
                 await response.write(error_event(http.path, refusal))
         transport.close()
+        if not request.responded:
+            router.count_refusal(refusal, request.id)
     except asyncio.CancelledError:
         transport.abort()
         raise
+    finally:
+        keep_alive.stop()
     return response
 
 

@@ -27,6 +27,8 @@ class Member(NamedTuple):
     uid: str = ""
     # It is about to stop, and is drained with no operator's action.
     leaving: bool = False
+    # The size of each rank's cache, if the operator has said.
+    cache_tokens: int | None = None
 
     @property
     def drain(self) -> int:
@@ -86,6 +88,8 @@ class Membership:
         self.members[member.name] = member
         for node in self.nodes[member.name]:
             node.pool_url, known = member.pool_url, node.state
+            node.given_cache_tokens = member.cache_tokens
+            node.cache.stated_tokens = member.cache_tokens or node.cache.stated_tokens
             if known.uid != member.uid:
                 epoch = known.epoch + bool(known.uid)
                 self._change(node, uid=member.uid, epoch=epoch, drain=0, started_at=0, left_at=0)

@@ -18,7 +18,8 @@ class Readings:
 
     def take_in(self, nodes: Iterable[Node], metrics: EngineMetrics, now: float) -> None:
         for node in nodes:
-            node.cache_tokens, node.max_tokens = metrics.cache_tokens, metrics.context_tokens
+            node.cache.stated_tokens = node.given_cache_tokens or metrics.cache_tokens
+            node.max_tokens = metrics.context_tokens
             if load := metrics.ranks.get(
                 min(metrics.ranks, default=0) if node.rank is None else node.rank
             ):

@@ -31,7 +31,7 @@ def spread(
     usual_tokens = own_tokens / max(1, sum(known.residents[node.name] for node in nodes))
     tokens = max(1.0, demand.tokens, usual_tokens)
     mean = own_tokens / len(nodes) + EMPTY_FLEET_SESSIONS * tokens
-    seconds = _crowding(nodes, demand, known) * fleet.prefill_seconds(0, tokens)
+    seconds = _crowding(nodes, demand, now) * fleet.prefill_seconds(0, tokens)
 
     least_set, least_held = min(sets), min(each.local_tokens for each in prices)
     charged = []
@@ -58,8 +58,8 @@ def _unfilled(node: Node, now: float) -> float:
     return min(1.0, max(0.0, 1 - (now - joined_at) / FILL_SECONDS)) if joined_at else 0.0
 
 
-def _crowding(nodes: Sequence[Node], demand: Demand, known: PrefixMap) -> float:
+def _crowding(nodes: Sequence[Node], demand: Demand, now: float) -> float:
     if demand.pooled_size is not None:
         return CROWDING_WITH_POOL
-    evicting = any(known.retention[node.name].seconds < 2 * LIVE_SECONDS for node in nodes)
+    evicting = any(now - node.cache.horizon < 2 * LIVE_SECONDS for node in nodes)
     return CROWDING_WHEN_EVICTING if evicting else CROWDING

@@ -51,6 +51,10 @@ class Decision(NamedTuple):
     prompt_tokens: float
     # The leading bytes that it shares with the request it follows from.
     inherited_size: int
+    # Its home, if that still has the request that it follows from.
+    warm_home: Node | None = None
+    # The hash and the tokens of a beginning that other branches have too.
+    shared: tuple[int, int] = 0, 0
 
     @property
     def node(self) -> Node:
@@ -129,9 +133,13 @@ class Placer:
         )
         chosen, runner_up = prices[0], prices[1] if len(prices) > 1 else None
         reason = Reason.HASHED if hashed else self._reason(chosen, home, nodes)
-        inherited = match.inherited_size
+        inherited, forks = (
+            match.inherited_size,
+            previous is not None and previous.branch != lineage.branch,
+        )
+        known = match.warm_home, match.shared(prompt, forks, density)
         return Decision(
-            prompt, client, lineage, reason, chosen, runner_up, demand.tokens, inherited
+            prompt, client, lineage, reason, chosen, runner_up, demand.tokens, inherited, *known
         )
 
     def hold_seconds(self, decision: Decision, held_seconds: float) -> float:
@@ -184,7 +192,9 @@ class Placer:
         demand = Demand(prompt.size * density, density, None, node.name)
         lineage = Lineage(stored.session, stored.branch, previous)
         chosen = CostModel(demand, rates, now).price(node, rates, 0)
-        return Decision(prompt, client, lineage, Reason.PINNED, chosen, None, demand.tokens, 0)
+        return Decision(
+            prompt, client, lineage, Reason.PINNED, chosen, None, demand.tokens, 0, node
+        )
 
     def _reason(self, chosen: CostEstimate, home: str | None, priced: Sequence[Node]) -> Reason:
         if home is None:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from kvhome.placement.cache import Entry, tokens_of
 from kvhome.placement.cost import CostEstimate
 from kvhome.placement.decision import Decision
 from kvhome.placement.node import Node
 from kvhome.placement.rate_table import RateTable
 from kvhome.placement.rates import Rates, Task
-from kvhome.placement.retention import RetentionEstimate
 from kvhome.placement.state import FleetState
 from kvhome.placement.usage import Usage
 from kvhome.prompt.fingerprint import Fingerprint
@@ -27,6 +27,9 @@ class Timing(NamedTuple):
     # What was ahead of it on the node, besides the backlog in its price.
     prefills_ahead: int
     link_seconds: float
+    # What the node had of the turn before, and if that was taken for lost, all used since then.
+    cached_before: Entry | None = None
+    distance_tokens: float = 0
 
     @property
     def seconds(self) -> float:
@@ -65,9 +68,7 @@ def learn_from(
         previous is None or previous.effort == prompt.head.effort
     )
     if telling:
-        retention = state.prefixes.retention[chosen.node.name]
-        loader = own if has_pool else None
-        _learn_retention(retention, decision, cached / scale, timing, loader)
+        _learn_capacity(decision, cached / scale, timing, own if has_pool else None)
 
     # The backlog was summed at the rates of that time, which at first are mere guesses.
     repriced = own.prefill_seconds(chosen.cached_tokens, decision.prompt_tokens)
@@ -109,30 +110,26 @@ def _count_errors(table: RateTable, decision: Decision, usage: Usage, timing: Ti
         errors.first_token_error_seconds += abs(timing.seconds - chosen.first_token_seconds)
 
 
-def _learn_retention(
-    retention: RetentionEstimate,
-    decision: Decision,
-    cached: float,
-    timing: Timing,
-    loader: Rates | None,
+def _learn_capacity(
+    decision: Decision, cached: float, timing: Timing, loader: Rates | None
 ) -> None:
-    previous, chosen, node = decision.lineage.previous, decision.chosen, decision.node
-    if previous is None or not decision.inherited_size:
+    if (before := timing.cached_before) is None or not decision.inherited_size:
         return
-    copy = next((each for each in previous.copies if each.node == node.name), None)
-    if copy is None or copy.epoch != node.state.epoch:
+    cache, shared_tokens = decision.node.cache, decision.shared[1]
+    inherited_tokens = decision.inherited_size / decision.prompt.size * decision.prompt_tokens
+    own_tokens = min(before.own_tokens, inherited_tokens - shared_tokens)
+    if own_tokens < MIN_TELLING_TOKENS / 2:
         return
-    given = min(copy.size, decision.inherited_size) / decision.prompt.size * decision.prompt_tokens
-    if given < 2 * MIN_TELLING_TOKENS:
-        return
-    used_at, expected = previous.used_at - copy.idle_seconds, chosen.local_tokens > given / 2
-    found: bool | None = cached > given / 2
+    found: bool | None = cached - shared_tokens > own_tokens / 2
     if found and loader:
-        found = _was_local(timing, chosen, loader.load_seconds(given))
-    if expected and found is False:
-        retention.missed(used_at, node.cache_tokens, timing.ended_at)
-    elif found and not expected:
-        retention.hit(used_at, node.cache_tokens, timing.ended_at)
+        if cache.stated_tokens:
+            return  # a reply's time has many causes, and is no reason to doubt what the engine says
+        found = _was_local(timing, decision.chosen, loader.load_seconds(own_tokens))
+    if found:
+        cache.record_hit(before.used_at, timing.distance_tokens - own_tokens / 2)
+    elif found is False:
+        distance = timing.distance_tokens or tokens_of(cache.since(before.used_at))
+        cache.record_miss(before.used_at, distance, own_tokens + shared_tokens)
 
 
 def _was_local(timing: Timing, chosen: CostEstimate, load_seconds: float) -> bool | None:

@@ -34,7 +34,7 @@ class Ledger:
         self._prefilling: dict[Work, float] = {}
         self._queued_seconds = 0.0
         self._since = 0.0
-        self._link_free_at = 0.0
+        self._link_free_at = self._link_share = self._link_used_at = 0.0
         self._usual_seconds = 0.0
         self._arrivals_per_second = self._arrived_at = 0.0
         # Requests in the engine that no replica knows of, and of those the ones that wait.
@@ -77,9 +77,17 @@ class Ledger:
         """Until the loads from the pool that are under way have ended."""
         return self._link_free_at - now if self._link_free_at > now else 0.0
 
+    def link_share(self, now: float) -> float:
+        """Of its time lately, that its link from the pool has been given work for."""
+        return self._link_share * math.exp(-abs(now - self._link_used_at) / RECENT_SECONDS)
+
     def arrivals_per_second(self, now: float) -> float:
         """Of this replica's turns, lately."""
         return self._arrivals_per_second * math.exp(-abs(now - self._arrived_at) / RECENT_SECONDS)
+
+    def prefill_share(self, now: float) -> float:
+        """Of its time lately, that this replica's turns have taken to prefill."""
+        return self.arrivals_per_second(now) * self._usual_seconds
 
     def is_queued(self, work: Work) -> bool:
         return work in self._prefilling
@@ -97,6 +105,8 @@ class Ledger:
         if not self._prefilling:
             self._since, self._queued_seconds = now, 0.0
         if work.load_seconds:
+            self._link_share = self.link_share(now) + work.load_seconds / RECENT_SECONDS
+            self._link_used_at = now
             self._link_free_at = max(now, self._link_free_at) + work.load_seconds
         self._prefilling[work] = self._link_free_at if work.load_seconds else 0.0
         self._queued_seconds += work.prefill_seconds

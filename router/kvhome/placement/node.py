@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from kvhome.placement.cache import CacheModel
 from kvhome.placement.health import NodeHealth
 from kvhome.placement.ledger import Ledger
 from kvhome.v1.state_pb2 import NodeState, Worker
@@ -20,8 +21,9 @@ class Node:
     rank: int | None = None
     # What to take from that, for an engine that numbers its own ranks from 0.
     rank_offset: int = 0
-    # The size of its cache, if its metrics say.
-    cache_tokens: int | None = None
+    # The size of its cache, if the operator has said. This wins over its metrics.
+    given_cache_tokens: int | None = None
+    cache: CacheModel = field(default_factory=CacheModel)
     # The longest request that it takes for any model, if its metrics say.
     max_tokens: int | None = None
     # The record of the agent beside it, if it has one.

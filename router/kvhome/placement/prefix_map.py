@@ -1,13 +1,16 @@
 """The prefix-hash -> node map: branches by their tips, and anchors that sessions may share."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from itertools import islice
 
 from kvhome.placement.anchor_map import KEEP_SECONDS, AnchorMap
 from kvhome.placement.branches import extends
+from kvhome.placement.cache import CacheModel, Entry
 from kvhome.placement.lru import SHARDS, ShardedLru
-from kvhome.placement.retention import RetentionEstimate
+from kvhome.placement.pauses import Pauses
+from kvhome.placement.rate_table import MAX_MODELS
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.v1.state_pb2 import Branch
@@ -30,7 +33,10 @@ class PrefixMap:
         # By home: the bytes of the branches in `_live`, and the count of their sessions.
         self.working_set: Counter[str] = Counter()
         self.residents: Counter[str] = Counter()
-        self.retention: defaultdict[str, RetentionEstimate] = defaultdict(RetentionEstimate)
+        self.caches: defaultdict[str, CacheModel] = defaultdict(CacheModel)
+        self.pauses: defaultdict[str, Pauses] = defaultdict(Pauses)
+        # The branches whose requests are open, as far as is known.
+        self.running: dict[BranchKey, Branch] = {}
         self._live: ShardedLru[BranchKey, Branch] = ShardedLru()
 
         self._sessions: dict[int, dict[int, Branch]] = {}
@@ -73,11 +79,15 @@ class PrefixMap:
 
     def put(self, branch: Branch, now: float) -> None:
         key = branch.session, branch.branch
+        old = self.branches.get(key)
+        is_new_turn = branch.expected_tokens and not (old and old.used_at == branch.used_at)
+        if is_new_turn and (branch.model in self.pauses or len(self.pauses) < MAX_MODELS):
+            self.pauses[branch.model].count(branch)
         self._forget(key)
         self.branches.add(key, branch)
         if not branch.copies:
             return
-        self._count_copies(branch, 1)
+        self._enter_copies(branch, branch.running)
         self._sessions.setdefault(branch.session, {})[branch.branch] = branch
         for indexed in _indexed(branch):
             self._by_hash[indexed % SHARDS][indexed] = branch
@@ -95,7 +105,9 @@ class PrefixMap:
         if branch is None or not branch.copies:
             return
         self._retire(key)
-        self._count_copies(branch, -1)
+        self.running.pop(key, None)
+        for copy in branch.copies:
+            self.caches[copy.node].remove(key)
         del self._sessions[branch.session][branch.branch]
         if not self._sessions[branch.session]:
             del self._sessions[branch.session]
@@ -117,6 +129,11 @@ class PrefixMap:
         for key in self.branches.expired(lambda branch: now - branch.used_at >= KEEP_SECONDS, most):
             self._forget(key)
 
+    def presume_ended(self, branch: Branch) -> None:
+        """For a running branch whose end we shall never hear of."""
+        del self.running[branch.session, branch.branch]
+        self._enter_copies(branch, running=False)
+
     def _with_hash(self, indexed: int) -> Branch | None:
         return self._by_hash[indexed % SHARDS].get(indexed)
 
@@ -137,12 +154,20 @@ class PrefixMap:
         if not self.residents[home]:
             del self.residents[home], self.working_set[home]
 
-    def _count_copies(self, branch: Branch, sign: int) -> None:
-        size, used_at = branch.sizes[-1] or 1, branch.used_at
-        tokens = branch.prompt_tokens or size // BYTES_PER_TOKEN
-        for copy in branch.copies:
+    def _enter_copies(self, branch: Branch, running: bool) -> None:
+        key, size = (branch.session, branch.branch), branch.sizes[-1] or 1
+        tokens = branch.prompt_tokens or branch.expected_tokens or size // BYTES_PER_TOKEN
+        if running:
+            self.running[key] = branch
+        for place, copy in enumerate(branch.copies):
             held_tokens = copy.size * tokens // size
-            self.retention[copy.node].count(sign * held_tokens, used_at - copy.idle_seconds)
+            shared_tokens = min(held_tokens, branch.shared_tokens)
+            used_at = math.inf if running and not place else branch.used_at - copy.idle_seconds
+            at_home = not place and (running or not branch.side_call)
+            entry = Entry(
+                used_at, key, held_tokens - shared_tokens, branch.shared, shared_tokens, at_home
+            )
+            self.caches[copy.node].put(entry)
 
 
 def _indexed(branch: Branch) -> tuple[int, ...]:

@@ -77,17 +77,37 @@ class PrefixMatch:
         """What any node has ever computed, and so what a pool was given."""
         return max(self.inherited_size, self._anchors[0][0] if self._anchors else 0)
 
+    @property
+    def warm_home(self) -> Node | None:
+        """The branch's home, if that still has its last request."""
+        previous = self._previous
+        home = self._state.nodes.get(previous.copies[0].node) if previous else None
+        if previous is None or home is None or previous.copies[0].epoch != home.state.epoch:
+            return None
+        return home if self._keeps(home, previous) else None
+
+    def shared(self, prompt: Fingerprint, forks: bool, density: float) -> tuple[int, int]:
+        """The hash and the tokens of the longest beginning that it is known to share."""
+        previous, head = self._previous, prompt.head_piece
+        known = [(prompt.sizes[head] * density, prompt.hashes[head])]
+        known += [(size * density, prompt.hash_at(size) or 0) for size, _ in self._anchors[:1]]
+        if previous and forks:
+            known.append((self.inherited_size * density, previous.hashes[-1]))
+        elif previous and previous.shared_tokens <= self.inherited_size * density:
+            known.append((previous.shared_tokens, previous.shared))
+        tokens, name = max(known)
+        return name, int(tokens)
+
     def best_holders(self) -> Collection[str]:
         deepest = (name for _, holders in self._anchors for name in reversed(holders))
         return [*self._copies, *islice(deepest, MAX_HOLDERS)]
 
     def size_on(self, node: Node) -> int:
         size, anchored_at, now = 0, 0.0, self._now
-        retention = self._state.prefixes.retention[node.name]
         for anchor_size, holders in self._anchors:
             held = holders.get(node.name)
             if held and held.epoch == node.state.epoch and now - held.used_at < KEEP_SECONDS:
-                likely = retention.likely(held.used_at + ANCHOR_REFRESH_SECONDS, now)
+                likely = held.used_at + ANCHOR_REFRESH_SECONDS > node.cache.horizon
                 size = anchor_size if likely else int(anchor_size * DOUBTED_SHARE)
                 anchored_at = held.used_at
                 break
@@ -95,6 +115,11 @@ class PrefixMatch:
         if copy is None or copy.epoch != node.state.epoch:
             return size
         return self._with_copy(node, copy, size, anchored_at)
+
+    def _keeps(self, node: Node, previous: Branch) -> bool:
+        """A worker's report of an eviction takes the branch out of the node's entries."""
+        key = previous.session, previous.branch
+        return key in node.cache.entries if node.reports_evictions else node.cache.holds(key)
 
     def _with_copy(self, node: Node, copy: Copy, anchored_size: int, anchored_at: float) -> int:
         previous, size = self._previous, min(copy.size, self.inherited_size)
@@ -109,7 +134,6 @@ class PrefixMatch:
                 # Another session may have brought a shared beginning back since.
                 back = anchored_size if anchored_at > eviction.used_at else 0
                 return max(back, min(kept, max(size, anchored_size)))
-        retention = self._state.prefixes.retention[node.name]
-        if not (node.reports_evictions or retention.likely(used_at, self._now)):
+        if not self._keeps(node, previous):
             size = int(size * DOUBTED_SHARE)
         return max(size, anchored_size)

@@ -27,13 +27,15 @@ class Reporter:
 
         # Cut off, it says once that it has no load, and so adds nothing to an etcd that is full.
         alone = len(state.store.replicas) < 2 or state.cut_off
-        prefills, in_flight = ([], {}) if alone else (state.load.prefills(), state.load.in_flight())
-        record = state.own_replica()
-        if list(record.prefills) == prefills and dict(record.in_flight) == in_flight:
+        record, load, before = state.own_replica(), state.load, state.own_replica()
+        for name in ("prefills", "in_flight", "waiting", "waiting_bytes"):
+            record.ClearField(name)
+        if not alone:
+            record.prefills.extend(load.prefills())
+            record.in_flight.update(load.in_flight())
+            record.waiting.update(load.waiting)
+            record.waiting_bytes.update(load.waiting_bytes)
+        if record == before:
             return MIN_GAP_SECONDS
-        record.ClearField("prefills")
-        record.ClearField("in_flight")
-        record.prefills.extend(prefills)
-        record.in_flight.update(in_flight)
         state.store.write(record, now)
         return max(MIN_GAP_SECONDS, record.ByteSize() / MAX_BYTES_PER_SECOND)

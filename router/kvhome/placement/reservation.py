@@ -1,6 +1,7 @@
 """A decision acted on: the load that it holds, and what its outcome writes and teaches."""
 
 from kvhome.placement.branches import describe
+from kvhome.placement.cache import tokens_of
 from kvhome.placement.decision import Decision, Placer
 from kvhome.placement.learning import Timing, is_plausible, learn_from
 from kvhome.placement.ledger import Work
@@ -25,7 +26,14 @@ class Reservation:
     """
 
     def __init__(
-        self, placer: Placer, node: Node, decision: Decision | None, streamed: bool, now: float
+        self,
+        placer: Placer,
+        node: Node,
+        decision: Decision | None,
+        streamed: bool,
+        now: float,
+        arrived_at: float | None = None,
+        batch: bool = False,
     ) -> None:
         self._node, self.decision, self._started_at = node, decision, now
         self.first_token_at: float | None = None
@@ -36,9 +44,20 @@ class Reservation:
             return
         chosen = decision.chosen
         self._work = Work(chosen.prefill_seconds, streamed, chosen.load_seconds)
-        self._ahead = node.ledger.prefills, node.ledger.link_seconds(now)
+        previous, cache = decision.lineage.previous, node.cache
+        before = cache.entries.get((previous.session, previous.branch)) if previous else None
+        distance = (
+            tokens_of(cache.since(before.used_at)) if before and not cache.holds(before.key) else 0
+        )
+        self._ahead = node.ledger.prefills, node.ledger.link_seconds(now), before, distance
         self._replaced = self._state.prefixes.branches.get(decision.lineage[:2])
         self._record = self._dispatched(decision, now)
+        self._record.batch = batch
+        if previous:
+            ended_at = previous.used_at - previous.copies[0].idle_seconds
+            self._record.pause_seconds = (
+                0 if previous.running else max(0, (arrived_at or now) - ended_at)
+            )
         self._state.store.write(self._record, now)
         node.ledger.open(self._work, now)
         empty_seconds = self._state.rates.of(decision.prompt.model).overhead_seconds.value
@@ -59,17 +78,18 @@ class Reservation:
 
     def settle(self, usage: Usage, now: float, from_engine: bool = True) -> None:
         """The engine has computed the prompt. Only what we saw it say is learned from."""
-        if not (decision := self._end(now)) or decision.prompt.previous_response:
-            return  # a stored response's counts cover a history that was not in the request
-        if not is_plausible(usage, decision.prompt):
+        if not (decision := self._end(now)):
+            return
+        # A stored response's counts cover a history that was not in the request.
+        if decision.prompt.previous_response or not is_plausible(usage, decision.prompt):
             usage, from_engine = Usage(), False
         if self.first_token_at is None and usage.prompt_tokens:
             self._write_anchors(decision, now)
         if from_engine and (usage.prompt_tokens or self.first_token_at is not None):
             timing = Timing(self._started_at, self.first_token_at, now, *self._ahead)
             learn_from(self._state, decision, usage, timing, self._has_pool)
-        if usage.prompt_tokens and (record := self._amendment()):
-            record.prompt_tokens = usage.prompt_tokens
+        if record := self._amendment():
+            record.prompt_tokens = usage.prompt_tokens or 0
             for copy in record.copies:
                 if copy.node == self._node.name:  # it was in use until now
                     copy.idle_seconds = self._started_at - now
@@ -79,7 +99,7 @@ class Reservation:
         """The engine did not compute the prompt, so the branch is as it was."""
         if self._end(now) and (latest := self._amendment()):
             record = next_version(self._replaced) if self._replaced else latest
-            record.version = latest.version
+            record.version, record.running = latest.version, False
             if self._replaced is None:
                 record.ClearField("copies")
             self._state.store.write(record, now)
@@ -105,7 +125,11 @@ class Reservation:
         """The next version of the branch's record, unless a later turn has replaced this one."""
         latest = self._state.prefixes.find(self._record)
         ours = latest and latest.version // TURN_STEP == self._record.version // TURN_STEP
-        return next_version(latest) if latest and ours else None
+        if not (latest and ours):
+            return None
+        record = next_version(latest)
+        record.running = False
+        return record
 
     def _dispatched(self, decision: Decision, now: float) -> Branch:
         node = self._node
@@ -114,6 +138,12 @@ class Reservation:
         record.session, record.branch, record.side_call = session, branch, side_call
         record.version = ((self._replaced or record).version // TURN_STEP + 1) * TURN_STEP
         record.turn = decision.turn
+        record.running, record.expected_tokens = True, round(decision.prompt_tokens)
+        record.shared, record.shared_tokens = decision.shared
+        inherited_tokens = (
+            decision.inherited_size * decision.prompt_tokens / max(1, decision.prompt.size)
+        )
+        record.reused_tokens = max(0, round(inherited_tokens) - record.shared_tokens)
         record.client_id = decision.client.hash
         record.replica, record.used_at = self._state.replica, now
         record.copies.add(node=node.name, epoch=node.state.epoch, size=decision.prompt.size)

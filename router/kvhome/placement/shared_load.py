@@ -1,5 +1,6 @@
 """One view of load: what this replica tells the others, and what it hears from them."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import count
 
@@ -20,6 +21,9 @@ class SharedLoad:
         self._heard_prefills: dict[str, dict[int, tuple[Node, Work]]] = {}
         self._heard_counts: dict[str, list[tuple[Node, int]]] = {}
         self._heard_at = 0.0
+        # By model: this replica's requests that wait for room, and the bytes of their prompts.
+        self.waiting: Counter[str] = Counter()
+        self.waiting_bytes: Counter[str] = Counter()
         # Called when there is news that should not wait.
         self.on_news: Callable[[], None] = lambda: None
 

@@ -3,24 +3,24 @@
 from collections.abc import Callable, Iterable
 from typing import Literal
 
+from kvhome.placement.cache import tokens_of
 from kvhome.placement.node import Node
-from kvhome.placement.prefix_map import PrefixMap
+from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
 from kvhome.placement.rate_table import RateTable
 from kvhome.placement.shared_load import SharedLoad
 from kvhome.placement.store import Record, Store, next_version
-from kvhome.v1.state_pb2 import Learned, NodeState, Policy, Replica
+from kvhome.v1.state_pb2 import Eviction, Learned, NodeState, Policy, Replica
 
 PolicyName = Literal["priced", "hash"]
 
-# One call of `expire` forgets at most so many records of each kind, and looks at so many caches.
+# One call of `expire` forgets at most so many records of each kind.
 SLICE_RECORDS = 500
-SLICE_NODES = 16
 
 
 class FleetState:
     def __init__(self, replica: str, nodes: Iterable[Node] = ()) -> None:
         self.replica = replica
-        self.nodes = {node.name: node for node in nodes}
+        self.nodes: dict[str, Node] = {}
         self.prefixes = PrefixMap()
         self.store = Store(self.prefixes, self._record_changed)
         self.load = SharedLoad(self.nodes)
@@ -31,7 +31,8 @@ class FleetState:
         # may be waiting for.
         self.on_node_change: Callable[[], None] = lambda: None
         self.on_news: Callable[[], None] = lambda: None
-        self._unestimated: list[str] = []
+        for node in nodes:
+            self.add_node(node)
 
     @property
     def policy(self) -> PolicyName:
@@ -45,7 +46,7 @@ class FleetState:
 
     def add_node(self, node: Node) -> None:
         node.state = self.store.nodes.get(node.name, node.state)
-        self.nodes[node.name] = node
+        self.nodes[node.name], node.cache = node, self.prefixes.caches[node.name]
         self.on_node_change()
 
     def remove_node(self, node: Node) -> None:
@@ -63,20 +64,30 @@ class FleetState:
         """The next version of this replica's record, to change and write."""
         return next_version(self.store.replicas.get(self.replica) or Replica(id=self.replica))
 
+    def waiting(self, model: str) -> tuple[int, int]:
+        """How many requests wait for room, on every replica, and the bytes of their prompts."""
+        others = [each for each in self.store.replicas.values() if each.id != self.replica]
+        requests = self.load.waiting[model] + sum(each.waiting.get(model, 0) for each in others)
+        return requests, self.load.waiting_bytes[model] + sum(
+            each.waiting_bytes.get(model, 0) for each in others
+        )
+
     def expire(self, now: float) -> None:
         """A slice of the upkeep. Call it every second or so."""
         self.store.expire(now, SLICE_RECORDS)
         for replica in self.store.replicas if self.cut_off else ():
             self.load.hear(Replica(id=replica))  # we would never hear that its prefills have ended
-
-        caches = self.prefixes.retention
-        self._unestimated = self._unestimated or list(caches)
-        for name in self._unestimated[-SLICE_NODES:]:
-            if node := self.nodes.get(name):
-                caches[name].estimate(node.cache_tokens, now)
-            elif caches[name].empty:
-                del caches[name]
-        del self._unestimated[-SLICE_NODES:]
+        for branch in list(self.prefixes.running.values()):
+            heard = branch.replica in self.store.replicas and not self.cut_off
+            if branch.replica != self.replica and (
+                not heard or now - branch.used_at > LIVE_SECONDS
+            ):
+                self.prefixes.presume_ended(branch)
+        caches = self.prefixes.caches
+        for name in [
+            name for name in caches.keys() - self.nodes.keys() if not caches[name].entries
+        ]:
+            del caches[name]
 
     def _record_changed(self, record: Record, now: float | None) -> None:
         dropped = now is None
@@ -87,8 +98,17 @@ class FleetState:
                 self.rates.forget(record.node)
             case NodeState():
                 if node := self.nodes.get(record.name):
+                    if record.epoch > node.state.epoch:
+                        node.cache.clear()
                     node.state = NodeState() if dropped else record
                 self.on_node_change()
+            case Eviction() if not dropped and record.node in self.nodes:
+                cache = self.nodes[record.node].cache
+                entry = cache.entries.get((record.session, record.branch))
+                if entry and record.kept_tokens < entry.shared_tokens + entry.own_tokens / 2:
+                    distance = tokens_of(cache.since(entry.used_at))
+                    cache.record_miss(entry.used_at, distance, entry.own_tokens)
+                    cache.remove(entry.key)
             case Replica() if record.id != self.replica:
                 self.load.hear(Replica(id=record.id) if dropped else record, now)
         self.on_news()

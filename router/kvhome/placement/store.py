@@ -10,7 +10,7 @@ from kvhome.placement.anchor_map import KEEP_SECONDS
 from kvhome.placement.prefix_map import PrefixMap
 from kvhome.v1 import state_pb2 as pb
 
-ExpiringRecord = pb.Branch | pb.Prefix | pb.StoredResponse | pb.Eviction | pb.Learned
+ExpiringRecord = pb.Branch | pb.Prefix | pb.StoredResponse | pb.Eviction | pb.Learned | pb.Place
 Record = ExpiringRecord | pb.NodeState | pb.Replica | pb.Worker | pb.Policy
 R = TypeVar("R", bound=Record)
 
@@ -18,6 +18,8 @@ R = TypeVar("R", bound=Record)
 UNTIL_DELETED, WHILE_ITS_WRITER_RUNS = math.inf, 0.0
 # A client may come back to a stored response the next morning.
 RESPONSE_SECONDS = 24 * 3600
+# Several times the longest Retry-After.
+PLACE_SECONDS = 300
 # A table that outgrows this forgets its oldest record.
 MAX_RECORDS = 200_000
 
@@ -47,6 +49,7 @@ KINDS: dict[type[Any], Kind] = {
     pb.StoredResponse: Kind("responses", ("hash",), RESPONSE_SECONDS),
     pb.Prefix: Kind("prefixes", ("hash", "node"), KEEP_SECONDS),
     pb.Eviction: Kind("evictions", ("session", "branch", "node"), KEEP_SECONDS),
+    pb.Place: Kind("places", ("hash",), PLACE_SECONDS),
 }
 
 
@@ -99,10 +102,10 @@ class Store:
         self.policy, self.nodes = PlainTable(pb.Policy), PlainTable(pb.NodeState)
         self.replicas, self.workers = PlainTable(pb.Replica), PlainTable(pb.Worker)
         self.learned, self.responses = PlainTable(pb.Learned), PlainTable(pb.StoredResponse)
-        self.evictions = PlainTable(pb.Eviction)
+        self.evictions, self.places = PlainTable(pb.Eviction), PlainTable(pb.Place)
         in_order_of_kinds: list[Table[Any]] = [
             *(self.policy, self.nodes, self.replicas, self.workers, self.learned),
-            *(prefixes, self.responses, prefixes.anchors, self.evictions),
+            *(prefixes, self.responses, prefixes.anchors, self.evictions, self.places),
         ]
         self._tables = dict(zip(KINDS, in_order_of_kinds, strict=True))
         self._on_change = on_change

@@ -7,6 +7,7 @@ from typing import Protocol, Self
 
 from kvhome.engines.connections import ConnectionLost, EngineError
 from kvhome.engines.reading import ReplyReader, fault_of
+from kvhome.errors import Refusal
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
 from kvhome.scheduling.request import Attempt
@@ -15,6 +16,7 @@ from kvhome.scheduling.scheduler import Scheduler
 # SGLang starts a stream, and only then says that its queue is full. So a stream's opening events
 # are held back until its first output, within these limits, to leave the request free to go again.
 HOLD_SECONDS, MAX_HELD_BYTES = 1.0, 2**20
+MAX_ERROR_BYTES = 1000
 
 # Writes a chunk to the client at once, or returns False if it would have to wait.
 Shortcut = Callable[[bytes], bool]
@@ -67,6 +69,11 @@ class ResponseStream:
             attempt.awaiting_client = True
             yield chunk
             attempt.awaiting_client, chunk = False, b""
+
+    async def as_refusal(self) -> Refusal:
+        """The engine's error, for an edge that cannot pass it on as it is."""
+        said = self._held or await self._read()
+        return Refusal(self.status, said[:MAX_ERROR_BYTES].decode(errors="replace"))
 
     def __enter__(self) -> Self:
         return self

@@ -33,6 +33,7 @@ from kvhome.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
+PRIORITY_HEADER = "x-kvhome-priority"
 # The largest body at 5 Mbit/s.
 BODY_SECONDS = 120
 STATUS_OF_FAULT = {Fault.UNREACHABLE: 503, Fault.BUSY: 503, Fault.TIMEOUT: 504}
@@ -71,6 +72,7 @@ class Router:
         try:
             tenant = self.tenants.identify(headers)
             request = Request(tenant, self.tenants.for_engines(headers), clock.now(), sender)
+            request.batch = tenant.batch or _asks_for_batch(headers)
             self.scheduler.admission.enter(request, request.arrived_at)
             try:
                 yield request
@@ -84,10 +86,12 @@ class Router:
                 refusal.status = GATEWAY_FULL_STATUS
             # Its frames hold the body, and would until the garbage collector next came by.
             traceback.clear_frames(refusal.__traceback__)
-            self.refusals_by_status[refusal.status] += 1
-            facts = {"request_id": headers.get("x-request-id"), "status": refusal.status}
-            log.info("refused", extra=facts)
+            self.count_refusal(refusal, headers.get("x-request-id", ""))
             raise
+
+    def count_refusal(self, refusal: Refusal, request_id: str) -> None:
+        self.refusals_by_status[refusal.status] += 1
+        log.info("refused", extra={"request_id": request_id, "status": refusal.status})
 
     @asynccontextmanager
     async def uploading(self, request: Request) -> AsyncIterator[None]:
@@ -226,6 +230,14 @@ class Router:
                 waiter.set_result(result)
             else:
                 waiter.set_exception(result)
+
+
+def _asks_for_batch(headers: dict[str, str]) -> bool:
+    """A request may lower its own priority, but not raise it."""
+    priority = headers.get(PRIORITY_HEADER, "interactive").strip().lower()
+    if priority not in ("interactive", "batch"):
+        raise Refusal(400, f"The {PRIORITY_HEADER} header must be `interactive` or `batch`.")
+    return priority == "batch"
 
 
 def _expire(limit: asyncio.Timeout) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -21,6 +21,8 @@ MAX_SEEN = 1000
 class _Entry(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     keys: list[Annotated[str, msgspec.Meta(pattern=r"^[!-~]+$")]] = []
     max_requests: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    weight: Annotated[float, msgspec.Meta(ge=0.001, le=1e6)] = 1.0
+    priority: Literal["interactive", "batch"] = "interactive"
 
 
 class Tenants:
@@ -40,7 +42,9 @@ class Tenants:
                 fault = "has keys, but --tenant-header is set" if header else "has no keys"
                 raise UserError(f"{path}: tenant {name!r} {fault}")
             tenant = self._by_name[name] = self.named(name)._replace(
-                max_requests=entry.max_requests
+                max_requests=entry.max_requests,
+                weight=entry.weight,
+                batch=entry.priority == "batch",
             )
             for api_key in entry.keys:
                 if self._by_key.setdefault(_digest(api_key), tenant) is not tenant:

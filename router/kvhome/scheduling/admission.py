@@ -11,6 +11,8 @@ from kvhome.scheduling.request import Request
 
 # The rest of a replica's room is kept for sessions that are running.
 NEW_SESSIONS_SHARE = 0.9
+# Requests that wait may take this share of the places and the memory, so that warm turns get in.
+WAITING_SHARE = 0.5
 # A tenant may have this many times as much of a thing as is still free. So one alone gets three
 # quarters, those that all want more end up with equal parts, and some is always left for the next.
 SHARE_OF_FREE = 3
@@ -71,6 +73,20 @@ class Admission:
             self._push_out(request, by_tenant, now, "This router holds too many request bodies.")
         self._add_bytes(request, more_bytes)
 
+    def check_wait(
+        self, request: Request, requests: Counter[str], body_bytes: Counter[str]
+    ) -> None:
+        """The counts are of the requests that already wait, by tenant."""
+        name = request.tenant.name
+        for used, limit, wanted in (
+            (requests, self.limits.requests, 1),
+            (body_bytes, self.limits.body_bytes, request.body_bytes),
+        ):
+            if used and not _fits(
+                used[name], int(WAITING_SHARE * limit) - used.total(), wanted, name
+            ):
+                raise Full(503, "Too many requests are waiting in this router. Try again shortly.")
+
     def release_body(self, request: Request) -> None:
         self._add_bytes(request, -request.body_bytes)
         request.body = b""
@@ -81,7 +97,7 @@ class Admission:
         self.release_body(request)
         if request in self.open:
             self.open.remove(request)
-            _add(self.open_by_tenant, request.tenant.name, -1)
+            add_to(self.open_by_tenant, request.tenant.name, -1)
 
     def _push_out(self, request: Request, used: Counter[str], now: float, why: str) -> None:
         """Ends the slowest upload of a tenant that has at least as much, or refuses the request."""
@@ -97,7 +113,7 @@ class Admission:
     def _add_bytes(self, request: Request, body_bytes: int) -> None:
         self.body_bytes += body_bytes
         request.body_bytes += body_bytes
-        _add(self.bytes_by_tenant, request.tenant.name, body_bytes)
+        add_to(self.bytes_by_tenant, request.tenant.name, body_bytes)
 
 
 def _fits(held: int, free: int, wanted: int, tenant: str) -> bool:
@@ -105,7 +121,8 @@ def _fits(held: int, free: int, wanted: int, tenant: str) -> bool:
     return wanted <= free and (not tenant or held <= SHARE_OF_FREE * (free - wanted))
 
 
-def _add(counts: Counter[str], name: str, amount: int) -> None:
+def add_to(counts: Counter[str], name: str, amount: int) -> None:
+    """A name whose count is 0 is not kept."""
     counts[name] += amount
     if not counts[name]:
         del counts[name]

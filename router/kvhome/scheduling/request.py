@@ -1,5 +1,6 @@
 """One client request, and its attempts: each is one try on one node."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
@@ -20,6 +21,9 @@ class Tenant(NamedTuple):
     name: str
     key: Key
     max_requests: int | None = None
+    # Its share of the room when there is not enough, and whether all its work is batch.
+    weight: float = 1.0
+    batch: bool = False
 
 
 class Sender(Enum):
@@ -40,6 +44,7 @@ class Outcome(StrEnum):
 
 
 class WaitReason(StrEnum):
+    ROOM = "room"  # it was cold, and no cache had room for it
     BUSY = "busy"  # the engine's queue was full
     RECOVERY = "recovery"  # its home had died, and another such session was being computed
     RESPONSE = "response"  # it names a stored response that another replica had yet to tell of
@@ -52,7 +57,9 @@ class Request:
     headers: dict[str, str] = field(repr=False)
     arrived_at: float
     sender: Sender = Sender.ROUTER
-    may_wait: bool = True
+    # For how long its edge can keep it waiting, whatever the limits allow.
+    max_wait_seconds: float = math.inf
+    batch: bool = False
     # The nodes that its edge cannot send it to.
     out_of_reach: Callable[[], Collection[Node]] = tuple
 
@@ -75,8 +82,9 @@ class Request:
     # Kept from the first decision, so that all its attempts are of one session and turn.
     lineage: Lineage | None = None
     attempts: "list[Attempt]" = field(default_factory=list)
-    # When it first asked for a node.
+    # When it asked for a node, and when it first did if this is not its client's first try.
     ready_at: float | None = None
+    first_asked_at: float = 0.0
     wait_seconds: float = 0.0
     wait_reason: WaitReason | None = None
     # Whether the client has been sent the start of a node's reply, after which there is no retry.

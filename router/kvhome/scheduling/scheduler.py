@@ -5,38 +5,30 @@ to each attempt, and call `step` when its alarm rings.
 """
 
 import math
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable
 
 from kvhome.errors import Full, Refusal
-from kvhome.placement import health
-from kvhome.placement.decision import Placer, Reason
+from kvhome.placement.decision import Placer
 from kvhome.placement.health import STUCK, Fault, State
-from kvhome.placement.node import Node
+from kvhome.placement.lineage import identify
 from kvhome.placement.reservation import Reservation
+from kvhome.placement.store import next_version
 from kvhome.scheduling.admission import Admission, Limits
+from kvhome.scheduling.choosing import MAX_RETRY_SECONDS, Chooser
 from kvhome.scheduling.deadlines import Deadlines
 from kvhome.scheduling.quarantine import PromptQuarantine
+from kvhome.scheduling.queue import Queue, Wait
 from kvhome.scheduling.request import Attempt, Choice, Request, Sender, WaitReason
 from kvhome.scheduling.retries import RetryPolicy
+from kvhome.scheduling.room import Room
+from kvhome.v1.state_pb2 import Place
 
 # A running session is cheap to serve and dear to lose, so it may wait this many times longer.
 RUNNING_PATIENCE = 3
 # An expected wait rests on learned rates, so it counts once this share of it has been seen.
 SEEN_SHARE = 0.1
-# The official SDKs ignore a longer Retry-After.
-MAX_RETRY_SECONDS = 60
-# A quick client can name a stored response before the replica that served it has told the others.
-RESPONSE_WAIT_SECONDS = 0.5
 
-
-class Wait(NamedTuple):
-    reason: WaitReason
-    # Requests that wait for the same thing form a line, and only its first is reconsidered.
-    line: object
-    # When that is, if nothing happens sooner; and when it is reconsidered wherever it stands.
-    until: float
-    deadline: float
+Ended = tuple[Request, Attempt | Refusal]
 
 
 class Scheduler:
@@ -45,8 +37,8 @@ class Scheduler:
         self.admission, self.retries = Admission(limits), RetryPolicy()
         self.quarantine = PromptQuarantine(self.state)
         self.deadlines = Deadlines(limits, self._has_better_node)
-        # Oldest first, each with the time at which it began to wait.
-        self.waiting: dict[Request, tuple[Wait, float]] = {}
+        self.queue, self.room = Queue(self.state.load), Room(placer)
+        self._chooser = Chooser(placer, self.retries, self.queue, self.room)
         # Asks for `step` to be called at this time, in place of any time asked for before.
         self.set_alarm: Callable[[float], None] = lambda when: None
         self._alarm_at = math.inf
@@ -57,8 +49,10 @@ class Scheduler:
         answer = self._consider(request, now)
         if isinstance(answer, Choice):
             return self._dispatch(request, answer, now)
-        self.waiting[request] = answer, now
-        self._wake(min(answer.until, answer.deadline))
+        queue = self.queue
+        self.admission.check_wait(request, queue.requests_by_tenant, queue.bytes_by_tenant)
+        queue.add(request, answer, now)
+        self._wake()
         return None
 
     def locate(self, request: Request, now: float) -> Choice:
@@ -67,30 +61,23 @@ class Scheduler:
         assert isinstance(choice, Choice)
         return choice
 
-    def step(self, now: float) -> list[tuple[Request, Attempt | Refusal]]:
+    def step(self, now: float) -> list[Ended]:
         """The requests whose wait has ended, each with the attempt to make or the refusal."""
-        ended: list[tuple[Request, Attempt | Refusal]] = []
-        held_lines, self._alarm_at, alarm_at = set(), math.inf, math.inf
-        for request, (wait, since) in list(self.waiting.items()):
-            if wait.line in held_lines and now < wait.deadline:
-                alarm_at = min(alarm_at, wait.deadline)
-                continue
-            answer: Choice | Wait | Refusal
-            try:
-                answer = self._consider(request, now)
-            except Refusal as refusal:
-                answer = refusal
-            if isinstance(answer, Wait):
-                self.waiting[request] = answer, since
-                held_lines.add(answer.line)
-                alarm_at = min(alarm_at, answer.until, answer.deadline)
-            else:
-                self._stop_waiting(request, now)
-                result = (
-                    self._dispatch(request, answer, now) if isinstance(answer, Choice) else answer
-                )
-                ended.append((request, result))
-        self._wake(alarm_at)
+        ended: list[Ended] = []
+        self._alarm_at = alarm_at = math.inf
+        for cause in self.queue.causes():
+            while request := self.queue.next_for(cause):
+                untils = []
+                for each in dict.fromkeys(filter(None, (request, self.queue.longest_for(cause)))):
+                    untils.append(self._reconsider(each, now, ended))
+                    if untils[-1] is None:
+                        break
+                if None not in untils:
+                    alarm_at = min(alarm_at, *filter(None, untils))
+                    break
+        for request in list(self.queue.due(now)):
+            alarm_at = min(alarm_at, self._reconsider(request, now, ended) or math.inf)
+        self._wake(min(alarm_at, self.queue.next_deadline))
         return ended
 
     def record_output(self, attempt: Attempt, streamed: bool, now: float) -> None:
@@ -138,11 +125,18 @@ class Scheduler:
 
     def close(self, request: Request, now: float) -> None:
         """Ends a request that `admission` has let in, whatever it was doing."""
-        if request in self.waiting:
-            self._stop_waiting(request, now)
+        if request in self.queue.waits:
+            self.queue.remove(request, now)
             self._wake()
+        kept = self._place_kept_for(request)
         if request.attempts:
             self.finish(request.attempts[-1], now)
+        if request.attempts and request.attempts[-1].has_output:
+            if kept and kept.waited_seconds:  # the same prompt, asked anew, starts at the back
+                self._keep_place(kept, 0.0, now)
+        elif request.wait_reason is WaitReason.ROOM and request.parsed:
+            place = kept or Place(hash=request.parsed.prompt.hashes[-1])
+            self._keep_place(place, now - request.first_asked_at, now)
         self.admission.leave(request)
 
     def tidy(self, now: float) -> None:
@@ -153,39 +147,49 @@ class Scheduler:
             self.deadlines.watched.pop(attempt)()
         self.state.expire(now)
         self.quarantine.review(now)
+        self.room.review()
+        self._wake()
 
     def _consider(self, request: Request, now: float) -> Choice | Wait:
-        first = request.ready_at is None
-        ready_at = request.ready_at = request.ready_at or now
-        store, response = self.state.store, request.stored_response
-        heard_by = ready_at + RESPONSE_WAIT_SECONDS
-        unheard = response and response not in store.responses and len(store.replicas) > 1
-        if unheard and request.may_wait and now < heard_by:
-            return Wait(WaitReason.RESPONSE, response, heard_by, heard_by)
+        if request.ready_at is not None:
+            return self._chooser.choose(request, now, self._deadline(request))
+        request.ready_at = request.first_asked_at = now
+        if (place := self._place_kept_for(request)) and place.waited_seconds:
+            request.first_asked_at = place.used_at - place.waited_seconds
+        self._admit(request, now)
+        return self._chooser.choose(request, now, self._deadline(request))
 
-        excluded = {*request.out_of_reach(), *self.retries.ruled_out(request, self._nodes)}
-        choice = self._best(request, excluded, now)
-        if first:
-            self._admit(request, choice, now)
-        if choice.reason is not Reason.HOME and self.retries.doubts(request, choice.node):
-            doubted = (node for node in self._nodes if self.retries.doubts(request, node))
-            choice = self._other(request, excluded.union(doubted), now) or choice
-        if self._paused_until(request, choice.node) > now:
-            return self._wait_for_queue(request, choice, excluded, now)
-        if choice.decision and request.may_wait:
-            seconds = self.placer.hold_seconds(choice.decision, now - ready_at)
-            if seconds:
-                return Wait(WaitReason.RECOVERY, request, now + seconds, math.inf)
-        return choice
+    def _reconsider(self, request: Request, now: float, ended: list[Ended]) -> float | None:
+        """Gives when to look again, or None if the request has left its line."""
+        wait, _ = self.queue.waits[request]
+        try:
+            answer = self._consider(request, now)
+        except Refusal as refusal:
+            self.queue.remove(request, now)
+            ended.append((request, refusal))
+            return None
+        if isinstance(answer, Wait) and (answer.cause, answer.deadline) == (
+            wait.cause,
+            wait.deadline,
+        ):
+            return answer.until
+        self.queue.remove(request, now)
+        if isinstance(answer, Wait):
+            self.queue.add(request, answer, now)
+            self._wake(answer.until)
+        else:
+            ended.append((request, self._dispatch(request, answer, now)))
+        return None
 
-    def _admit(self, request: Request, choice: Choice, now: float) -> None:
+    def _admit(self, request: Request, now: float) -> None:
         """Once it is known whose turn this is: running sessions go before new ones."""
         self.retries.record_request()
-        if (decision := choice.decision) is None:
+        if (parsed := request.parsed) is None:
             return
-        if self.quarantine.is_barred(decision.prompt.hashes[-1], now):
+        if self.quarantine.is_barred(parsed.prompt.hashes[-1], now):
             raise Refusal(422, "Engines have died on this prompt, so it is refused for now.")
-        if decision.lineage.previous is None:
+        request.lineage = identify(parsed.prompt, parsed.client, self.state.prefixes, now)
+        if request.lineage.previous is None and not request.stored_response:
             self.admission.check_new_session(request, now)
         patience = self._patience_seconds(request)
         if self.deadlines.longest_wait_seconds >= SEEN_SHARE * patience:
@@ -196,52 +200,6 @@ class Scheduler:
                     503, f"The fleet is full: the wait would be {wait:.0f} s.", retry_seconds
                 )
 
-    def _wait_for_queue(
-        self, request: Request, choice: Choice, excluded: set[Node], now: float
-    ) -> Choice | Wait:
-        """The best node's queue is full. A session waits for it as long as a move would cost."""
-        deadline = (request.ready_at or now) + self._patience_seconds(request)
-        paused = [node for node in self._nodes if self._paused_until(request, node) > now]
-        if other := self._other(request, excluded.union(paused), now):
-            if choice.reason not in (Reason.HOME, Reason.HASHED):
-                return other
-            assert choice.decision and other.decision
-            move_seconds = other.decision.chosen.cost_seconds - choice.decision.chosen.cost_seconds
-            deadline = min(
-                deadline, (request.ready_at or now) + max(health.BUSY_SECONDS, move_seconds)
-            )
-            if now >= deadline and choice.reason is Reason.HOME:
-                moved = other.decision._replace(reason=Reason.MOVED_BUSY)
-                return Choice(other.node, moved.reason, moved)
-            if now >= deadline:
-                return other
-        if not request.may_wait:
-            return choice
-        if now >= deadline:
-            raise Full(503, "The engines' queues are full. Try again shortly.")
-        awaited = [choice.node] if other else [node for node in paused if node not in excluded]
-        until = min(self._paused_until(request, node) for node in awaited)
-        return Wait(WaitReason.BUSY, choice.node, until, deadline)
-
-    def _best(self, request: Request, excluded: Collection[Node], now: float) -> Choice:
-        if parsed := request.parsed:
-            prompt, output_tokens = parsed.prompt, parsed.max_tokens or 0
-            decision = self.placer.decide(
-                prompt, parsed.client, now, excluded, output_tokens, request.lineage
-            )
-            request.lineage = decision.lineage
-            return Choice(decision.node, decision.reason, decision)
-        if request.stored_response:
-            return Choice(self.placer.keeper(request.stored_response, excluded)[0], Reason.PINNED)
-        return Choice(self.placer.idlest(request.model, excluded), Reason.LOAD)
-
-    def _other(self, request: Request, excluded: Collection[Node], now: float) -> Choice | None:
-        try:
-            choice = self._best(request, excluded, now)
-        except Refusal:
-            return None
-        return choice if choice.node.health.usable else None
-
     def _dispatch(self, request: Request, choice: Choice, now: float) -> Attempt:
         if request.attempts:
             self.retries.record_retry(request.attempts[-1])
@@ -249,7 +207,17 @@ class Scheduler:
         streamed = request.sender is not Sender.CLIENT and bool(
             request.parsed and request.parsed.streamed
         )
-        reservation = Reservation(self.placer, choice.node, choice.decision, streamed, now)
+        reservation = Reservation(
+            self.placer,
+            choice.node,
+            choice.decision,
+            streamed,
+            now,
+            request.first_asked_at,
+            request.batch,
+        )
+        if choice.decision:
+            self.queue.record_service(request, choice.decision.prompt_tokens)
         choice.node.health.record_dispatch(now)
         request.attempts.append(attempt := Attempt(request, *choice, reservation, now))
         return attempt
@@ -264,27 +232,27 @@ class Scheduler:
 
     def _has_better_node(self, attempt: Attempt, now: float) -> bool:
         excluded = {*attempt.request.out_of_reach(), *(a.node for a in attempt.request.attempts)}
-        return self._other(attempt.request, excluded, now) is not None
+        return self._chooser.other(attempt.request, excluded, now) is not None
 
-    def _paused_until(self, request: Request, node: Node) -> float:
-        own = (each.node_barred_until for each in request.attempts if each.node is node)
-        return max([node.health.paused_until, *own]) if node.health.usable else 0.0
+    def _place_kept_for(self, request: Request) -> Place | None:
+        places = self.state.store.places
+        return places.get(request.parsed.prompt.hashes[-1]) if places and request.parsed else None
+
+    def _keep_place(self, old: Place, waited_seconds: float, now: float) -> None:
+        place = next_version(old)
+        place.waited_seconds, place.used_at = waited_seconds, now
+        self.state.store.write(place, now)
+
+    def _deadline(self, request: Request) -> float:
+        seconds = min(request.max_wait_seconds, self._patience_seconds(request))
+        return (request.ready_at or 0.0) + seconds
 
     def _patience_seconds(self, request: Request) -> float:
         running = request.lineage and request.lineage.previous
         return self.admission.limits.wait_seconds * (RUNNING_PATIENCE if running else 1)
 
-    def _stop_waiting(self, request: Request, now: float) -> None:
-        wait, since = self.waiting.pop(request)
-        request.wait_seconds += now - since
-        request.wait_reason = wait.reason
-
     def _wake(self, when: float = 0.0) -> None:
         """By default at once, since something has happened that a request may be waiting for."""
-        if self.waiting and when < self._alarm_at:
+        if self.queue and when < self._alarm_at:
             self._alarm_at = when
             self.set_alarm(when)
-
-    @property
-    def _nodes(self) -> Collection[Node]:
-        return self.state.nodes.values()

@@ -58,6 +58,13 @@ class Branch(_message.Message):
     OPENING_FIELD_NUMBER: _builtins.int
     MESSAGES_TIP_FIELD_NUMBER: _builtins.int
     LAST_MESSAGE_FIELD_NUMBER: _builtins.int
+    RUNNING_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    EXPECTED_TOKENS_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    SHARED_TOKENS_FIELD_NUMBER: _builtins.int
+    REUSED_TOKENS_FIELD_NUMBER: _builtins.int
+    PAUSE_SECONDS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     session: _builtins.int
     branch: _builtins.int
@@ -92,6 +99,17 @@ class Branch(_message.Message):
     """The messages chain before the first reply and at its end, and the last message hashed alone."""
     messages_tip: _builtins.int
     last_message: _builtins.int
+    running: _builtins.bool
+    """For the nodes' working sets. Whether its request is still open, and is batch work."""
+    batch: _builtins.bool
+    expected_tokens: _builtins.int
+    """The router's estimate of `prompt_tokens`."""
+    shared: _builtins.int
+    """The hash and the length of a beginning that other branches have too."""
+    shared_tokens: _builtins.int
+    reused_tokens: _builtins.int
+    """Beyond that beginning, what it had from the turn before; and the client's pause between them."""
+    pause_seconds: _builtins.float
     @_builtins.property
     def copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Copy]:
         """Who holds the prompt or its beginning, home first. Empty if the only turn was taken back."""
@@ -130,14 +148,53 @@ class Branch(_message.Message):
         opening: _builtins.int = ...,
         messages_tip: _builtins.int = ...,
         last_message: _builtins.int = ...,
+        running: _builtins.bool = ...,
+        batch: _builtins.bool = ...,
+        expected_tokens: _builtins.int = ...,
+        shared: _builtins.int = ...,
+        shared_tokens: _builtins.int = ...,
+        reused_tokens: _builtins.int = ...,
+        pause_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["branch", b"branch", "client_id", b"client_id", "copies", b"copies", "effort", b"effort", "hashes", b"hashes", "last_message", b"last_message", "messages", b"messages", "messages_tip", b"messages_tip", "model", b"model", "open_ended", b"open_ended", "opening", b"opening", "pieces", b"pieces", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "replies", b"replies", "reply_hashes", b"reply_hashes", "session", b"session", "side_call", b"side_call", "sizes", b"sizes", "system", b"system", "tool_marks", b"tool_marks", "tools", b"tools", "turn", b"turn", "used_at", b"used_at", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "branch", b"branch", "client_id", b"client_id", "copies", b"copies", "effort", b"effort", "expected_tokens", b"expected_tokens", "hashes", b"hashes", "last_message", b"last_message", "messages", b"messages", "messages_tip", b"messages_tip", "model", b"model", "open_ended", b"open_ended", "opening", b"opening", "pause_seconds", b"pause_seconds", "pieces", b"pieces", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "replies", b"replies", "reply_hashes", b"reply_hashes", "reused_tokens", b"reused_tokens", "running", b"running", "session", b"session", "shared", b"shared", "shared_tokens", b"shared_tokens", "side_call", b"side_call", "sizes", b"sizes", "system", b"system", "tool_marks", b"tool_marks", "tools", b"tools", "turn", b"turn", "used_at", b"used_at", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Branch: _TypeAlias = Branch  # noqa: Y015
+
+@_typing.final
+class Place(_message.Message):
+    """places/<hash>: a request that left the queue unserved, and keeps its place if it is sent again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    HASH_FIELD_NUMBER: _builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: _builtins.int
+    USED_AT_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    hash: _builtins.int
+    """Of its prompt."""
+    waited_seconds: _builtins.float
+    """From its first try until `used_at`."""
+    used_at: _builtins.float
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        hash: _builtins.int = ...,
+        waited_seconds: _builtins.float = ...,
+        used_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hash", b"hash", "used_at", b"used_at", "version", b"version", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Place: _TypeAlias = Place  # noqa: Y015
 
 @_typing.final
 class Copy(_message.Message):
@@ -426,6 +483,46 @@ class Replica(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class WaitingEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class WaitingBytesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     ADMIN_URL_FIELD_NUMBER: _builtins.int
@@ -434,6 +531,8 @@ class Replica(_message.Message):
     BYSTANDERS_FIELD_NUMBER: _builtins.int
     PREFILLS_FIELD_NUMBER: _builtins.int
     IN_FLIGHT_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    WAITING_BYTES_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     id: _builtins.str
     admin_url: _builtins.str
@@ -457,6 +556,12 @@ class Replica(_message.Message):
     def in_flight(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Its open requests, by node. This may be a second or so behind."""
 
+    @_builtins.property
+    def waiting(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By model, the requests that wait in it for room, and their prompts' bytes. Just as far behind."""
+
+    @_builtins.property
+    def waiting_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     def __init__(
         self,
         *,
@@ -468,10 +573,12 @@ class Replica(_message.Message):
         bystanders: _abc.Iterable[_builtins.int] | None = ...,
         prefills: _abc.Iterable[Global___Prefill] | None = ...,
         in_flight: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        waiting: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        waiting_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "bystanders", b"bystanders", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "prefills", b"prefills", "suspects", b"suspects", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "bystanders", b"bystanders", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "prefills", b"prefills", "suspects", b"suspects", "version", b"version", "waiting", b"waiting", "waiting_bytes", b"waiting_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -32,7 +32,15 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.node }} fails its health checks."
+          summary: "{{ $labels.node }} is out. `kvhome nodes` has the evidence."
+      - alert: KvhomeTooFewEngines
+        expr: |
+          max by (namespace, job, model) (kvhome_nodes_needed) * 0.8
+          > max by (namespace, job, model) (kvhome_nodes_serving)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The sessions of {{ $labels.model }} have outgrown its engines, and cold turns wait. Add engines."
       - alert: KvhomeHitRateFell
         expr: |
           sum by (namespace, job) (rate(kvhome_tokens_total{type="cache_read"}[15m]))

@@ -24,6 +24,14 @@ export function fleetPage(report, fleet, view) {
     h("h1", "The whole fleet"),
     h("p.facts", facts.filter(Boolean).join(" · ")),
     silence(report.silent_replicas),
+    Object.entries(fleet.queues).map(
+      ([model, { waiting, nodes, nodes_needed: needed }]) =>
+        waiting > 0 &&
+        notice(
+          `${counted(waiting, "request")} waiting for room on ${model}. ` +
+            `Its load needs ${Math.ceil(needed)} nodes, and it has ${nodes}.`,
+        ),
+    ),
     fleet.etcd_fault && notice(`This replica cannot use etcd: ${fleet.etcd_fault}`),
     fleet.etcd_paused && notice(`This replica writes no sessions to etcd: ${fleet.etcd_paused}`),
   ];
@@ -123,7 +131,7 @@ function nodes(report, fleet) {
   ];
   return card(
     "Nodes",
-    "Queued is the time to compute the prompts that are waiting.",
+    "Queued is the time to compute the prompts that are waiting on it. The working set is the tokens of its active sessions.",
     table(
       [
         ["Node", (node) => node.name],
@@ -131,6 +139,8 @@ function nodes(report, fleet) {
         [">Sessions", (node) => whole(node.sessions)],
         [">In flight", (node) => whole(node.in_flight)],
         [">Queued", (node) => duration(node.backlog_seconds)],
+        [">Working set", (node) => short(node.working_set_tokens)],
+        [">Capacity", (node) => short(node.capacity_tokens)],
         [">Turns", (node) => whole(served.get(node.name)?.figures.turns ?? 0)],
         [">Hit rate", (node) => percent(served.get(node.name)?.figures.hit_rate)],
         [">First token, p95", (node) => duration(served.get(node.name)?.first_token_seconds.p95)],

@@ -20,6 +20,13 @@ const KINDS = {
   side_call: "A side call, such as for a title or a summary. It leaves the conversation as it was.",
 };
 
+const WAITS = {
+  room: "for room",
+  busy: "for a busy node",
+  recovery: "for a move",
+  response: "for a stored response",
+};
+
 export const backLink = () => h("a.back", { href: "#" }, "← The whole fleet");
 
 export function sessionPage(session, view) {
@@ -61,12 +68,11 @@ function details(turn) {
     ` The first difference is near token ${whole(turn.differs_at_token)}${place}.`;
   const unfinished = turn.outcome in OUTCOMES ? turn.outcome : turn.failed && "failed";
   const kind = unfinished || turn.kind.replace("_", " ");
-  const story =
-    turn.story ||
-    (OUTCOMES[unfinished] ?? KINDS[turn.kind]);
+  const story = turn.story || (OUTCOMES[unfinished] ?? KINDS[turn.kind]);
   const facts = [
     ...Object.entries(partsOf(turn)).map(([part, tokens]) => [swatch(part), whole(tokens)]),
     ["Hit rate", percent(turn.hit_rate)],
+    turn.wait_reason && [`Waited ${WAITS[turn.wait_reason]}`, duration(turn.wait_seconds)],
     ["First token", duration(turn.first_token_seconds)],
     ["Node", turn.node],
     turn.money && ["Cost", money(turn.money.cost, turn.currency)],

@@ -34,7 +34,7 @@ async def exchange(router: Router, gateway: Gateway, request: Request, with_fall
     request.out_of_reach = lambda: [
         n for n in nodes if not (is_at(n, served) and n.rank_in_requests in ranks)
     ]
-    request.may_wait = False
+    request.max_wait_seconds = 0
     try:
         scheduler.locate(request, clock.now())
     except Refusal:

@@ -3,19 +3,25 @@
 Each comes as headers, body and perhaps trailers, and goes on only as we send those back in order.
 """
 
+import math
+import re
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass
 
 import grpc
 
+from kvhome.edge import keep_alive
 from kvhome.edge.grpc_reading import Context
 from kvhome.edge.picker import messages
 from kvhome.edge.picker.messages import Message, Side
 from kvhome.engines.client import HOP_HEADERS
+from kvhome.plumbing import clock
 from kvhome.request.response import Shortcut
 
 # Envoy asks for at most 64 KiB a message.
 CHUNK_BYTES = 60 * 1024
+# In which an Envoy further ahead says how long it will wait.
+TIMEOUT_HEADER = "x-envoy-expected-rq-timeout-ms"
 
 
 class Gone(Exception):
@@ -59,6 +65,15 @@ class Gateway:
         self.path, _, self.query = given.get(":path", "").partition("?")
         self.headers = {name: value for name, value in given.items() if not name.startswith(":")}
         self.full_duplex = messages.is_full_duplex(message)
+
+    def seconds_left(self, arrived_at: float) -> float:
+        """Until the gateway, or a proxy ahead of it, gives up on a request that is sent nothing."""
+        stated = self.headers.get(TIMEOUT_HEADER, "")
+        route_seconds = int(stated) / 1000 if re.fullmatch("[0-9]{1,9}", stated) else 0
+        seconds = min(route_seconds or math.inf, keep_alive.SILENT_SECONDS) - (
+            clock.now() - arrived_at
+        )
+        return min(seconds, self._context.time_remaining() or math.inf)
 
     async def read_response_head(self) -> GatewayReply:
         message = await self._read("response_headers")

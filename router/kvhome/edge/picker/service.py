@@ -20,6 +20,9 @@ from kvhome.scheduling.request import Sender
 
 log = logging.getLogger(__name__)
 
+# Of the time that the gateway allows, the rest is for the refusal to reach it.
+WAIT_SHARE = 0.9
+
 
 class PickerService:
     def __init__(self, router: Router, with_fallback: bool) -> None:
@@ -59,6 +62,9 @@ class PickerService:
                 )
             chunks = gateway.chunks("request")
             await router.read(request, route, await read_body(chunks, router, request))
+            request.max_wait_seconds = max(
+                0.001, WAIT_SHARE * gateway.seconds_left(request.arrived_at)
+            )
             return await exchange(router, gateway, request, self._with_fallback)
 
 

@@ -1,0 +1,58 @@
+"""Keeps a stream's connection open through a long wait in the queue.
+
+An early 200 would lose the status and the node's headers, and SDKs do not retry an error inside a
+stream. So nothing is sent until proxies are about to drop the connection.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from aiohttp import web
+
+from kvhome.plumbing import clock
+from kvhome.prompt.api import Api
+from kvhome.scheduling.request import Request
+
+# Proxies and load balancers drop a connection that has been idle for 60 s.
+SILENT_SECONDS = 50
+KEEP_ALIVE_SECONDS = 10
+# Messages has an event for this. On Responses, OpenAI's SDK fails on any before the first real one.
+PING = b'event: ping\ndata: {"type": "ping"}\n\n'
+COMMENT = b": keep-alive\n\n"
+
+
+class KeepAlive:
+    def __init__(
+        self,
+        http: web.Request,
+        response: web.StreamResponse,
+        request: Request,
+        has_waited: Callable[[], bool],
+    ) -> None:
+        self._http, self._response, self._has_waited = http, response, has_waited
+        self._pending: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        if request.parsed and request.parsed.streamed:
+            seconds = request.arrived_at + SILENT_SECONDS - clock.now()
+            self._pending = asyncio.get_running_loop().call_later(seconds, self._start)
+
+    def stop(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+            self._pending = None
+
+    def _start(self) -> None:
+        if self._has_waited():
+            self._pending = asyncio.create_task(self._send())
+
+    async def _send(self) -> None:
+        self._response.headers.update(
+            {"content-type": "text/event-stream", "cache-control": "no-cache"}
+        )
+        with suppress(ConnectionError):
+            await self._response.prepare(self._http)
+            while True:
+                await self._response.write(
+                    PING if self._http.path == Api.MESSAGES.path else COMMENT
+                )
+                await asyncio.sleep(KEEP_ALIVE_SECONDS)

@@ -1,0 +1,158 @@
+"""The rules by which one request goes now or waits, in the order in which they apply."""
+
+import math
+from collections.abc import Collection
+
+from kvhome.errors import Full, Refusal
+from kvhome.placement import health
+from kvhome.placement.decision import Decision, Placer, Reason
+from kvhome.placement.node import Node
+from kvhome.scheduling.queue import Queue, Wait
+from kvhome.scheduling.request import Choice, Request, WaitReason
+from kvhome.scheduling.retries import RetryPolicy
+from kvhome.scheduling.room import Room
+
+# A quick client can name a stored response before the replica that served it has told the others.
+RESPONSE_WAIT_SECONDS = 0.5
+# The longest waiter is let in with at least this share of the fleet's time, room or no room.
+LONGEST_WAITER_SHARE = 0.1
+# The official SDKs ignore a longer Retry-After.
+MAX_RETRY_SECONDS = 60
+# A refused request keeps its place but cannot be let in while it is away, so it is asked to stay
+# away only for this share of the time that it has waited.
+AWAY_SHARE = 0.1
+
+
+class Chooser:
+    def __init__(self, placer: Placer, retries: RetryPolicy, queue: Queue, room: Room) -> None:
+        self._placer, self._state, self._nodes = placer, placer.state, placer.state.nodes.values()
+        self._retries, self._queue, self._room = retries, queue, room
+        # By model, when its longest waiter was last let in.
+        self._let_in_at: dict[str, float] = {}
+
+    def choose(self, request: Request, now: float, deadline: float) -> Choice | Wait:
+        """Raises `Refusal`, as it does for a request that would still wait at its deadline."""
+        ready_at, may_wait = request.ready_at or 0.0, request.max_wait_seconds > 0
+        store, response = self._state.store, request.stored_response
+        unheard = response and response not in store.responses and len(store.replicas) > 1
+        if unheard and may_wait and now < (heard_by := ready_at + RESPONSE_WAIT_SECONDS):
+            return Wait(WaitReason.RESPONSE, response, heard_by, heard_by)
+
+        excluded = {*request.out_of_reach(), *self._retries.ruled_out(request, self._nodes)}
+        choice = self._best(request, excluded, now)
+        if choice.reason is not Reason.HOME and self._retries.doubts(request, choice.node):
+            doubted = {node for node in self._nodes if self._retries.doubts(request, node)}
+            if other := self.other(request, excluded | doubted, now):
+                choice, excluded = other, excluded | doubted
+
+        answer: Choice | Wait = choice
+        if choice.decision and self._room.applies_to(choice.decision, request.batch):
+            answer = self._with_room(request, choice, choice.decision, excluded, now, deadline)
+        if isinstance(answer, Choice) and self._paused_until(request, answer.node) > now:
+            answer = self._with_queue_space(request, answer, excluded, now, deadline)
+        if isinstance(answer, Choice) and answer.decision and now < deadline:
+            seconds = self._placer.hold_seconds(answer.decision, now - ready_at)
+            answer = (
+                Wait(WaitReason.RECOVERY, request, now + seconds, deadline) if seconds else answer
+            )
+
+        if isinstance(answer, Choice):
+            if request is self._queue.longest_for(request.model):
+                self._let_in_at[request.model or ""] = now
+            return answer
+        if not may_wait:
+            return choice
+        if now >= deadline:
+            away_seconds = math.ceil(AWAY_SHARE * (now - ready_at))
+            why = f"The fleet is full: it has had no room for {now - request.first_asked_at:.0f} s."
+            raise Full(503, why, min(MAX_RETRY_SECONDS, max(1, away_seconds)))
+        return answer
+
+    def other(self, request: Request, excluded: Collection[Node], now: float) -> Choice | None:
+        """The best node but for these, if there is a healthy one."""
+        try:
+            choice = self._best(request, excluded, now)
+        except Refusal:
+            return None
+        return choice if choice.node.health.usable else None
+
+    def _best(self, request: Request, excluded: Collection[Node], now: float) -> Choice:
+        if parsed := request.parsed:
+            prompt, output_tokens = parsed.prompt, parsed.max_tokens or 0
+            decision = self._placer.decide(
+                prompt, parsed.client, now, excluded, output_tokens, request.lineage
+            )
+            return Choice(decision.node, decision.reason, decision)
+        if request.stored_response:
+            return Choice(self._placer.keeper(request.stored_response, excluded)[0], Reason.PINNED)
+        return Choice(self._placer.idlest(request.model, excluded), Reason.LOAD)
+
+    def _with_room(
+        self,
+        request: Request,
+        choice: Choice,
+        decision: Decision,
+        excluded: set[Node],
+        now: float,
+        deadline: float,
+    ) -> Choice | Wait:
+        """A warm turn goes at once, to its home if no other node has room. A cold one queues."""
+        model, home = decision.prompt.model, decision.warm_home
+        longest, free_at = self._queue.longest_for(model), self._room.free_at
+        if request.batch and longest:  # so that it gives up its room
+            return Wait(WaitReason.ROOM, model, math.inf, deadline)
+        if home and home not in excluded and home.health.usable and not home.draining:
+            if choice.node is home or (not longest and free_at(choice.node, decision, now) <= now):
+                return choice
+            return self.other(request, set(self._nodes) - {home}, now) or choice
+
+        forced_at = self._forced_at(request, decision) if request is longest else math.inf
+        next_in_line = self._queue.next_for(model)
+        has_turn = next_in_line in (None, request) or (not longest and not request.batch)
+        if not has_turn and now < forced_at:
+            return Wait(WaitReason.ROOM, model, forced_at, deadline)
+        if has_turn and free_at(choice.node, decision, now) <= now:
+            return choice
+        # Replicas that cannot hear each other agree on a node only as long as each keeps to it.
+        nodes = [choice.node] if choice.reason is Reason.HASHED else self._nodes
+        for forced in (False, True) if now >= forced_at else (False,):
+            times = {
+                node: free_at(node, decision, now, forced) for node in nodes if node.serves(model)
+            }
+            full = {node for node in self._nodes if times.get(node, math.inf) > now}
+            if len(full) < len(self._nodes) and (
+                other := self.other(request, excluded | full, now)
+            ):
+                return other
+        until = min((at for at in (*times.values(), forced_at) if at > now), default=math.inf)
+        return Wait(WaitReason.ROOM, model, until, deadline)
+
+    def _forced_at(self, request: Request, decision: Decision) -> float:
+        """When the longest waiter's share of the fleet's time will have paid for its prefill."""
+        model, chosen = decision.prompt.model, decision.chosen
+        since = max(self._let_in_at.get(model, 0.0), request.first_asked_at)
+        nodes = sum(node.health.usable and node.serves(model) for node in self._nodes)
+        share = LONGEST_WAITER_SHARE * max(1, nodes) / max(1, len(self._state.store.replicas))
+        return since + (chosen.prefill_seconds + chosen.load_seconds) / share
+
+    def _with_queue_space(
+        self, request: Request, choice: Choice, excluded: set[Node], now: float, deadline: float
+    ) -> Choice | Wait:
+        """The node's own queue is full. A session waits for it as long as a move would cost."""
+        paused = [node for node in self._nodes if self._paused_until(request, node) > now]
+        if other := self.other(request, excluded.union(paused), now):
+            if choice.reason not in (Reason.HOME, Reason.HASHED):
+                return other
+            assert choice.decision and other.decision
+            move_seconds = other.decision.chosen.cost_seconds - choice.decision.chosen.cost_seconds
+            patience = max(health.BUSY_SECONDS, move_seconds)
+            if now >= (deadline := min(deadline, (request.ready_at or 0.0) + patience)):
+                reason = Reason.MOVED_BUSY if choice.reason is Reason.HOME else other.reason
+                return Choice(other.node, reason, other.decision._replace(reason=reason))
+        awaited = [choice.node] if other else [node for node in paused if node not in excluded]
+        until = min(self._paused_until(request, node) for node in awaited)
+        return Wait(WaitReason.BUSY, choice.node, until, deadline)
+
+    def _paused_until(self, request: Request, node: Node) -> float:
+        own = (each.node_barred_until for each in request.attempts if each.node is node)
+        return max([node.health.paused_until, *own]) if node.health.usable else 0.0

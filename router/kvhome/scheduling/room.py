@@ -1,0 +1,118 @@
+"""Whether a node has room for one more session.
+
+When live sessions outgrow a cache, each evicts the next one's prefix, and hits go to nothing. So a
+node is given a cold prompt only while its working set leaves room. That is the sessions which have
+a request open on it, or have been idle for less than a learned time.
+"""
+
+import math
+import statistics
+
+from kvhome.placement.cache import tokens_of
+from kvhome.placement.cost import patience_seconds
+from kvhome.placement.decision import Decision, Placer
+from kvhome.placement.node import Node
+
+# The rest of a cache is for replies, and for the growth of the sessions that it has.
+FILL = 0.9
+# A session is let in only if there is room for it to grow by so many usual turns.
+GROWTH_TURNS = 4
+# A node whose working set is over this share of its cache takes its cold prompts one at a time,
+# each once the one before has the second share of its own time left.
+TIGHT, OVERLAP = 0.5, 0.1
+# While a node's link is busy for less than this share of its time, what it evicts is soon back.
+SPARE_LINK_SHARE = 0.4
+# That holds only while the pool has this share of what it was given. One miss is enough to end it.
+MIN_POOL_HITS = 0.85
+# A fleet is sized to use this share of its cache and of its time, which leaves room for bursts.
+TARGET_USE = 0.8
+# A cache that keeps less than this share of what it has room for is not worth protecting.
+MIN_KEEPS_SHARE = 0.5
+
+
+class Room:
+    def __init__(self, placer: Placer) -> None:
+        self._state, self._has_pool = placer.state, placer.has_pool
+        # By model, as of the last `review`: how long an idle session keeps its room.
+        self.idle_seconds: dict[str, float] = {}
+
+    def review(self) -> None:
+        state, self.idle_seconds = self._state, {}
+        for model in state.prefixes.pauses.keys() & state.rates.models.keys():
+            nodes = (node for node in state.nodes.values() if node.serves(model))
+            capacities = [size for node in nodes if (size := node.cache.capacity_tokens) < math.inf]
+            if not capacities:
+                continue
+            rates, pauses = state.rates.of(model), state.prefixes.pauses[model]
+            tokens = max(1.0, pauses.usual_tokens)
+            # As if there were no pool, which is only asked to help while its link has time.
+            token_seconds = rates.prefill_seconds(0, tokens) / tokens
+            capacity = sum(capacities) / len(capacities)
+            self.idle_seconds[model] = pauses.worth_keeping(capacity, token_seconds)
+
+    def nodes_needed(self, model: str, now: float) -> float:
+        """To hold the working set and the waiting prompts, and to keep up with the prefill."""
+        state = self._state
+        nodes = [node for node in state.nodes.values() if node.serves(model)]
+        capacities = [node.cache.capacity_tokens for node in nodes]
+        tokens = sum(self.working_set_tokens(node, now) for node in nodes)
+        tokens += round(state.waiting(model)[1] * state.rates.of(model).tokens_per_byte.value)
+        for_room = tokens / (TARGET_USE * statistics.median_low(capacities or [math.inf]))
+        prefilling = sum(node.ledger.prefill_share(now) for node in nodes)
+        return max(for_room, prefilling * max(1, len(state.store.replicas)) / TARGET_USE)
+
+    def working_set_tokens(self, node: Node, now: float) -> int:
+        idle = (seconds for model, seconds in self.idle_seconds.items() if node.serves(model))
+        return tokens_of(e for e in node.cache.since(now - max(idle, default=0.0)) if e.at_home)
+
+    def limit_tokens(self, node: Node) -> float:
+        """A stated size is believed once a miss has borne it out, or if none could."""
+        cache = node.cache
+        borne_out = cache.has_evicted or self._has_pool or not node.reports_cached
+        protected = borne_out and cache.keeps_share >= MIN_KEEPS_SHARE
+        return FILL * cache.capacity_tokens if protected else math.inf
+
+    def applies_to(self, decision: Decision, batch: bool) -> bool:
+        """Not if waiting would save no hits, or if it costs no more than a warm turn."""
+        model = decision.prompt.model
+        if not self.idle_seconds.get(model) or self._state.policy == "hash":
+            return False
+        new_tokens = decision.prompt_tokens - decision.chosen.local_tokens
+        is_slight = (
+            not batch and new_tokens <= self._state.prefixes.pauses[model].usual_growth_tokens
+        )
+        fits_nowhere = decision.prompt_tokens > self.limit_tokens(decision.node) and all(
+            decision.prompt_tokens > self.limit_tokens(node) for node in self._state.nodes.values()
+        )
+        return not (is_slight or fits_nowhere)
+
+    def free_at(self, node: Node, decision: Decision, now: float, forced: bool = False) -> float:
+        """When to look again whether the node can take it, which is `now` if it can.
+
+        A `forced` prompt needs no room, and only waits for the cold one before it.
+        """
+        model, limit = decision.prompt.model, self.limit_tokens(node)
+        growth_tokens = GROWTH_TURNS * self._state.prefixes.pauses[model].usual_growth_tokens
+        needed = decision.prompt_tokens + growth_tokens
+        if node.cache.total_tokens + needed <= TIGHT * limit:
+            return now
+        chosen, ledger = decision.chosen, node.ledger
+        pooled = self._has_pool and chosen.cached_tokens > decision.prompt_tokens / 2
+        pool_works = (
+            self._has_pool and self._state.rates.of(model).pool_hit_share.value > MIN_POOL_HITS
+        )
+        if pool_works and ledger.link_share(now) < SPARE_LINK_SHARE:
+            return now
+        idle_seconds, key = self.idle_seconds[model], decision.lineage[:2]
+        active = [e for e in node.cache.since(now - idle_seconds) if e.at_home and e.key != key]
+        shared, shared_tokens = decision.shared
+        needed -= shared_tokens if any(entry.shared == shared for entry in active) else 0
+        tokens = tokens_of(active) + needed
+        if tokens > limit and active and not forced:
+            return max(active[0].used_at + idle_seconds, math.nextafter(now, math.inf))
+        if tokens <= TIGHT * limit:
+            return now
+        patience = patience_seconds(self._state.rates.of(model, node.name))
+        busy_seconds = ledger.link_seconds(now) if pooled else ledger.backlog_seconds(now, patience)
+        allowed = max(patience, OVERLAP * (chosen.prefill_seconds + chosen.load_seconds))
+        return now + busy_seconds - allowed / 2 if busy_seconds > allowed else now
