@@ -12,6 +12,7 @@ import cyclopts
 
 from benchmarks.charts import bar_chart, line_chart
 from benchmarks.page import PAGE, publish, table
+from benchmarks.simulated_overload import OVERLOAD_SECTIONS
 from benchmarks.simulated_runs import SEEDS, WARMUP_SECONDS, Outcome, Runs
 from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.simulation.rules import RULES
@@ -65,7 +66,7 @@ def main(claude_code: Path, mooncake: Path, *, cache: Path | None = None) -> Non
         A folder that keeps each run's figures for next time. Delete a rule's files to rerun it.
     """
     runs = Runs(claude_code, mooncake, cache)
-    for section in (headline, scenarios, easy, capacity, spread_out, drain):
+    for section in (*OVERLOAD_SECTIONS, headline, scenarios, easy, capacity, spread_out, drain):
         print(text := section(runs), end="\n\n", flush=True)
         publish(f"simulated-{section.__name__.replace('_', '-')}", text)
 

@@ -13,7 +13,8 @@ import msgspec
 from kvhome_loadtest.report.figures import Percentiles
 from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.report.summary import summarize
-from kvhome_loadtest.simulation.run import Simulation
+from kvhome_loadtest.simulation.replicas import Replicas
+from kvhome_loadtest.simulation.run import KVHOME, Simulation
 from kvhome_loadtest.simulation.scenario import Scenario
 from kvhome_loadtest.traces.files import read_trace
 from kvhome_loadtest.workloads.session import Session, Shape, endless
@@ -22,6 +23,10 @@ SEEDS = (1, 2, 3)
 WARMUP_SECONDS = 1800
 MOONCAKE_WARMUP_SECONDS = 120
 MOONCAKE_REQUESTS_PER_NODE_SECOND = 0.83
+# A turn whose first token comes within this time is prompt.
+PROMPT_SECONDS = 5
+# kvhome's placement, with no request ever held back for room.
+NO_QUEUE = "kvhome without its queue"
 
 
 class Outcome(msgspec.Struct):
@@ -34,6 +39,9 @@ class Outcome(msgspec.Struct):
     ideal_hit_rate: float
     home_token_share: float
     cpu_seconds: float
+    prompt_per_second: float
+    longest_seconds: float
+    refusals: float
 
 
 class Runs:
@@ -49,7 +57,7 @@ class Runs:
         return Outcome(*map(fmean, zip(*outcomes, strict=True)))
 
     def results(self, fleet: Scenario, rule: str, seed: int) -> list[Result]:
-        return Simulation(fleet, rule, seed).play(endless(self._agents, seed), WARMUP_SECONDS)
+        return _simulation(fleet, rule, seed).play(endless(self._agents, seed), WARMUP_SECONDS)
 
     def _one(self, fleet: Scenario, rule: str, chat: bool, seed: int) -> Outcome:
         key = hashlib.sha256(repr((fleet, rule, chat, seed)).encode()).hexdigest()[:16]
@@ -74,10 +82,11 @@ class Runs:
             sessions = Shape(speed=recorded_seconds / seconds).apply(self._chats)
             warmup_seconds = MOONCAKE_WARMUP_SECONDS
             fleet = replace(fleet, duration=seconds - warmup_seconds)
-        began, simulation = time.process_time(), Simulation(fleet, rule, seed)
+        began, simulation = time.process_time(), _simulation(fleet, rule, seed)
         results = simulation.play(sessions, warmup_seconds)
         run = summarize(results, warmup_seconds=warmup_seconds).measured
-        measured = (result for result in results if result.sent_seconds >= warmup_seconds)
+        measured = [result for result in results if result.sent_seconds >= warmup_seconds]
+        waits = [each.first_token_seconds for each in measured if each.first_token_seconds]
         times, floor = (
             run.first_token_seconds,
             Percentiles.of(map(simulation.floor_seconds, measured)),
@@ -85,11 +94,14 @@ class Runs:
         assert times and floor and run.hit_rate and run.ideal_hit_rate and run.home_token_share
         return Outcome(
             *(times.p50, times.p95, times.p99, floor.p95),
-            run.requests / fleet.duration,
+            len(waits) / fleet.duration,
             run.hit_rate,
             run.ideal_hit_rate,
             run.home_token_share,
             time.process_time() - began,
+            sum(seconds <= PROMPT_SECONDS for seconds in waits) / fleet.duration,
+            max(waits),
+            simulation.refusals,
         )
 
     @cached_property
@@ -100,3 +112,11 @@ class Runs:
     @cached_property
     def _chats(self) -> list[Session]:
         return list(read_trace(self._mooncake))
+
+
+def _simulation(fleet: Scenario, rule: str, seed: int) -> Simulation:
+    simulation = Simulation(fleet, KVHOME if rule == NO_QUEUE else rule, seed)
+    if rule == NO_QUEUE and isinstance(simulation.router, Replicas):
+        for replica in simulation.router.all:
+            replica.scheduler.room.applies_to = lambda *_: False  # type: ignore[method-assign,assignment]
+    return simulation
