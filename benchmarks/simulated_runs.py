@@ -118,5 +118,5 @@ def _simulation(fleet: Scenario, rule: str, seed: int) -> Simulation:
     simulation = Simulation(fleet, KVHOME if rule == NO_QUEUE else rule, seed)
     if rule == NO_QUEUE and isinstance(simulation.router, Replicas):
         for replica in simulation.router.all:
-            replica.scheduler.room.applies_to = lambda *_: False  # type: ignore[method-assign,assignment]
+            replica.scheduler.room.applies_to = lambda *_: False  # type: ignore[method-assign]
     return simulation

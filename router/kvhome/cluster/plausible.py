@@ -39,7 +39,9 @@ def _branch(branch: pb.Branch) -> bool:
         max(branch.turn, branch.pieces, branch.replies, branch.messages) < MAX_COUNTER
         and is_whole(branch)
         and max(branch.sizes) < MAX_COUNTER
-        and branch.prompt_tokens < MAX_TOKENS
+        and max(branch.prompt_tokens, branch.expected_tokens) < MAX_TOKENS
+        and max(branch.shared_tokens, branch.reused_tokens) < MAX_TOKENS
+        and abs(branch.pause_seconds) < MAX_COUNTER
         and all(
             copy.size < MAX_COUNTER and abs(copy.idle_seconds) < MAX_COUNTER
             for copy in branch.copies
@@ -55,6 +57,7 @@ def _node(node: pb.NodeState) -> bool:
 def _replica(replica: pb.Replica) -> bool:
     return (
         all(requests < MAX_REQUESTS for requests in replica.in_flight.values())
+        and all(requests < MAX_REQUESTS for requests in replica.waiting.values())
         and all(
             max(report.in_flight, report.pending) < MAX_REQUESTS
             for report in replica.drains.values()
@@ -82,4 +85,5 @@ _CHECKS: dict[type[Record], Callable[[Any], bool]] = {
     pb.Replica: _replica,
     pb.Worker: _worker,
     pb.Learned: _learned,
+    pb.Place: lambda place: 0 <= place.waited_seconds < MAX_WORK_SECONDS,
 }

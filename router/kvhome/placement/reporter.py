@@ -28,13 +28,15 @@ class Reporter:
         # Cut off, it says once that it has no load, and so adds nothing to an etcd that is full.
         alone = len(state.store.replicas) < 2 or state.cut_off
         record, load, before = state.own_replica(), state.load, state.own_replica()
-        for name in ("prefills", "in_flight", "waiting", "waiting_bytes"):
+        for name in ("prefills", "in_flight", "waiting", "waiting_bytes", "longest_wait_seconds"):
             record.ClearField(name)
         if not alone:
             record.prefills.extend(load.prefills())
             record.in_flight.update(load.in_flight())
             record.waiting.update(load.waiting)
             record.waiting_bytes.update(load.waiting_bytes)
+            for model, since in load.waiting_since.items():
+                record.longest_wait_seconds[model] = int(max(0.0, now - since))
         if record == before:
             return MIN_GAP_SECONDS
         state.store.write(record, now)

@@ -24,6 +24,8 @@ class SharedLoad:
         # By model: this replica's requests that wait for room, and the bytes of their prompts.
         self.waiting: Counter[str] = Counter()
         self.waiting_bytes: Counter[str] = Counter()
+        # When the longest interactive one of them first asked.
+        self.waiting_since: dict[str, float] = {}
         # Called when there is news that should not wait.
         self.on_news: Callable[[], None] = lambda: None
 

@@ -72,6 +72,11 @@ class FleetState:
             each.waiting_bytes.get(model, 0) for each in others
         )
 
+    def longest_wait_elsewhere(self, model: str) -> float:
+        others = (each for each in self.store.replicas.values() if each.id != self.replica)
+        waits = (each.longest_wait_seconds.get(model, 0) for each in others)
+        return 0 if self.cut_off else max(waits, default=0)
+
     def expire(self, now: float) -> None:
         """A slice of the upkeep. Call it every second or so."""
         self.store.expire(now, SLICE_RECORDS)

@@ -16,6 +16,9 @@ from kvhome.scheduling.room import Room
 RESPONSE_WAIT_SECONDS = 0.5
 # The longest waiter is let in with at least this share of the fleet's time, room or no room.
 LONGEST_WAITER_SHARE = 0.1
+# A replica leaves room to another whose longest waiter has waited this many times as long as its
+# own, and some seconds more, since the news of it is late.
+OTHERS_LEAD, OTHERS_LEAD_SECONDS = 1.25, 3
 # The official SDKs ignore a longer Retry-After.
 MAX_RETRY_SECONDS = 60
 # A refused request keeps its place but cannot be let in while it is away, so it is asked to stay
@@ -109,6 +112,9 @@ class Chooser:
         forced_at = self._forced_at(request, decision) if request is longest else math.inf
         next_in_line = self._queue.next_for(model)
         has_turn = next_in_line in (None, request) or (not longest and not request.batch)
+        waited_seconds = now - min(request.first_asked_at, (longest or request).first_asked_at)
+        lead_seconds = 0 if request.batch else OTHERS_LEAD * waited_seconds + OTHERS_LEAD_SECONDS
+        has_turn = has_turn and self._state.longest_wait_elsewhere(model) <= lead_seconds
         if not has_turn and now < forced_at:
             return Wait(WaitReason.ROOM, model, forced_at, deadline)
         if has_turn and free_at(choice.node, decision, now) <= now:

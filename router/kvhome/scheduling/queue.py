@@ -112,6 +112,9 @@ class Queue:
             prompt = request.parsed.prompt
             add_to(self._load.waiting, prompt.model, sign)
             add_to(self._load.waiting_bytes, prompt.model, sign * prompt.size)
+            self._load.waiting_since.pop(prompt.model, None)
+            if longest := self.longest_for(wait.cause):
+                self._load.waiting_since[prompt.model] = longest.first_asked_at
 
     def _is_current(self, entry: tuple[float, int, Request]) -> bool:
         deadline, _, request = entry

@@ -523,6 +523,26 @@ class Replica(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class LongestWaitSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     ADMIN_URL_FIELD_NUMBER: _builtins.int
@@ -533,6 +553,7 @@ class Replica(_message.Message):
     IN_FLIGHT_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     WAITING_BYTES_FIELD_NUMBER: _builtins.int
+    LONGEST_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     id: _builtins.str
     admin_url: _builtins.str
@@ -562,6 +583,10 @@ class Replica(_message.Message):
 
     @_builtins.property
     def waiting_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def longest_wait_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By model, for how long the longest interactive one has waited."""
+
     def __init__(
         self,
         *,
@@ -575,10 +600,11 @@ class Replica(_message.Message):
         in_flight: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         waiting: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         waiting_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        longest_wait_seconds: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "bystanders", b"bystanders", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "prefills", b"prefills", "suspects", b"suspects", "version", b"version", "waiting", b"waiting", "waiting_bytes", b"waiting_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "bystanders", b"bystanders", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "longest_wait_seconds", b"longest_wait_seconds", "prefills", b"prefills", "suspects", b"suspects", "version", b"version", "waiting", b"waiting", "waiting_bytes", b"waiting_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
