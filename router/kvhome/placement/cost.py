@@ -10,7 +10,7 @@ from kvhome.placement.rates import Rates, prefill_work
 COMPUTE_MULTIPLE = 12
 COMPUTE_MULTIPLE_WITH_POOL = 6
 # With no pool, sessions that come back during a prefill can only wait. Their waits count for this.
-STUCK_SHARE = 0.4
+STUCK_SHARE = 0.2
 # Small charges are stated as the time to compute so many tokens, which suits any hardware.
 # A move leaves a second copy behind, so noise in the estimates must not cause one.
 MOVE_TOKENS = 1000

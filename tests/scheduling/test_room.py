@@ -1,0 +1,220 @@
+"""The queue for room in the caches, with the test playing the engines and keeping the time."""
+
+import pytest
+
+from kvhome.errors import Full
+from kvhome.placement.usage import Usage
+from kvhome.prompt.fingerprint import Key
+from kvhome.prompt.parsed import ParsedRequest
+from kvhome.scheduling.admission import Limits
+from kvhome.scheduling.request import Request, Tenant
+from kvhome.scheduling.scheduler import Scheduler
+from kvhome.v1.state_pb2 import Eviction
+from tests.placement.rig import Chat, Rig, join
+
+NOBODY = Tenant("", Key())
+SESSIONS, CACHE_TOKENS = 8, 520_000
+
+
+class Queued(Rig):
+    """One node. Its engine gives no counts of cached tokens, so its stated size is believed."""
+
+    def __init__(self, replica="one", **limits):
+        super().__init__("a", replica=replica)
+        self.nodes["a"].cache.stated_tokens = CACHE_TOKENS
+        self.scheduler = Scheduler(self.placer, Limits(**limits))
+        self.chats, self.served, self.refused, self._tokens = [], [], {}, {}
+
+    def ask(self, chat, tenant=NOBODY, body_bytes=0, **fields):
+        request = Request(tenant, {}, self.now, model="sim", **fields)
+        request.parsed = ParsedRequest(chat.fingerprint, chat.client, True, False, 1, None)
+        self._tokens[request] = chat.prompt.tokens
+        self.scheduler.admission.enter(request, self.now)
+        try:
+            self.scheduler.admission.hold(request, body_bytes, self.now)
+            if attempt := self.scheduler.place(request, self.now):
+                self.serve(attempt)
+        except Full as refusal:
+            self.refuse(request, refusal)
+        return request
+
+    def serve(self, attempt):
+        self.now += attempt.decision.chosen.first_token_seconds
+        self.scheduler.record_output(attempt, True, self.now)
+        attempt.usage, attempt.whole = Usage(self._tokens.pop(attempt.request), None, 1), True
+        self.scheduler.close(attempt.request, self.now)
+        self.served.append(attempt.request)
+
+    def refuse(self, request, refusal):
+        self.scheduler.close(request, self.now)
+        self.refused[request] = refusal
+
+    def wait(self, seconds):
+        """Meanwhile each of `chats` takes a turn every few seconds."""
+        end = self.now + seconds
+        while self.now < end:
+            self.now += 3
+            for chat in self.chats:
+                assert self.ask(chat.grow(20)) in self.served
+            self.scheduler.tidy(self.now)
+            for request, result in self.scheduler.step(self.now):
+                self.refuse(request, result) if isinstance(result, Full) else self.serve(result)
+
+    def fill(self, sessions=SESSIONS, system_tokens=0):
+        for _ in range(sessions):
+            self.ask(chat := Chat(system_tokens=system_tokens))
+            self.chats.append(chat)
+        self.wait(60)
+        return self
+
+    def order_of(self, requests):
+        return [each for each in self.served if each in requests]
+
+
+@pytest.fixture
+def full():
+    return Queued().fill()
+
+
+@pytest.fixture
+def unforced(monkeypatch):
+    monkeypatch.setattr("kvhome.scheduling.choosing.LONGEST_WAITER_SHARE", 1e-9)
+
+
+def test_a_cold_turn_waits_while_warm_ones_go_until_idle_sessions_give_up_their_room(full):
+    cold = full.ask(Chat(100_000))
+    full.wait(30)
+    assert cold not in full.served
+    del full.chats[:2]
+    full.wait(30)
+    assert cold in full.served
+    assert cold.wait_reason == "room" and 30 < cold.wait_seconds < 60
+
+
+def test_a_cold_turn_that_has_room_goes_at_once():
+    rig = Queued().fill(sessions=3)
+    assert rig.ask(Chat(100_000)) in rig.served
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_beginning_that_sessions_share_takes_its_room_once(shared):
+    rig = Queued().fill(sessions=5, system_tokens=100_000)
+    assert rig.scheduler.room.working_set_tokens(rig.nodes["a"], rig.now) < 400_000
+    chat = Chat(50_000, system_tokens=100_000) if shared else Chat(150_000)
+    assert (rig.ask(chat) in rig.served) == shared
+
+
+def test_requests_that_never_come_back_are_never_held():
+    rig = Queued()
+    for _ in range(40):
+        assert rig.ask(Chat()) in rig.served
+        rig.wait(1)
+
+
+def test_a_prompt_larger_than_any_cache_does_not_wait(full):
+    assert full.ask(Chat(CACHE_TOKENS + 1000)) in full.served
+
+
+def test_the_hash_policy_bypasses_the_queue(full):
+    full.state.set_policy("hash", full.now)
+    assert full.ask(Chat(100_000)) in full.served
+
+
+def test_a_stated_size_is_not_believed_while_hits_show_no_limit(full):
+    full.nodes["a"].reports_cached = True
+    assert full.ask(Chat(100_000)) in full.served
+
+
+def test_a_workers_report_of_an_eviction_teaches_the_size():
+    rig = Queued()
+    cache = rig.nodes["a"].cache
+    cache.stated_tokens = None
+    rig.fill()
+    session, branch = cache.since(0)[0].key
+    rig.state.store.merge(Eviction(version=1, session=session, branch=branch, node="a"), rig.now)
+    assert cache.capacity_tokens == pytest.approx(SESSIONS * 50_000, rel=0.1)
+
+
+def test_the_longest_waiter_is_let_in_though_no_session_ever_pauses():
+    rig = Queued(wait_seconds=1000).fill()
+    first, second = rig.ask(Chat(100_000)), rig.ask(Chat(100_000))
+    while first not in rig.served:
+        rig.wait(1)
+        assert not rig.refused
+    assert second not in rig.served
+    assert first.wait_seconds > 9 * first.attempts[0].decision.chosen.prefill_seconds
+
+
+def test_batch_work_is_never_forced_in_and_goes_after_interactive_work():
+    rig = Queued(wait_seconds=1000).fill()
+    batch = rig.ask(Chat(100_000), batch=True)
+    rig.wait(500)
+    interactive = rig.ask(Chat(100_000))
+    rig.chats.clear()
+    rig.wait(100)
+    assert rig.order_of({batch, interactive}) == [interactive, batch]
+
+
+@pytest.mark.usefixtures("unforced")
+def test_tenants_share_the_room_by_weight():
+    rig = Queued(wait_seconds=10_000).fill()
+    light, heavy = Tenant("light", Key()), Tenant("heavy", Key(), weight=3)
+    asked = [rig.ask(Chat(100_000), tenant) for tenant in (light, heavy) for _ in range(12)]
+    rig.chats.clear()
+    rig.wait(1000)
+    assert sum(each.tenant is heavy for each in rig.order_of(asked)[:12]) == 9
+
+
+@pytest.mark.usefixtures("unforced")
+def test_past_its_limit_a_request_is_refused_and_keeps_its_place(full):
+    early = full.ask(chat := Chat(100_000))
+    full.wait(100)
+    later = full.ask(Chat(100_000))
+    full.wait(25)
+    assert full.refused[early].status == 503 and 1 <= full.refused[early].retry_seconds <= 60
+    again = full.ask(chat)
+    full.chats.clear()
+    full.wait(80)
+    assert full.order_of({later, again}) == [again, later]
+
+
+@pytest.mark.usefixtures("unforced")
+def test_a_running_session_that_has_gone_cold_may_wait_three_times_as_long():
+    rig = Queued()
+    rig.ask(chat := Chat(200_000))
+    request = rig.fill(sessions=9).ask(chat.grow())
+    rig.wait(340)
+    assert request in rig.scheduler.queue.waits
+    rig.wait(25)
+    assert request in rig.refused
+
+
+def test_waiting_bodies_leave_memory_for_warm_turns():
+    rig = Queued(body_bytes=1000).fill()
+    cold = [rig.ask(Chat(100_000), body_bytes=200) for _ in range(5)]
+    assert [each in rig.refused for each in cold] == [False, False, True, True, True]
+    assert rig.ask(rig.chats[0].grow(), body_bytes=500) in rig.served
+
+
+@pytest.mark.usefixtures("unforced")
+@pytest.mark.parametrize("cut_off", [False, True])
+def test_a_replica_leaves_room_to_anothers_longer_waiter_as_long_as_it_can_hear_it(cut_off):
+    one, other = Queued(), Queued("other")
+    join(one, other)
+    one.fill(sessions=3)
+    record = other.state.own_replica()
+    record.longest_wait_seconds["sim"] = 100
+    other.state.store.write(record, one.now)
+    one.state.cut_off = cut_off
+    assert (one.ask(Chat(100_000)) in one.served) == cut_off
+
+
+@pytest.mark.usefixtures("unforced")
+def test_a_place_in_the_queue_is_kept_across_replicas():
+    one, other = Queued(), Queued("other")
+    join(one, other)
+    first = one.fill().ask(chat := Chat(100_000))
+    one.wait(125)
+    assert first in one.refused
+    again = other.ask(chat)
+    assert again.arrived_at - again.first_asked_at == pytest.approx(first.wait_seconds)
