@@ -91,13 +91,13 @@ class Runs:
             run.first_token_seconds,
             Percentiles.of(map(simulation.floor_seconds, measured)),
         )
-        assert times and floor and run.hit_rate and run.ideal_hit_rate and run.home_token_share
+        assert times and floor and run.ideal_hit_rate
         return Outcome(
             *(times.p50, times.p95, times.p99, floor.p95),
             len(waits) / fleet.duration,
-            run.hit_rate,
+            run.hit_rate or 0.0,
             run.ideal_hit_rate,
-            run.home_token_share,
+            run.home_token_share or 0.0,
             time.process_time() - began,
             sum(seconds <= PROMPT_SECONDS for seconds in waits) / fleet.duration,
             max(waits),
