@@ -6,6 +6,7 @@ from kvhome.admin.client import Admin
 from kvhome.insight.views import Report
 from kvhome.plumbing.tasks import in_background
 from kvhome_loadtest.cli import demo
+from kvhome_loadtest.demo import overload
 from kvhome_loadtest.demo.showroom import keep_running
 
 
@@ -14,6 +15,8 @@ def test_the_demo_drains_a_node_without_a_failure_and_beats_round_robin(monkeypa
     monkeypatch.setattr(demo, "TURNS", 4)
     monkeypatch.setattr(demo, "SPEED", 100)
     monkeypatch.setattr(demo, "ENGINE", replace(demo.ENGINE, speed=100))
+    monkeypatch.setattr(overload, "TURNS", 2)
+    monkeypatch.setattr(overload, "ENGINE", replace(overload.ENGINE, speed=200))
     demo.demo(json=True)
     printed = json.loads(capsys.readouterr().out)
     ours, pooled, plain = (printed[name] for name in demo.CONTENDERS)
@@ -22,6 +25,7 @@ def test_the_demo_drains_a_node_without_a_failure_and_beats_round_robin(monkeypa
     assert ours["carried_sessions"] > 0
     assert ours["hit_rate"] > ours["ideal_hit_rate"] - 0.02 > plain["hit_rate"]
     assert ours["local_hit_rate"] > pooled["local_hit_rate"]
+    assert [each["figures"]["errors"] for each in printed["overload"].values()] == [0, 0]
 
 
 async def test_the_kept_fleet_shows_three_clients_and_their_breaks_until_it_is_stopped():

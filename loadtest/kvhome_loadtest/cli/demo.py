@@ -11,6 +11,7 @@ from rich.console import Console
 from kvhome.plumbing.address import Address
 from kvhome_loadtest.cli.running import INTERRUPTED_STATUS, run_interruptibly, with_progress
 from kvhome_loadtest.demo.fleets import ANY_PORT, Fleet, fresh_fleet
+from kvhome_loadtest.demo.overload import TITLES, Overloaded, Policy, overload, overload_table
 from kvhome_loadtest.demo.showroom import keep_running
 from kvhome_loadtest.report.figures import Figures, Percentiles, ratio
 from kvhome_loadtest.report.rows import Section, percent, spread
@@ -55,7 +56,7 @@ class Outcome(Figures, frozen=True):
 
 
 def demo(*, keep: bool = False, admin_listen: str = ANY_PORT, json: bool = False) -> None:
-    """Compare kvhome with round robin on simulated engines. Needs no GPU and no etcd.
+    """Compare kvhome with simpler routing on simulated engines. Needs no GPU and no etcd.
 
     Example: `kvhome demo --keep`
 
@@ -71,20 +72,22 @@ def demo(*, keep: bool = False, admin_listen: str = ANY_PORT, json: bool = False
     Address.parse(admin_listen)  # so that a mistake is told now, not after the comparison
     Console(stderr=True, highlight=False).print(
         f"{SESSIONS} coding agents take {TURNS} turns each on {NODES} simulated engines, and one "
-        "engine is drained midway. Each contender gets the same load and a fresh fleet.\n"
+        "engine is drained midway. Then a smaller fleet is overloaded. Each contender gets the "
+        "same load and a fresh fleet.\n"
     )
     outcomes: dict[str, Outcome] = {}
-    whole = run_interruptibly(_compare(outcomes))
+    overloads: dict[Policy, Overloaded] = {}
+    whole = run_interruptibly(_compare(outcomes, overloads))
     if json:
-        print_json({"engines": "simulated", "speed": SPEED, **outcomes})
+        print_json({"engines": "simulated", "speed": SPEED, **outcomes, "overload": overloads})
     elif outcomes:
         note = (
-            f"Measured just now through the real router. The engines are simulated: a large model "
-            f"at {SPEED} times its speed, with {ENGINE.cache_tokens:,} tokens of cache each.\n"
+            "Measured just now through the real router. The engines are simulated: a large model "
+            "at many times its speed, with small caches.\n"
             + "To see the dashboard: kvhome demo --keep\n" * (not keep)
             + "To measure real engines: kvhome loadtest --url http://HOST:PORT"
         )
-        print_sections([_table(outcomes)], [note])
+        print_sections([_table(outcomes), *[overload_table(overloads)] * bool(overloads)], [note])
     if not whole:
         sys.exit(INTERRUPTED_STATUS)
     if keep:
@@ -100,13 +103,15 @@ def _invite(url: str) -> None:
     )
 
 
-async def _compare(outcomes: dict[str, Outcome]) -> None:
+async def _compare(outcomes: dict[str, Outcome], overloads: dict[Policy, Overloaded]) -> None:
     width = max(len(contender.title) for contender in CONTENDERS.values())
     for name, (title, router, pool) in CONTENDERS.items():
         async with fresh_fleet(ENGINE, NODES, router=router, pool=pool) as fleet:
             playing = fleet.play(_sessions(), drain_after_requests=SESSIONS * TURNS // 2)
             await with_progress(playing, fleet.player, title.ljust(width), SESSIONS * TURNS)
             outcomes[name] = _outcome(fleet)
+    for policy in TITLES:
+        overloads[policy] = await overload(policy)
 
 
 def _sessions() -> list[Session]:
