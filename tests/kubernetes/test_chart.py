@@ -13,6 +13,12 @@ from tests.kubernetes.commands import parse
 HELM = program("helm", "kubernetes-helm")
 CHART = ROOT / "deploy/helm/kvhome"
 GATEWAY = [{"podSelector": {"matchLabels": {"app": "gateway"}}}]
+ENGINE_AUTOSCALING = {
+    "enabled": True,
+    "deployment": "vllm",
+    "model": 'a "b"',
+    "prometheus": "http://prometheus:9090",
+}
 EVERYTHING = {
     "engines": {"workers": True},
     "settings": {"max-requests": 2_000_000, "session_header": ["x-chat", "x-{{ run }}"]},
@@ -21,6 +27,7 @@ EVERYTHING = {
     "tlsSecret": "tls",
     "router": {"env": [{"name": "A", "value": "b"}], "podAnnotations": {"a": "true"}},
     "autoscaling": {"enabled": True},
+    "engineAutoscaling": ENGINE_AUTOSCALING,
     "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True, "labels": {"a": "b"}},
     "inferencePool": {"enabled": True, "gatewayPeers": GATEWAY},
     "simulated": {"enabled": True, "poolClaim": "pool"},
@@ -161,6 +168,13 @@ def test_the_inference_pool_has_the_engines_and_the_routers_picker(everything, t
     assert settings_of(everything, tmp_path).picker_listen.endswith(f":{ports[port['targetPort']]}")
 
 
+def test_engines_scale_on_the_nodes_that_their_model_needs(everything):
+    spec = everything["ScaledObject/kvhome-engines"]["spec"]
+    assert spec["scaleTargetRef"] == {"name": "vllm"}
+    query = spec["triggers"][0]["metadata"]["query"]
+    assert r'kvhome_nodes_needed{namespace="llm", model="a \"b\""}' in query
+
+
 def test_only_the_gateway_may_reach_the_picker(everything):
     policy = everything["NetworkPolicy/kvhome-picker"]["spec"]
     assert policy["podSelector"] == everything["Deployment/kvhome"]["spec"]["selector"]
@@ -207,6 +221,7 @@ def test_the_longest_release_name_gives_names_that_kubernetes_takes():
         ({"settings": {"admin_listen": ":1"}}, "set by the chart"),
         ({"etcd": {"clientSecret": "client"}}, "go together"),
         ({"autoscaling": {"enabled": True, "maxReplicas": 1}}, "below router.replicas"),
+        ({"engineAutoscaling": {"enabled": True}}, "engineAutoscaling"),
         ({"inferencePool": {"enabled": True}}, "gatewayPeers must select"),
         ({"inferencePool": EVERYTHING["inferencePool"]}, "matchLabels must select"),
         ({"inferencePool": {"enabled": True}, "engines": {"service": "a/b"}}, "own namespace"),

@@ -24,6 +24,8 @@ TIGHT, OVERLAP = 0.5, 0.1
 SPARE_LINK_SHARE = 0.4
 # That holds only while the pool has this share of what it was given. One miss is enough to end it.
 MIN_POOL_HITS = 0.85
+# And only while the node is behind by less than this many usual prompts, computed from nothing.
+SPARE_BACKLOG_PROMPTS = 2
 # A fleet is sized to use this share of its cache and of its time, which leaves room for bursts.
 TARGET_USE = 0.8
 # A cache that keeps less than this share of what it has room for is not worth protecting.
@@ -98,10 +100,7 @@ class Room:
             return now
         chosen, ledger = decision.chosen, node.ledger
         pooled = self._has_pool and chosen.cached_tokens > decision.prompt_tokens / 2
-        pool_works = (
-            self._has_pool and self._state.rates.of(model).pool_hit_share.value > MIN_POOL_HITS
-        )
-        if pool_works and ledger.link_share(now) < SPARE_LINK_SHARE:
+        if self._has_pool and self._pool_can_refill(node, model, now):
             return now
         idle_seconds, key = self.idle_seconds[model], decision.lineage[:2]
         active = [e for e in node.cache.since(now - idle_seconds) if e.at_home and e.key != key]
@@ -116,3 +115,12 @@ class Room:
         busy_seconds = ledger.link_seconds(now) if pooled else ledger.backlog_seconds(now, patience)
         allowed = max(patience, OVERLAP * (chosen.prefill_seconds + chosen.load_seconds))
         return now + busy_seconds - allowed / 2 if busy_seconds > allowed else now
+
+    def _pool_can_refill(self, node: Node, model: str, now: float) -> bool:
+        rates, ledger = self._state.rates.of(model), node.ledger
+        usual_seconds = rates.prefill_seconds(0, self._state.prefixes.pauses[model].usual_tokens)
+        return (
+            rates.pool_hit_share.value > MIN_POOL_HITS
+            and ledger.link_share(now) < SPARE_LINK_SHARE
+            and ledger.backlog_seconds(now) <= SPARE_BACKLOG_PROMPTS * usual_seconds
+        )
