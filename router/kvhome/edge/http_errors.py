@@ -1,5 +1,7 @@
 """The router's own errors, in the shape that each API's SDK expects."""
 
+from collections.abc import Mapping
+
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -30,15 +32,22 @@ def error_headers(refusal: Refusal) -> dict[str, str]:
 
 def error_event(path: str, refusal: Refusal) -> bytes:
     """For a stream that has begun. It starts by ending any event that was cut short."""
-    body = error_body(path, refusal)
-    if path == Api.MESSAGES.path and isinstance(
-        refusal, Full
-    ):  # with no status, this says to retry
-        body["error"] = {"type": "overloaded_error", "message": refusal.message}
-    if path == Api.RESPONSES.path:
-        body |= {"type": "error", "code": "server_error", "message": refusal.message, "param": None}
-    name = b"event: error\n" if "type" in body else b""
-    return b"\n\n%bdata: %b\n\n" % (name, msgspec.json.encode(body))
+    body, message = error_body(path, refusal), refusal.message
+    if path == Api.MESSAGES.path and isinstance(refusal, Full):
+        body["error"] = {"type": "overloaded_error", "message": message}
+    if path != Api.RESPONSES.path:
+        return b"\n\n" + _event(body)
+    # The SDKs raise on the first event, and Codex shows the second. It retries a `server_error`,
+    # but neither an `invalid_prompt` nor a `server_is_overloaded`.
+    code = "invalid_prompt" if refusal.status == 400 else "server_error"
+    error = {"code": code, "message": message}
+    failed = {"type": "response.failed", "response": {"status": "failed", "error": error}}
+    return b"\n\n" + _event(body | error | {"type": "error", "param": None}) + _event(failed)
+
+
+def _event(data: Mapping[str, object]) -> bytes:
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return b"%bdata: %b\n\n" % (name.encode(), msgspec.json.encode(data))
 
 
 @web.middleware

@@ -9,7 +9,8 @@ from kvhome.edge.http_errors import error_event
 from kvhome.edge.keep_alive import KeepAlive
 from kvhome.edge.labels import labels
 from kvhome.engines.client import HOP_HEADERS
-from kvhome.errors import Refusal
+from kvhome.errors import Full, Refusal
+from kvhome.prompt.client_id import CLAUDE_CODE_SESSION
 from kvhome.request.response import Shortcut
 from kvhome.request.router import Router
 from kvhome.scheduling.request import Request
@@ -48,8 +49,11 @@ async def pass_on(http: web.Request, router: Router, request: Request) -> web.St
         # Without its last chunk, no client can take the partial text for the whole answer.
         if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
             transport.abort()
+        # Claude Code retries a bare cut as a stream. After three error events it stops streaming,
+        # and then nothing keeps its connection open.
+        bare_cut = isinstance(refusal, Full) and CLAUDE_CODE_SESSION in http.headers
         with suppress(ConnectionError):
-            if response.content_type == "text/event-stream":
+            if response.content_type == "text/event-stream" and not bare_cut:
                 await response.write(error_event(http.path, refusal))
         transport.close()
         if not request.responded:

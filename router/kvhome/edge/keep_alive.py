@@ -17,7 +17,6 @@ from kvhome.scheduling.request import Request
 # Proxies and load balancers drop a connection that has been idle for 60 s.
 SILENT_SECONDS = 50
 KEEP_ALIVE_SECONDS = 10
-# Messages has an event for this. On Responses, OpenAI's SDK fails on any before the first real one.
 PING = b'event: ping\ndata: {"type": "ping"}\n\n'
 COMMENT = b": keep-alive\n\n"
 
@@ -52,7 +51,14 @@ class KeepAlive:
         with suppress(ConnectionError):
             await self._response.prepare(self._http)
             while True:
-                await self._response.write(
-                    PING if self._http.path == Api.MESSAGES.path else COMMENT
-                )
+                await self._response.write(PING if _takes_pings(self._http) else COMMENT)
                 await asyncio.sleep(KEEP_ALIVE_SECONDS)
+
+
+def _takes_pings(http: web.Request) -> bool:
+    """Only Messages has such an event, and on Responses OpenAI's SDK fails on one.
+
+    But Codex skips events that it does not know, and hangs up after 300 s of mere comments.
+    """
+    is_codex = "codex" in http.headers.get("user-agent", "").lower()
+    return http.path == Api.MESSAGES.path or (http.path == Api.RESPONSES.path and is_codex)
