@@ -6,8 +6,8 @@ from harness.processes import until
 from tests.kubernetes.test_chart import EVERYTHING, render
 from tests.real_kubernetes.control_plane import PATIENCE_SECONDS
 
-# Their definitions come with the Prometheus Operator and the Inference Extension.
-CUSTOM = ("ServiceMonitor", "PrometheusRule", "InferencePool")
+# Their definitions come with the Prometheus Operator, the Inference Extension and KEDA.
+CUSTOM = ("ServiceMonitor", "PrometheusRule", "InferencePool", "ScaledObject")
 
 
 async def test_the_api_server_accepts_what_every_option_renders(namespace):
