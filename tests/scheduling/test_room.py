@@ -189,6 +189,18 @@ def test_a_running_session_that_has_gone_cold_may_wait_three_times_as_long():
     assert request in rig.refused
 
 
+@pytest.mark.usefixtures("unforced")
+def test_a_request_that_has_changed_lines_is_refused_once(full):
+    queue = full.scheduler.queue
+    full.wait(10)
+    first, second = full.ask(Chat(100_000)), full.ask(Chat(100_000), max_wait_seconds=10)
+    wait, _ = queue.waits[second]
+    queue.remove(second, full.now)
+    queue.add(second, wait, full.now)
+    full.wait(15)
+    assert list(full.refused) == [second] and list(queue.waits) == [first]
+
+
 def test_waiting_bodies_leave_memory_for_warm_turns():
     rig = Queued(body_bytes=1000).fill()
     cold = [rig.ask(Chat(100_000), body_bytes=200) for _ in range(5)]

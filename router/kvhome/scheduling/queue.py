@@ -3,7 +3,7 @@
 import math
 from bisect import insort
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection
 from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import NamedTuple
@@ -88,10 +88,13 @@ class Queue:
         )
         return min(firsts, key=_seniority, default=None)
 
-    def due(self, now: float) -> Iterator[Request]:
+    def due(self, now: float) -> Collection[Request]:
+        """Each once, though one that has changed lines has an entry for each."""
+        due: dict[Request, None] = {}
         while self._deadlines and self._deadlines[0][0] <= now:
             if self._is_current(entry := heappop(self._deadlines)):
-                yield entry[2]
+                due[entry[2]] = None
+        return due
 
     @property
     def next_deadline(self) -> float:

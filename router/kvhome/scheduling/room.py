@@ -21,7 +21,7 @@ GROWTH_TURNS = 4
 # each once the one before has the second share of its own time left.
 TIGHT, OVERLAP = 0.5, 0.1
 # While a node's link is busy for less than this share of its time, what it evicts is soon back.
-SPARE_LINK_SHARE = 0.4
+SPARE_LINK_SHARE = 0.55
 # That holds only while the pool has this share of what it was given. One miss is enough to end it.
 MIN_POOL_HITS = 0.85
 # And only while the node is behind by less than this many usual prompts, computed from nothing.

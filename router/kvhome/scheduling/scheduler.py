@@ -75,7 +75,7 @@ class Scheduler:
                 if None not in untils:
                     alarm_at = min(alarm_at, *filter(None, untils))
                     break
-        for request in list(self.queue.due(now)):
+        for request in self.queue.due(now):
             alarm_at = min(alarm_at, self._reconsider(request, now, ended) or math.inf)
         self._wake(min(alarm_at, self.queue.next_deadline))
         return ended
