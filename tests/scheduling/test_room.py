@@ -3,6 +3,7 @@
 import pytest
 
 from kvhome.errors import Full
+from kvhome.placement.node import Node
 from kvhome.placement.usage import Usage
 from kvhome.prompt.fingerprint import Key
 from kvhome.prompt.parsed import ParsedRequest
@@ -199,6 +200,15 @@ def test_a_request_that_has_changed_lines_is_refused_once(full):
     queue.add(second, wait, full.now)
     full.wait(15)
     assert list(full.refused) == [second] and list(queue.waits) == [first]
+
+
+def test_a_session_that_leaves_a_full_home_is_not_said_to_have_lost_it(monkeypatch):
+    rig = Queued()
+    rig.ask(chat := Chat(200_000))
+    rig.fill(sessions=9).state.add_node(Node("b"))
+    monkeypatch.setattr("kvhome.placement.cost.MOVE_TOKENS", 10**9)
+    [attempt] = rig.ask(chat.grow()).attempts
+    assert (attempt.node.name, attempt.reason) == ("b", "moved-busy")
 
 
 def test_waiting_bodies_leave_memory_for_warm_turns():

@@ -20,6 +20,7 @@ SCENARIOS = {
     "three replicas": {"replicas": 3},
     "no stated size": {"stated_cache": 0},
     "a size stated too large": {"stated_cache": 4},
+    "a size stated too small": {"stated_cache": 0.1},
     "no counts of cached tokens": {"report_cached": False},
     "a pool that dies": {"pool": True, "incident": ("pool-down@150",)},
     "a pool that is too small": {"pool": True, "pool_tokens": 300_000},

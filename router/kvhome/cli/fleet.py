@@ -42,7 +42,7 @@ async def nodes(*, admin: Admin = LOCAL, json: bool = False) -> None:
             "models",
             ">sessions",
             ">in flight",
-            ">queued",
+            ">prefill queued",
             ">working set",
             ">capacity",
         ],
@@ -54,6 +54,8 @@ async def nodes(*, admin: Admin = LOCAL, json: bool = False) -> None:
         page.table(["node", "model", *rates], rows)
     for model, queue in fleet.queues.items():
         waiting = f"{counted(queue.waiting, 'request')} waiting for room"
+        if not queue.idle_seconds and not queue.waiting:
+            waiting = "no request is held back, since none is known to gain by it"
         needs = f"Its load needs {queue.nodes_needed:.1f} nodes, and it has {queue.nodes}"
         page.line(f"{model}: {waiting}. {needs}.")
     if fleet.policy == "hash":

@@ -57,7 +57,7 @@ async def pass_on(http: web.Request, router: Router, request: Request) -> web.St
                 await response.write(error_event(http.path, refusal))
         transport.close()
         if not request.responded:
-            router.count_refusal(refusal, request.id)
+            router.count_refusal(refusal, request.id, request)
     except asyncio.CancelledError:
         transport.abort()
         raise

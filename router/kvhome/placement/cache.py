@@ -53,8 +53,13 @@ class CacheModel:
         self._horizon, self._horizon_tokens, self._changed_tokens = -math.inf, math.inf, 0
 
     @property
+    def size_tokens(self) -> float:
+        return self._learned_tokens or self.stated_tokens or math.inf
+
+    @property
     def capacity_tokens(self) -> float:
-        return (self._learned_tokens or self.stated_tokens or math.inf) * self._trust
+        """As much of its size as is relied on."""
+        return self.size_tokens * self._trust
 
     def put(self, entry: Entry) -> None:
         self.remove(entry.key)
@@ -118,9 +123,9 @@ class CacheModel:
             self._missed_at = -math.inf
         self._trust += (1 - self._trust) * REGAIN
         self.keeps_share += (1 - self.keeps_share) * BACK_OFF
-        size = self._learned_tokens or self.stated_tokens or math.inf
-        if distance_tokens > size:
-            self._learned_tokens = min(distance_tokens, size * MAX_STEP)
+        # In one step, since a fleet that has begun to thrash gives no more hits to learn from.
+        if distance_tokens > self.size_tokens:
+            self._learned_tokens = distance_tokens
 
 
 def tokens_of(entries: Iterable[Entry]) -> int:

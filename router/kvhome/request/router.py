@@ -69,10 +69,11 @@ class Router:
     @contextmanager
     def admit(self, headers: dict[str, str], sender: Sender = Sender.ROUTER) -> Iterator[Request]:
         """Lasts as long as the request. However the block ends, all that it held is freed."""
+        request = None
         try:
             tenant = self.tenants.identify(headers)
             request = Request(tenant, self.tenants.for_engines(headers), clock.now(), sender)
-            request.batch = tenant.batch or _asks_for_batch(headers)
+            request.batch = _asks_for_batch(headers) or tenant.batch
             self.scheduler.admission.enter(request, request.arrived_at)
             try:
                 yield request
@@ -86,12 +87,19 @@ class Router:
                 refusal.status = GATEWAY_FULL_STATUS
             # Its frames hold the body, and would until the garbage collector next came by.
             traceback.clear_frames(refusal.__traceback__)
-            self.count_refusal(refusal, headers.get("x-request-id", ""))
+            self.count_refusal(refusal, headers.get("x-request-id", ""), request)
             raise
 
-    def count_refusal(self, refusal: Refusal, request_id: str) -> None:
+    def count_refusal(self, refusal: Refusal, request_id: str, request: Request | None) -> None:
         self.refusals_by_status[refusal.status] += 1
-        log.info("refused", extra={"request_id": request_id, "status": refusal.status})
+        facts: dict[str, object] = {"request_id": request_id, "status": refusal.status}
+        if request and request.wait_reason:
+            waited = {
+                "wait_reason": request.wait_reason,
+                "wait_seconds": round(request.wait_seconds),
+            }
+            facts |= {"tenant": request.tenant.name, "batch": request.batch, **waited}
+        log.info("refused", extra=facts)
 
     @asynccontextmanager
     async def uploading(self, request: Request) -> AsyncIterator[None]:

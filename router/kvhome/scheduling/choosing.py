@@ -101,37 +101,53 @@ class Chooser:
     ) -> Choice | Wait:
         """A warm turn goes at once, to its home if no other node has room. A cold one queues."""
         model, home = decision.prompt.model, decision.warm_home
-        longest, free_at = self._queue.longest_for(model), self._room.free_at
+        longest = self._queue.longest_for(model)
         if request.batch and longest:  # so that it gives up its room
             return Wait(WaitReason.ROOM, model, math.inf, deadline)
         if home and home not in excluded and home.health.usable and not home.draining:
-            if choice.node is home or (not longest and free_at(choice.node, decision, now) <= now):
+            stays = choice.node is home
+            if stays or (not longest and self._room.free_at(choice.node, decision, now) <= now):
                 return choice
             return self.other(request, set(self._nodes) - {home}, now) or choice
 
         forced_at = self._forced_at(request, decision) if request is longest else math.inf
-        next_in_line = self._queue.next_for(model)
-        has_turn = next_in_line in (None, request) or (not longest and not request.batch)
+        until = forced_at if forced_at > now else math.inf
+        # With its turn it may take room that is free. Once forced, it needs neither.
+        tries = [False] * self._has_turn(request, model, now) + [True] * (forced_at <= now)
+        for forced in tries:
+            found = self._node_with_room(request, choice, decision, excluded, now, forced)
+            if isinstance(found, Choice):
+                return found
+            until = min(until, found)
+        return Wait(WaitReason.ROOM, model, until, deadline)
+
+    def _has_turn(self, request: Request, model: str, now: float) -> bool:
+        longest = self._queue.longest_for(model)
+        is_next = self._queue.next_for(model) in (None, request) or not (longest or request.batch)
         waited_seconds = now - min(request.first_asked_at, (longest or request).first_asked_at)
         lead_seconds = 0 if request.batch else OTHERS_LEAD * waited_seconds + OTHERS_LEAD_SECONDS
-        has_turn = has_turn and self._state.longest_wait_elsewhere(model) <= lead_seconds
-        if not has_turn and now < forced_at:
-            return Wait(WaitReason.ROOM, model, forced_at, deadline)
-        if has_turn and free_at(choice.node, decision, now) <= now:
+        return is_next and self._state.longest_wait_elsewhere(model) <= lead_seconds
+
+    def _node_with_room(
+        self,
+        request: Request,
+        choice: Choice,
+        decision: Decision,
+        excluded: set[Node],
+        now: float,
+        forced: bool,
+    ) -> Choice | float:
+        """The best one, or else when to look again."""
+        if self._room.free_at(choice.node, decision, now, forced) <= now:
             return choice
         # Replicas that cannot hear each other agree on a node only as long as each keeps to it.
         nodes = [choice.node] if choice.reason is Reason.HASHED else self._nodes
-        for forced in (False, True) if now >= forced_at else (False,):
-            times = {
-                node: free_at(node, decision, now, forced) for node in nodes if node.serves(model)
-            }
-            full = {node for node in self._nodes if times.get(node, math.inf) > now}
-            if len(full) < len(self._nodes) and (
-                other := self.other(request, excluded | full, now)
-            ):
-                return other
-        until = min((at for at in (*times.values(), forced_at) if at > now), default=math.inf)
-        return Wait(WaitReason.ROOM, model, until, deadline)
+        serving = (node for node in nodes if node.serves(decision.prompt.model))
+        times = {node: self._room.free_at(node, decision, now, forced) for node in serving}
+        full = {node for node in self._nodes if times.get(node, math.inf) > now}
+        if len(full) < len(self._nodes) and (other := self.other(request, excluded | full, now)):
+            return _in_place_of(choice, other)
+        return min((at for at in times.values() if at > now), default=math.inf)
 
     def _forced_at(self, request: Request, decision: Decision) -> float:
         """When the longest waiter's share of the fleet's time will have paid for its prefill."""
@@ -148,13 +164,12 @@ class Chooser:
         paused = [node for node in self._nodes if self._paused_until(request, node) > now]
         if other := self.other(request, excluded.union(paused), now):
             if choice.reason not in (Reason.HOME, Reason.HASHED):
-                return other
+                return _in_place_of(choice, other)
             assert choice.decision and other.decision
             move_seconds = other.decision.chosen.cost_seconds - choice.decision.chosen.cost_seconds
             patience = max(health.BUSY_SECONDS, move_seconds)
             if now >= (deadline := min(deadline, (request.ready_at or 0.0) + patience)):
-                reason = Reason.MOVED_BUSY if choice.reason is Reason.HOME else other.reason
-                return Choice(other.node, reason, other.decision._replace(reason=reason))
+                return _in_place_of(choice, other)
         awaited = [choice.node] if other else [node for node in paused if node not in excluded]
         until = min(self._paused_until(request, node) for node in awaited)
         return Wait(WaitReason.BUSY, choice.node, until, deadline)
@@ -162,3 +177,12 @@ class Chooser:
     def _paused_until(self, request: Request, node: Node) -> float:
         own = (each.node_barred_until for each in request.attempts if each.node is node)
         return max([node.health.paused_until, *own]) if node.health.usable else 0.0
+
+
+def _in_place_of(first: Choice, other: Choice) -> Choice:
+    """A home that was passed over for being full looks to the placer like one that is down."""
+    if other.decision and other.reason is Reason.MOVED_DOWN and first.reason is not other.reason:
+        return Choice(
+            other.node, Reason.MOVED_BUSY, other.decision._replace(reason=Reason.MOVED_BUSY)
+        )
+    return other

@@ -18,8 +18,11 @@ SERVICE_GROWTH = 1.005
 
 
 class Wait(NamedTuple):
+    """A waiter is looked at again when an attempt moves on, on news, and every second or so."""
+
     reason: WaitReason
-    # What it waits for. Of the requests that wait for the same, only the next is reconsidered.
+    # What it waits for: its model for room, a busy node, and so on. Requests with the same cause
+    # stand in one line, of which only the next and the longest waiter are reconsidered.
     cause: object
     # When that is, if nothing happens sooner; and when it is reconsidered wherever it stands.
     until: float

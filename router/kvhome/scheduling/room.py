@@ -42,7 +42,7 @@ class Room:
         state, self.idle_seconds = self._state, {}
         for model in state.prefixes.pauses.keys() & state.rates.models.keys():
             nodes = (node for node in state.nodes.values() if node.serves(model))
-            capacities = [size for node in nodes if (size := node.cache.capacity_tokens) < math.inf]
+            capacities = [size for node in nodes if (size := node.cache.size_tokens) < math.inf]
             if not capacities:
                 continue
             rates, pauses = state.rates.of(model), state.prefixes.pauses[model]
@@ -83,10 +83,10 @@ class Room:
         is_slight = (
             not batch and new_tokens <= self._state.prefixes.pauses[model].usual_growth_tokens
         )
-        fits_nowhere = decision.prompt_tokens > self.limit_tokens(decision.node) and all(
-            decision.prompt_tokens > self.limit_tokens(node) for node in self._state.nodes.values()
+        sizes = (
+            node.cache.size_tokens for node in self._state.nodes.values() if node.serves(model)
         )
-        return not (is_slight or fits_nowhere)
+        return not is_slight and any(decision.prompt_tokens <= size for size in sizes)
 
     def free_at(self, node: Node, decision: Decision, now: float, forced: bool = False) -> float:
         """When to look again whether the node can take it, which is `now` if it can.
