@@ -211,6 +211,27 @@ def test_a_session_that_leaves_a_full_home_is_not_said_to_have_lost_it(monkeypat
     assert (attempt.node.name, attempt.reason) == ("b", "moved-busy")
 
 
+def test_a_tiny_first_turn_is_no_way_past_the_queue(full):
+    assert full.ask(chat := Chat(10)) in full.served
+    assert full.ask(chat.grow(100_000)) not in full.served
+
+
+def test_a_prompt_waits_for_a_node_that_can_take_it_and_holds_up_no_shorter_one(full):
+    full.state.add_node(short := Node("short"))
+    short.max_tokens = 32_000
+    too_long, fitting = full.ask(Chat(100_000)), full.ask(Chat(20_000))
+    assert too_long in full.scheduler.queue.waits and fitting.attempts[0].node is short
+    grown = full.ask(chat := Chat(25_000), out_of_reach=lambda: [full.nodes["a"]])
+    assert grown in full.served
+    assert all(each.node is not short for each in full.ask(chat.grow(20_000)).attempts)
+
+
+def test_another_models_larger_cache_makes_no_oversized_prompt_wait(full):
+    full.state.add_node(other := Node("other"))
+    other.models = {"another": {}}
+    assert full.ask(Chat(CACHE_TOKENS + 1000)) in full.served
+
+
 def test_waiting_bodies_leave_memory_for_warm_turns():
     rig = Queued(body_bytes=1000).fill()
     cold = [rig.ask(Chat(100_000), body_bytes=200) for _ in range(5)]

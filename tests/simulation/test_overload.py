@@ -41,6 +41,9 @@ def test_the_fleet_does_twice_the_turns_of_sticky_routing(change):
     assert turns(scenario) > 2 * turns(scenario, "sticky")
 
 
-def test_engines_with_more_cache_than_they_state_lose_nothing():
+@pytest.mark.parametrize("counts", [True, False])
+def test_engines_with_more_cache_than_they_state_lose_nothing(counts):
     roomy = replace(OVERLOADED, sessions_per_node=8, cache_tokens=2_000_000)
-    assert turns(replace(roomy, stated_cache=0.05)) > 0.95 * turns(roomy, "sticky")
+    assert turns(replace(roomy, stated_cache=0.1, report_cached=counts)) > 0.95 * turns(
+        roomy, "sticky"
+    )

@@ -64,7 +64,9 @@ class FleetSettings:
             form = "URL[,name=NAME][,pool=URL][,cache-tokens=N]"
             raise UserError(f"--node {text!r} is not {form}; repeat the flag")
         if not re.fullmatch("[1-9][0-9_]{0,14}", size := options.get("cache-tokens", "1")):
-            raise UserError(f"cache-tokens={size} is not a whole number of tokens, such as 2000000")
+            raise UserError(
+                f"cache-tokens={size} is not a positive number of tokens, such as 2000000"
+            )
         cache_tokens = int(size.replace("_", "")) if "cache-tokens" in options else None
         url = base_url(address)
         name = options.get("name") or str(Address(url.raw_host or "", url.port or 0))

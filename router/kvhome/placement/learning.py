@@ -16,6 +16,8 @@ from kvhome.prompt.fingerprint import Fingerprint
 MIN_TELLING_TOKENS = 1024
 # The map's sizes are estimates, so finding this share of what was expected is finding it all.
 WHOLE_SHARE = 0.9
+# A turn that takes less than this share of the time to compute it was not computed.
+QUICK_SHARE = 0.25
 # Text has at most a token for each byte, and its template adds some. An image can have more.
 MAX_BYTES_PER_TOKEN, MAX_TEMPLATE_TOKENS, MAX_TOKENS_PER_MEDIA_BYTE = 100, 8192, 4
 
@@ -67,8 +69,12 @@ def learn_from(
     telling = usage.cached_tokens is not None and (
         previous is None or previous.effort == prompt.head.effort
     )
+    was_quick = timing.distance_tokens and timing.seconds < QUICK_SHARE * chosen.prefill_seconds
     if telling:
         _learn_capacity(decision, cached / scale, timing, own if has_pool else None)
+    elif usage.cached_tokens is None and not has_pool and was_quick:
+        # With no count to go by, a prefix that was taken for lost shows itself by being quick.
+        _learn_capacity(decision, decision.prompt_tokens, timing, None)
 
     # The backlog was summed at the rates of that time, which at first are mere guesses.
     repriced = own.prefill_seconds(chosen.cached_tokens, decision.prompt_tokens)

@@ -7,7 +7,7 @@ from kvhome.errors import Full, Refusal
 from kvhome.placement import health
 from kvhome.placement.decision import Decision, Placer, Reason
 from kvhome.placement.node import Node
-from kvhome.scheduling.queue import Queue, Wait
+from kvhome.scheduling.queue import Queue, RoomFor, Wait
 from kvhome.scheduling.request import Choice, Request, WaitReason
 from kvhome.scheduling.retries import RetryPolicy
 from kvhome.scheduling.room import Room
@@ -30,8 +30,8 @@ class Chooser:
     def __init__(self, placer: Placer, retries: RetryPolicy, queue: Queue, room: Room) -> None:
         self._placer, self._state, self._nodes = placer, placer.state, placer.state.nodes.values()
         self._retries, self._queue, self._room = retries, queue, room
-        # By model, when its longest waiter was last let in.
-        self._let_in_at: dict[str, float] = {}
+        # By what a line waits for, when its longest waiter was last let in.
+        self._let_in_at: dict[object, float] = {}
 
     def choose(self, request: Request, now: float, deadline: float) -> Choice | Wait:
         """Raises `Refusal`, as it does for a request that would still wait at its deadline."""
@@ -55,13 +55,12 @@ class Chooser:
             answer = self._with_queue_space(request, answer, excluded, now, deadline)
         if isinstance(answer, Choice) and answer.decision and now < deadline:
             seconds = self._placer.hold_seconds(answer.decision, now - ready_at)
-            answer = (
-                Wait(WaitReason.RECOVERY, request, now + seconds, deadline) if seconds else answer
-            )
+            if seconds:
+                answer = Wait(WaitReason.RECOVERY, request.model, now + seconds, deadline)
 
         if isinstance(answer, Choice):
-            if request is self._queue.longest_for(request.model):
-                self._let_in_at[request.model or ""] = now
+            if request in self._queue.waits:
+                self._note_let_in(request, now)
             return answer
         if not may_wait:
             return choice
@@ -72,12 +71,22 @@ class Chooser:
         return answer
 
     def other(self, request: Request, excluded: Collection[Node], now: float) -> Choice | None:
-        """The best node but for these, if there is a healthy one."""
+        """The best node but for these, if there is a healthy one whose context is long enough."""
         try:
             choice = self._best(request, excluded, now)
         except Refusal:
             return None
-        return choice if choice.node.health.usable else None
+        fit = choice.node.health.usable and choice.node not in self._too_short(request, choice)
+        return choice if fit else None
+
+    def _too_short(self, request: Request, choice: Choice) -> set[Node]:
+        if not (request.parsed and choice.decision):
+            return set()
+        model = request.parsed.prompt.model
+        limits = {node: node.context_tokens(model) for node in self._nodes if node.serves(model)}
+        tokens = choice.decision.prompt_tokens + (request.parsed.max_tokens or 0)
+        wanted = min(tokens, max(limits.values(), default=0))
+        return {node for node, limit in limits.items() if limit < wanted}
 
     def _best(self, request: Request, excluded: Collection[Node], now: float) -> Choice:
         if parsed := request.parsed:
@@ -100,33 +109,35 @@ class Chooser:
         deadline: float,
     ) -> Choice | Wait:
         """A warm turn goes at once, to its home if no other node has room. A cold one queues."""
-        model, home = decision.prompt.model, decision.warm_home
-        longest = self._queue.longest_for(model)
+        excluded = excluded | self._too_short(request, choice) - {choice.node}
+        cause, home = RoomFor(decision.prompt.model, frozenset(excluded)), decision.warm_home
+        longest = self._queue.longest_for(cause)
         if request.batch and longest:  # so that it gives up its room
-            return Wait(WaitReason.ROOM, model, math.inf, deadline)
-        if home and home not in excluded and home.health.usable and not home.draining:
+            return Wait(WaitReason.ROOM, cause, math.inf, deadline)
+        has_home = home and home not in excluded and home.health.usable and not home.draining
+        if home and has_home and not self._room.has_outgrown(decision):
             stays = choice.node is home
             if stays or (not longest and self._room.free_at(choice.node, decision, now) <= now):
                 return choice
             return self.other(request, set(self._nodes) - {home}, now) or choice
 
-        forced_at = self._forced_at(request, decision) if request is longest else math.inf
+        forced_at = self._forced_at(request, decision, cause) if request is longest else math.inf
         until = forced_at if forced_at > now else math.inf
         # With its turn it may take room that is free. Once forced, it needs neither.
-        tries = [False] * self._has_turn(request, model, now) + [True] * (forced_at <= now)
+        tries = [False] * self._has_turn(request, cause, now) + [True] * (forced_at <= now)
         for forced in tries:
             found = self._node_with_room(request, choice, decision, excluded, now, forced)
             if isinstance(found, Choice):
                 return found
             until = min(until, found)
-        return Wait(WaitReason.ROOM, model, until, deadline)
+        return Wait(WaitReason.ROOM, cause, until, deadline)
 
-    def _has_turn(self, request: Request, model: str, now: float) -> bool:
-        longest = self._queue.longest_for(model)
-        is_next = self._queue.next_for(model) in (None, request) or not (longest or request.batch)
+    def _has_turn(self, request: Request, cause: RoomFor, now: float) -> bool:
+        longest = self._queue.longest_for(cause)
+        is_next = self._queue.next_for(cause) in (None, request) or not (longest or request.batch)
         waited_seconds = now - min(request.first_asked_at, (longest or request).first_asked_at)
         lead_seconds = 0 if request.batch else OTHERS_LEAD * waited_seconds + OTHERS_LEAD_SECONDS
-        return is_next and self._state.longest_wait_elsewhere(model) <= lead_seconds
+        return is_next and self._state.longest_wait_elsewhere(cause.model) <= lead_seconds
 
     def _node_with_room(
         self,
@@ -149,10 +160,16 @@ class Chooser:
             return _in_place_of(choice, other)
         return min((at for at in times.values() if at > now), default=math.inf)
 
-    def _forced_at(self, request: Request, decision: Decision) -> float:
+    def _note_let_in(self, request: Request, now: float) -> None:
+        cause = self._queue.waits[request][0].cause
+        if request is self._queue.longest_for(cause):
+            known = self._let_in_at.keys() & self._queue.causes()
+            self._let_in_at = {each: self._let_in_at[each] for each in known} | {cause: now}
+
+    def _forced_at(self, request: Request, decision: Decision, cause: RoomFor) -> float:
         """When the longest waiter's share of the fleet's time will have paid for its prefill."""
         model, chosen = decision.prompt.model, decision.chosen
-        since = max(self._let_in_at.get(model, 0.0), request.first_asked_at)
+        since = max(self._let_in_at.get(cause, 0.0), request.first_asked_at)
         nodes = sum(node.health.usable and node.serves(model) for node in self._nodes)
         share = LONGEST_WAITER_SHARE * max(1, nodes) / max(1, len(self._state.store.replicas))
         return since + (chosen.prefill_seconds + chosen.load_seconds) / share

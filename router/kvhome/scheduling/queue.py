@@ -8,6 +8,7 @@ from heapq import heapify, heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
+from kvhome.placement.node import Node
 from kvhome.placement.shared_load import SharedLoad
 from kvhome.scheduling.admission import add_to
 from kvhome.scheduling.request import Request, WaitReason
@@ -21,12 +22,19 @@ class Wait(NamedTuple):
     """A waiter is looked at again when an attempt moves on, on news, and every second or so."""
 
     reason: WaitReason
-    # What it waits for: its model for room, a busy node, and so on. Requests with the same cause
+    # What it waits for: room, a busy node, and so on. Requests with the same cause
     # stand in one line, of which only the next and the longest waiter are reconsidered.
     cause: object
     # When that is, if nothing happens sooner; and when it is reconsidered wherever it stands.
     until: float
     deadline: float
+
+
+class RoomFor(NamedTuple):
+    """Requests that can use the same nodes wait in one line, and hold up no others."""
+
+    model: str
+    excluded: frozenset[Node]
 
 
 class _Line(NamedTuple):
@@ -119,8 +127,13 @@ class Queue:
             add_to(self._load.waiting, prompt.model, sign)
             add_to(self._load.waiting_bytes, prompt.model, sign * prompt.size)
             self._load.waiting_since.pop(prompt.model, None)
-            if longest := self.longest_for(wait.cause):
-                self._load.waiting_since[prompt.model] = longest.first_asked_at
+            firsts = [
+                of[0].first_asked_at
+                for (cause, batch, _), of in self._lines.items()
+                if isinstance(cause, RoomFor) and cause.model == prompt.model and not batch
+            ]
+            if firsts:
+                self._load.waiting_since[prompt.model] = min(firsts)
 
     def _is_current(self, entry: tuple[float, int, Request]) -> bool:
         deadline, _, request = entry

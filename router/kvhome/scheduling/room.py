@@ -83,10 +83,18 @@ class Room:
         is_slight = (
             not batch and new_tokens <= self._state.prefixes.pauses[model].usual_growth_tokens
         )
-        sizes = (
-            node.cache.size_tokens for node in self._state.nodes.values() if node.serves(model)
-        )
+        nodes = (node for node in self._state.nodes.values() if node.serves(model))
+        sizes = (node.cache.size_tokens for node in nodes if node.health.usable)
         return not is_slight and any(decision.prompt_tokens <= size for size in sizes)
+
+    def has_outgrown(self, decision: Decision) -> bool:
+        """Whether it is so much longer than the turn before that it needs room of its own."""
+        previous, pauses = (
+            decision.lineage.previous,
+            self._state.prefixes.pauses[decision.prompt.model],
+        )
+        had_tokens = previous.prompt_tokens or previous.expected_tokens if previous else 0
+        return decision.prompt_tokens > 2 * had_tokens + GROWTH_TURNS * pauses.usual_growth_tokens
 
     def free_at(self, node: Node, decision: Decision, now: float, forced: bool = False) -> float:
         """When to look again whether the node can take it, which is `now` if it can.
