@@ -5,12 +5,11 @@ from typing import NamedTuple
 from kvhome.placement.node import Node
 from kvhome.placement.rates import Rates, prefill_work
 
-# Computing burns the fleet's time as well as this turn's. With a pool, computing again is a risk
-# and not a certainty, and at a harsher price one miss would keep the pool from being used.
-COMPUTE_MULTIPLE = 12
-COMPUTE_MULTIPLE_WITH_POOL = 6
+# Computing burns the fleet's time as well as this turn's. At a harsher price, one miss would keep a
+# pool from being used, and with no pool no turn would leave even the longest queue.
+COMPUTE_MULTIPLE = 6
 # With no pool, sessions that come back during a prefill can only wait. Their waits count for this.
-STUCK_SHARE = 0.2
+STUCK_SHARE = 0.25
 # Small charges are stated as the time to compute so many tokens, which suits any hardware.
 # A move leaves a second copy behind, so noise in the estimates must not cause one.
 MOVE_TOKENS = 1000
@@ -43,10 +42,6 @@ class Demand(NamedTuple):
     pooled_size: int | None
     home: str | None
 
-    @property
-    def multiple(self) -> float:
-        return COMPUTE_MULTIPLE if self.pooled_size is None else COMPUTE_MULTIPLE_WITH_POOL
-
 
 class CostModel:
     """Prices one turn. What is the same on every node is worked out once."""
@@ -54,7 +49,6 @@ class CostModel:
     def __init__(self, demand: Demand, fleet: Rates, now: float) -> None:
         self._demand, self._now = demand, now
         self._pooled_tokens = (demand.pooled_size or 0) * demand.tokens_per_byte
-        self._multiple = demand.multiple
         self._token_seconds = fleet.prefill_seconds_per_token.value
         self._slowdown = fleet.slowdown_per_token.value
         self._pool_hit_share = fleet.pool_hit_share.value
@@ -76,7 +70,7 @@ class CostModel:
             wait = max(wait, rates.delay_seconds(backlog, ledger.prefills, prefill))
 
         # At the fleet's rate, or noise between the nodes' rates would be multiplied too.
-        charged_tokens = (self._multiple - 1) * prefill_work(cached, tokens, self._slowdown)
+        charged_tokens = (COMPUTE_MULTIPLE - 1) * prefill_work(cached, tokens, self._slowdown)
         charged_tokens += ledger.requests * STREAM_TOKENS
         if home is not None and home != node.name:
             charged_tokens += MOVE_TOKENS

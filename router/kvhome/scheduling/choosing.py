@@ -16,6 +16,8 @@ from kvhome.scheduling.room import Room
 RESPONSE_WAIT_SECONDS = 0.5
 # The longest waiter is let in with at least this share of the fleet's time, room or no room.
 LONGEST_WAITER_SHARE = 0.1
+# Between these two waits the share grows to its most, since the SDKs give up after ten minutes.
+LONG_SECONDS, TOO_LONG_SECONDS, MAX_SHARE_FACTOR = 120, 480, 8.5
 # A replica leaves room to another whose longest waiter has waited this many times as long as its
 # own, and some seconds more, since the news of it is late.
 OTHERS_LEAD, OTHERS_LEAD_SECONDS = 1.25, 3
@@ -121,7 +123,9 @@ class Chooser:
                 return choice
             return self.other(request, set(self._nodes) - {home}, now) or choice
 
-        forced_at = self._forced_at(request, decision, cause) if request is longest else math.inf
+        forced_at = (
+            self._forced_at(request, decision, cause, now) if request is longest else math.inf
+        )
         until = forced_at if forced_at > now else math.inf
         # With its turn it may take room that is free. Once forced, it needs neither.
         tries = [False] * self._has_turn(request, cause, now) + [True] * (forced_at <= now)
@@ -166,12 +170,14 @@ class Chooser:
             known = self._let_in_at.keys() & self._queue.causes()
             self._let_in_at = {each: self._let_in_at[each] for each in known} | {cause: now}
 
-    def _forced_at(self, request: Request, decision: Decision, cause: RoomFor) -> float:
+    def _forced_at(self, request: Request, decision: Decision, cause: RoomFor, now: float) -> float:
         """When the longest waiter's share of the fleet's time will have paid for its prefill."""
         model, chosen = decision.prompt.model, decision.chosen
         since = max(self._let_in_at.get(cause, 0.0), request.first_asked_at)
         nodes = sum(node.health.usable and node.serves(model) for node in self._nodes)
-        share = LONGEST_WAITER_SHARE * max(1, nodes) / max(1, len(self._state.store.replicas))
+        lateness = (now - request.first_asked_at - LONG_SECONDS) / (TOO_LONG_SECONDS - LONG_SECONDS)
+        share = LONGEST_WAITER_SHARE * (1 + (MAX_SHARE_FACTOR - 1) * min(1.0, max(0.0, lateness)))
+        share *= max(1, nodes) / max(1, len(self._state.store.replicas))
         return since + (chosen.prefill_seconds + chosen.load_seconds) / share
 
     def _with_queue_space(
