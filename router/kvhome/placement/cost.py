@@ -1,13 +1,16 @@
 """What a turn would cost on each node, in seconds."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvhome.placement.node import Node
 from kvhome.placement.rates import Rates, prefill_work
 
-# Computing burns the fleet's time as well as this turn's. At a harsher price, one miss would keep a
-# pool from being used, and with no pool no turn would leave even the longest queue.
+# Computing burns the fleet's time as well as this turn's. With a pool, computing again is a risk
+# and not a certainty, and at a harsher price one miss would keep the pool from being used.
 COMPUTE_MULTIPLE = 6
+# With no pool, it grows to this as the nodes go from the one share of busy time to the other.
+BUSY_COMPUTE_MULTIPLE, CALM_SHARE, BUSY_SHARE = 12, 0.3, 0.6
 # With no pool, sessions that come back during a prefill can only wait. Their waits count for this.
 STUCK_SHARE = 0.25
 # Small charges are stated as the time to compute so many tokens, which suits any hardware.
@@ -41,6 +44,7 @@ class Demand(NamedTuple):
     # In the pool, or None if there is no pool.
     pooled_size: int | None
     home: str | None
+    multiple: float = COMPUTE_MULTIPLE
 
 
 class CostModel:
@@ -56,7 +60,7 @@ class CostModel:
         self._patience_seconds = patience_seconds(fleet)
 
     def price(self, node: Node, rates: Rates, held_size: int) -> CostEstimate:
-        tokens, tokens_per_byte, _, home = self._demand
+        tokens, tokens_per_byte, _, home, multiple = self._demand
         ledger, now = node.ledger, self._now
         cached = local = held_size * tokens_per_byte
         pool = load = wait = 0.0
@@ -70,7 +74,7 @@ class CostModel:
             wait = max(wait, rates.delay_seconds(backlog, ledger.prefills, prefill))
 
         # At the fleet's rate, or noise between the nodes' rates would be multiplied too.
-        charged_tokens = (COMPUTE_MULTIPLE - 1) * prefill_work(cached, tokens, self._slowdown)
+        charged_tokens = (multiple - 1) * prefill_work(cached, tokens, self._slowdown)
         charged_tokens += ledger.requests * STREAM_TOKENS
         if home is not None and home != node.name:
             charged_tokens += MOVE_TOKENS
@@ -80,6 +84,12 @@ class CostModel:
             cost += STUCK_SHARE * stuck * prefill / 2
         first_token = self._overhead_seconds + wait + prefill
         return CostEstimate(node, cost, backlog, local, pool, cached, prefill, load, first_token)
+
+
+def multiple_without_pool(nodes: Sequence[Node], replicas: int, now: float) -> float:
+    share = sum(node.ledger.prefill_share(now) for node in nodes) * max(1, replicas) / len(nodes)
+    busyness = min(1.0, max(0.0, (share - CALM_SHARE) / (BUSY_SHARE - CALM_SHARE)))
+    return COMPUTE_MULTIPLE + busyness * (BUSY_COMPUTE_MULTIPLE - COMPUTE_MULTIPLE)
 
 
 def patience_seconds(rates: Rates) -> float:

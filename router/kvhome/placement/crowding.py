@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvhome.placement.cost import COMPUTE_MULTIPLE, CostEstimate, Demand
+from kvhome.placement.cost import CostEstimate, Demand
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
 from kvhome.placement.rates import Rates
@@ -39,7 +39,7 @@ def spread(
         excess = (working_set - least_set) / mean
         charge = excess * seconds
         if excess > TOLERATED:
-            gain = COMPUTE_MULTIPLE * fleet.prefill_seconds(least_held, each.local_tokens)
+            gain = demand.multiple * fleet.prefill_seconds(least_held, each.local_tokens)
             charge += gain * (excess - TOLERATED) / (INTOLERABLE - TOLERATED)
         charged.append(CostEstimate(each.node, each.cost_seconds + charge, *each[2:]))
     return charged

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from kvhome.errors import Refusal
 from kvhome.placement.candidates import Needs, by_hash, eligible, rendezvous, shortlist
-from kvhome.placement.cost import CostEstimate, CostModel, Demand, patience_seconds
+from kvhome.placement.cost import (
+    CostEstimate,
+    CostModel,
+    Demand,
+    multiple_without_pool,
+    patience_seconds,
+)
 from kvhome.placement.crowding import spread
 from kvhome.placement.lineage import Lineage, identify
 from kvhome.placement.node import Node
@@ -112,8 +118,11 @@ class Placer:
                 state, needs, match.best_holders(), lineage.branch ^ prompt.hashes[-1]
             )
 
-        pooled_size = match.computed_size if self.has_pool else None
-        demand = Demand(prompt.size * density, density, pooled_size, home)
+        if self.has_pool:
+            demand = Demand(prompt.size * density, density, match.computed_size, home)
+        else:
+            multiple = multiple_without_pool(nodes, len(state.store.replicas), now)
+            demand = Demand(prompt.size * density, density, None, home, multiple)
         pricer = CostModel(demand, fleet, now)
         prices = [
             pricer.price(node, state.rates.of(model, node.name), match.size_on(node))
