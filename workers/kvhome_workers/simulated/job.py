@@ -15,9 +15,11 @@ class Job:
     prompt: Prompt
     output_tokens: int
     arrived_at: float
+    transferred: bool = False  # a prefill engine has its KV, which comes over the link
+    hold: bool = False  # its blocks stay pinned when it is done, until they are freed
     phase: Literal["waiting", "loading", "prefill", "decode", "done", "aborted"] = "waiting"
     local_tokens: int = 0  # these two are final at the first token
-    pool_tokens: int = 0
+    pool_tokens: int = 0  # loaded over the link, from the pool or a prefill engine
     first_token_at: float = math.inf
     ended_at: float = math.inf
     # The rest is the model's own.

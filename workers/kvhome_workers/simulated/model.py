@@ -29,6 +29,7 @@ class EngineModel:
         self.storage = Storage(self.settings, self._pool)
         self.queue = PrefillQueue(self.settings, self.storage)
         self._decoding: list[tuple[int, int, Job]] = []  # a heap, by last step
+        self._held: set[Job] = set()
         # Both as of the start of the stretch.
         self._steps = self._context_tokens = 0
         # What the GPU is doing: one step with chunks of prefill in it, or many without.
@@ -57,9 +58,21 @@ class EngineModel:
         events, self._events = self._events, []
         return events
 
-    def submit(self, prompt: Prompt, output_tokens: int, now: float) -> Job:
-        """Queues a request. Like a real engine, it makes at least one token."""
-        job = Job(prompt, max(1, output_tokens), now)
+    def submit(
+        self,
+        prompt: Prompt,
+        output_tokens: int,
+        now: float,
+        *,
+        transferred: bool = False,
+        hold: bool = False,
+    ) -> Job:
+        """Queues a request. Like a real engine, it makes at least one token.
+
+        A `transferred` job loads what the cache lacks and computes only the prompt's last token.
+        With `hold`, a job that finishes keeps its blocks pinned until `free`.
+        """
+        job = Job(prompt, max(1, output_tokens), now, transferred, hold)
         if not self.storage.could_hold(job):
             raise ValueError(f"{prompt.tokens} + {output_tokens} tokens can never fit the cache")
         self._run_until(now)
@@ -81,6 +94,14 @@ class EngineModel:
             self.queue.remove(job)
         self._end(job, now, aborted=True)
         self._replan(now)
+
+    def free(self, job: Job, now: float) -> None:
+        """Unpins the blocks that a finished job holds. They stay cached."""
+        self._run_until(now)
+        if job in self._held:
+            self._held.remove(job)
+            self.storage.release(job)
+            self._replan(now)
 
     def prefetch(self, prompt: Prompt, now: float) -> Load:
         """Loads what the pool has of a prompt. The result says how much that is, and by when."""
@@ -168,7 +189,10 @@ class EngineModel:
 
     def _end(self, job: Job, now: float, *, aborted: bool) -> None:
         job.phase, job.ended_at = "aborted" if aborted else "done", now
-        self.storage.release(job)
+        if job.hold and not aborted:
+            self._held.add(job)
+        else:
+            self.storage.release(job)
         self.counters.generated_tokens += job.generated_tokens
         self.counters.aborted_requests += aborted
         self.counters.finished_requests += not aborted

@@ -18,10 +18,14 @@ class PrefillQueue:
         self._short_of_room = False  # newcomers must not take the room that a job waits for
 
     def add(self, job: Job, now: float) -> None:
-        """A load from the pool starts at once, so it overlaps the wait for a turn."""
+        """A load over the link starts at once, so it overlaps the wait for a turn."""
         self.jobs[job] = None
-        pooled_tokens = 0 if self._short_of_room else self._storage.pooled_tokens(job.prompt)
-        if pooled_tokens and pooled_tokens > self._storage.cached_tokens(job.prompt):
+        if self._short_of_room:
+            return
+        pooled_tokens = self._storage.pooled_tokens(job.prompt)
+        if job.transferred or (
+            pooled_tokens and pooled_tokens > self._storage.cached_tokens(job.prompt)
+        ):
             self._storage.admit(job, now)
 
     def remove(self, job: Job) -> None:

@@ -32,9 +32,13 @@ class Rank:
         return (time.monotonic() - self._started_at) * self.model.settings.speed
 
     @contextmanager
-    def run(self, prompt: Prompt, output_tokens: int) -> Iterator[Job]:
+    def run(
+        self, prompt: Prompt, output_tokens: int, *, transferred: bool = False, hold: bool = False
+    ) -> Iterator[Job]:
         """Leaving early aborts the job."""
-        job = self.model.submit(prompt, output_tokens, self.now())
+        job = self.model.submit(
+            prompt, output_tokens, self.now(), transferred=transferred, hold=hold
+        )
         self._progress[job] = asyncio.Event()
         self.tick()
         try:
@@ -44,7 +48,15 @@ class Rank:
             self._streaming.discard(job)
             if job.phase != "done":
                 self.model.abort(job, self.now())
-                self.tick()
+                self.free(job)  # it may have finished in the instant before the abort
+
+    def free(self, job: Job) -> None:
+        self.model.free(job, self.now())
+        self.tick()
+
+    async def first_token(self, job: Job) -> None:
+        """It leaves the news unread, so `finished` or `tokens` can follow it."""
+        await self._progress[job].wait()
 
     async def finished(self, job: Job) -> None:
         while job.phase != "done":

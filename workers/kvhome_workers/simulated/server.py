@@ -8,6 +8,9 @@ from aiohttp.typedefs import Handler
 
 from kvhome.plumbing.address import Address, listen
 from kvhome_workers.simulated.dialects import DIALECTS
+from kvhome_workers.simulated.handoff.base import Handoff
+from kvhome_workers.simulated.handoff.bootstrap import BootstrapDecode, BootstrapPrefill
+from kvhome_workers.simulated.handoff.nixl import Nixl
 from kvhome_workers.simulated.pool import SharedPool
 from kvhome_workers.simulated.rank import Rank
 from kvhome_workers.simulated.routes.inference import Inference
@@ -19,6 +22,7 @@ from kvhome_workers.simulated.wire.errors import ApiError, json_response
 MAX_BODY_BYTES = 128 * 2**20  # above what a router lets through, so that its limit is the one met
 UNWIND_SECONDS = 0.1  # `stop` has cut the connections, so handlers have nothing to finish
 ANY_LOCAL_PORT = Address("127.0.0.1", 0)
+HANDOFFS = {"none": Handoff, "nixl": Nixl, "prefill": BootstrapPrefill, "decode": BootstrapDecode}
 
 
 class SimulatedEngine:
@@ -33,10 +37,11 @@ class SimulatedEngine:
         self.settings = settings = settings or EngineSettings()
         self.address = address
         self.ranks = [Rank(settings, pool) for _ in range(settings.ranks)]
+        self.handoff = HANDOFFS[settings.handoff](settings, self.ranks)
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
         self._dialect = dialect = DIALECTS[settings.dialect](settings, self.ranks)
-        routes = Inference(settings, dialect, self.ranks).routes()
-        routes += Status(dialect, self.ranks).routes()
+        routes = Inference(settings, dialect, self.ranks, self.handoff).routes()
+        routes += Status(dialect, self.ranks, self.handoff).routes()
         self.app.add_routes(r for r in routes if not r.path.endswith(dialect.missing_routes))
         if pool:
             self.app.add_routes(LMCache(settings, self.ranks).routes())
@@ -51,6 +56,7 @@ class SimulatedEngine:
             self.app, access_log=None, handler_cancellation=True, shutdown_timeout=UNWIND_SECONDS
         )
         try:
+            await self.handoff.start(self.address.host)
             self.address = await listen(self._runner, self.address)
         except BaseException:
             await self.stop()
@@ -64,6 +70,7 @@ class SimulatedEngine:
         """Like a kill: closes the listener and cuts every connection. Harmless twice."""
         runner, self._runner = self._runner, None
         if not (runner and runner.server):
+            await self.handoff.stop()
             return
         for site in runner.sites:
             await site.stop()
@@ -71,6 +78,7 @@ class SimulatedEngine:
             if connection.transport:
                 connection.transport.abort()
         await runner.cleanup()
+        await self.handoff.stop()
         for rank in self.ranks:
             rank.stop()
 

@@ -52,7 +52,15 @@ class EngineSettings:
     step_seconds_per_token: float = 8e-9
     """What each token of context adds to a decode step."""
     load_tokens_per_second: float = 100_000
-    """The rate of the link from the pool."""
+    """The rate of the link from the pool, or from a prefill engine."""
+    handoff: Literal["none", "nixl", "prefill", "decode"] = "none"
+    """Pass KV between engines: nixl for vLLM on either side, prefill or decode for SGLang."""
+    handoff_seconds: float | None = None
+    """How long a hand-off waits for its other leg, whatever the speed: 30, or 300 for SGLang."""
+    system_first: Annotated[bool, Parameter(negative=())] = False
+    """Use a chat template that refuses a system message anywhere but at the start."""
+    drop_reasoning: Annotated[bool, Parameter(negative=())] = False
+    """Use a chat template that leaves out the reasoning from before the user's last message."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -61,6 +69,8 @@ class EngineSettings:
                 raise UserError(f"--{field.name.replace('_', '-')} must be above 0, not {value}")
         if self.cache_tokens < self.block_size:
             raise UserError(f"--cache-tokens must hold at least one block of {self.block_size}")
+        if self.handoff != "none" and (self.handoff == "nixl") != (self.dialect == "vllm"):
+            raise UserError(f"--dialect {self.dialect} has no --handoff {self.handoff}")
         names = self.model + self.lora
         if not self.model or not all(names) or len(set(names)) < len(names):
             raise UserError("each --model and --lora needs a name of its own")

@@ -1,4 +1,4 @@
-"""Where a job's KV comes from: the engine's cache, or the pool over the link."""
+"""Where a job's KV comes from: the engine's cache, or over the link the pool or another engine."""
 
 import math
 
@@ -37,7 +37,10 @@ class Storage:
         if job.lease is None:
             return False
         held = job.lease.filled
-        pooled = self._pool.match(job.prompt, reusable) if self._pool and held < reusable else 0
+        if job.transferred:
+            pooled = reusable
+        else:
+            pooled = self._pool.match(job.prompt, reusable) if self._pool and held < reusable else 0
         if pooled > held:
             job.phase, job.pool_tokens = "loading", (pooled - held) * self._block_size
             self._awaited[self._load(job.prompt, held, pooled, now)] = job
@@ -47,6 +50,11 @@ class Storage:
         """Settles what the job need not compute, with what has come since it was admitted."""
         job.phase, job.depth_tokens = "prefill", self.cached_tokens(job.prompt)
         job.local_tokens = job.depth_tokens - job.pool_tokens
+        if job.transferred:
+            # The partial last block comes too. The last token is computed again for its logits,
+            # which vLLM does not count.
+            job.depth_tokens = job.prompt.tokens - 1
+            job.pool_tokens = job.prompt.tokens - job.local_tokens
         self.fill(job)
 
     def fill(self, job: Job) -> None:

@@ -12,18 +12,22 @@ from kvhome_workers.simulated.wire import bodies, sglang
 from kvhome_workers.simulated.wire.errors import INVALID, ApiError, Json, json_response
 from kvhome_workers.simulated.wire.reply import Api
 
+VERSION = "1.0.1"  # the release whose formats these are
+DEFAULT_BOOTSTRAP_PORT = 8998  # an engine that is not a prefill engine reports it, unused
+
 
 class Sglang:
     apis: ClassVar[dict[str, Api]] = {
         "/v1/chat/completions": (bodies.ChatBody, sglang.ChatReply),
         "/v1/completions": (bodies.CompletionBody, sglang.CompletionReply),
-        "/v1/messages": (sglang.MessagesBody, sglang.MessagesReply),
+        "/v1/messages": (bodies.MessagesBody, sglang.MessagesReply),
         "/v1/responses": (bodies.ResponsesBody, sglang.ResponsesReply),
     }
     missing_routes: tuple[str, ...] = "/render", "/version", "/reset_prefix_cache"
 
     def __init__(self, settings: EngineSettings, ranks: list[Rank]) -> None:
         self._settings, self._ranks = settings, ranks
+        self._mode = None if settings.handoff == "none" else settings.handoff
 
     def served_model(self, body: bodies.Body) -> str:
         """Only `base:adapter` applies an adapter. Any other name gets the base model."""
@@ -75,6 +79,8 @@ class Sglang:
         if path.startswith("/v1/messages"):
             if status == 503:
                 message, kind = "Internal server error", "overloaded_error"
+            elif status == 500:
+                message, kind = "Internal server error", "api_error"
             kind = "invalid_request_error" if kind == INVALID else kind
             error_fields = {"type": kind, "message": message}
             return json_response({"type": "error", "error": error_fields}, status)
@@ -98,6 +104,24 @@ class Sglang:
     def token_list(self, ids: Sequence[int]) -> Json:
         return {"tokens": ids, "count": len(ids), "max_model_len": self._settings.context_tokens}
 
+    def server_info(self, bootstrap_port: int | None) -> Json:
+        settings = self._settings
+        return {
+            "version": VERSION,
+            "model_path": settings.model_path,
+            "served_model_name": settings.model[0],
+            "dp_size": settings.ranks,
+            "page_size": settings.block_size,
+            "enable_cache_report": settings.report_cached,
+            "kv_events": None,
+            "kv_events_config": None,
+            "supports_inline_system": not settings.system_first,
+            "disaggregation_mode": self._mode or "null",
+            "disaggregation_bootstrap_port": bootstrap_port or DEFAULT_BOOTSTRAP_PORT,
+            "disaggregation_decode_enable_radix_cache": self._mode == "decode",
+            "prefill_answers_alone": True,
+        }
+
     def model_cards(self) -> list[Json]:
         settings = self._settings
         card = {"object": "model", "created": int(time.time()), "owned_by": "sglang"}
@@ -111,7 +135,7 @@ class Sglang:
     def samples(self) -> Iterator[tuple[str, dict[str, str], float]]:
         """There is no start time, and the counters are of the whole server."""
         settings = self._settings
-        server = {"engine_type": "unified", "model_name": settings.model[0]}
+        server = {"engine_type": self._mode or "unified", "model_name": settings.model[0]}
         for index, rank in enumerate(self._ranks):
             labels = server | dict.fromkeys(("moe_ep_rank", "pp_rank", "tp_rank"), "0")
             labels |= {"dp_rank": str(index)} if settings.ranks > 1 else {}

@@ -20,7 +20,7 @@ from kvhome_workers.simulated.wire.errors import (
     out_of_range,
 )
 from kvhome_workers.simulated.wire.messages import MessagesReply
-from kvhome_workers.simulated.wire.reply import Api
+from kvhome_workers.simulated.wire.reply import Api, data_event, named_event
 from kvhome_workers.simulated.wire.responses import ResponsesReply
 
 PERMISSION = {
@@ -111,8 +111,16 @@ class Vllm:
         return json_response({"error": fields}, error.status)
 
     def error_stream(self, error: ApiError, body: bodies.Body) -> bytes | None:
-        """The events of a 200 that stands for a refusal. vLLM always refuses with a status."""
-        return None
+        """The events of a 200 that stands for an error. Only a failed transfer comes so late."""
+        if error.status != 500:
+            return None
+        fields = {"message": str(error), "type": error.kind, "param": None, "code": 500}
+        if isinstance(body, bodies.MessagesBody):
+            cause = {"type": "internal_error", "message": str(error)}
+            return named_event({"type": "error", "error": cause})
+        if isinstance(body, bodies.ResponsesBody):
+            return named_event({"type": "error", "error": fields})
+        return data_event({"error": fields}) + b"data: [DONE]\n\n"
 
     def token_count(self, count: int) -> Json:
         return {"input_tokens": count, "context_management": {"original_input_tokens": count}}

@@ -4,12 +4,14 @@ import base64
 import random
 import secrets
 import struct
+from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 
 from aiohttp import web
 
 from kvhome_workers.simulated.dialects import Dialect
+from kvhome_workers.simulated.handoff.base import Handoff, Work, digest
 from kvhome_workers.simulated.rank import Rank
 from kvhome_workers.simulated.settings import EngineSettings
 from kvhome_workers.simulated.wire import bodies, checks
@@ -24,7 +26,10 @@ STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8"}
 
 
 class Inference:
-    def __init__(self, settings: EngineSettings, dialect: Dialect, ranks: list[Rank]) -> None:
+    def __init__(
+        self, settings: EngineSettings, dialect: Dialect, ranks: list[Rank], handoff: Handoff
+    ) -> None:
+        self._handoff = handoff
         self._settings = settings
         self._dialect = dialect
         self._ranks = ranks
@@ -42,26 +47,42 @@ class Inference:
         ]
 
     async def _generate(self, api: Api, request: web.Request) -> web.StreamResponse:
-        settings, (body_type, reply_type) = self._settings, api
-        body, model, tokens = await self._read(request, body_type)
-        rank = self._rank(request)
-        try:
-            self._dialect.check_length(body, len(tokens) // TOKEN_BYTES)
-            self._dialect.check_queue(rank)
-        except ApiError as error:
-            if body.stream and (events := self._dialect.error_stream(error, body)):
-                return web.Response(body=events, headers=STREAM_HEADERS)
-            raise
-        count = checks.output_tokens(settings, body, len(tokens) // TOKEN_BYTES)
-        prompt = to_prompt(tokens, settings.block_size, model, body.cache_salt)
-        with rank.run(prompt, count) as job:
-            reply = reply_type(settings, body, model, job, reply_words(tokens, count))
+        body_type, reply_type = api
+        body = await read_body(request, body_type)
+        async with AsyncExitStack() as running:
+            try:
+                model, tokens = self._prompt(body)
+                rank = self._rank(request, body)
+            except ApiError:
+                self._handoff.refused(body)
+                raise
+            try:
+                work = self._admit(body, model, tokens, rank)
+                leg = await running.enter_async_context(self._handoff.run(body, work))
+            except ApiError as error:
+                if body.stream and (events := self._dialect.error_stream(error, body)):
+                    return web.Response(body=events, headers=STREAM_HEADERS)
+                raise
+            words = reply_words(tokens[::-1] if leg.garbled else tokens, leg.job.output_tokens)
+            reply = reply_type(self._settings, body, model, leg, words)
             del tokens  # thousands of streams need not each keep a copy
             if body.stream:
                 return await self._stream(request, rank, reply)
-            await rank.finished(job)
+            await rank.finished(leg.job)
             self._keep(reply)
             return json_response(reply.whole())
+
+    def _admit(self, body: bodies.Body, model: str, tokens: bytes, rank: Rank) -> Work:
+        settings, prompt_tokens = self._settings, len(tokens) // TOKEN_BYTES
+        try:
+            self._dialect.check_length(body, prompt_tokens)
+            self._dialect.check_queue(rank)
+        except ApiError:
+            self._handoff.refused(body)
+            raise
+        prompt = to_prompt(tokens, settings.block_size, model, body.cache_salt)
+        count = checks.output_tokens(settings, body, prompt_tokens)
+        return Work(rank, prompt, count, digest(model, tokens))
 
     async def _stream(
         self, request: web.Request, rank: Rank, reply: Reply[Any]
@@ -139,22 +160,28 @@ class Inference:
         self, request: web.Request, body_type: type[bodies.Body]
     ) -> tuple[bodies.Body, str, bytes]:
         body = await read_body(request, body_type)
+        return body, *self._prompt(body)
+
+    def _prompt(self, body: bodies.Body) -> tuple[str, bytes]:
+        """The model that serves a request, and its tokens."""
         model = self._dialect.served_model(body)
         self._dialect.check_salt(body.cache_salt)
         if isinstance(body, bodies.ResponsesBody) and body.previous_response_id:
             body.input = self._store.get(body.previous_response_id).conversation + body.items()
-        return body, model, body.tokens()
+        return model, body.tokens(self._settings)
 
     def _keep(self, reply: Reply[Any]) -> None:
         if isinstance(reply, ResponsesReply) and reply.body.store:
             self._store.keep(reply)
 
-    def _rank(self, request: web.Request) -> Rank:
-        """The rank that the client names, or else the least busy."""
+    def _rank(self, request: web.Request, body: bodies.Body) -> Rank:
+        """The rank that the client names, or that a hand-off needs, or else the least busy."""
         try:
             index = int(request.headers.get("X-data-parallel-rank", ""))
         except ValueError:
-            return min(self._ranks, key=lambda rank: rank.requests)
+            return self._handoff.required_rank(body) or min(
+                self._ranks, key=lambda rank: rank.requests
+            )
         if not 0 <= index < len(self._ranks):
             raise self._dialect.no_such_rank(index)
         return self._ranks[index]

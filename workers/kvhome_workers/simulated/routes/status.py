@@ -4,13 +4,16 @@ from aiohttp import web
 from prometheus_client import Metric, generate_latest
 
 from kvhome_workers.simulated.dialects import Dialect
+from kvhome_workers.simulated.dialects.sglang import Sglang
+from kvhome_workers.simulated.handoff.base import Handoff
 from kvhome_workers.simulated.rank import Rank
 from kvhome_workers.simulated.wire.errors import json_response
 from kvhome_workers.simulated.wire.reply import VLLM_VERSION
 
 
 class Status:
-    def __init__(self, dialect: Dialect, ranks: list[Rank]) -> None:
+    def __init__(self, dialect: Dialect, ranks: list[Rank], handoff: Handoff) -> None:
+        self._handoff = handoff
         self._dialect = dialect
         self._ranks = ranks
 
@@ -18,6 +21,8 @@ class Status:
         return [
             web.get("/health", self._health),
             web.get("/version", self._version),
+            web.get("/server_info", self._server_info),
+            web.get("/handoffs", self._handoffs),
             web.get("/v1/models", self._models),
             web.get("/metrics", self._metrics),
             web.post("/reset_prefix_cache", self._reset),
@@ -38,6 +43,15 @@ class Status:
 
     async def _version(self, _: web.Request) -> web.Response:
         return json_response({"version": VLLM_VERSION})
+
+    async def _server_info(self, _: web.Request) -> web.Response:
+        if not isinstance(self._dialect, Sglang):
+            raise web.HTTPNotFound
+        return json_response(self._dialect.server_info(self._handoff.port))
+
+    async def _handoffs(self, _: web.Request) -> web.Response:
+        """No real engine has this route. It shows a test in another process what went wrong."""
+        return json_response(self._handoff.counters)
 
     async def _models(self, _: web.Request) -> web.Response:
         return json_response({"object": "list", "data": self._dialect.model_cards()})

@@ -20,7 +20,8 @@ class CompletionReply(Reply[Body]):
         return (
             self._envelope(self.whole_object, [choice | nulls("token_ids routed_experts")])
             | {"service_tier": None, **FINGERPRINT, "usage": usage}
-            | nulls("kv_transfer_params ec_transfer_params metrics")
+            | {"kv_transfer_params": self.leg.transfer_params}
+            | nulls("ec_transfer_params metrics")
         )
 
     def token(self, index: int) -> bytes:
@@ -43,7 +44,7 @@ class CompletionReply(Reply[Body]):
         return {"text": word, "stop_reason": None, "prompt_token_ids": None}
 
     def _cache_details(self) -> Json:
-        return {"cached_tokens": self.job.cached_tokens}
+        return {"cached_tokens": self.cached_tokens}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {

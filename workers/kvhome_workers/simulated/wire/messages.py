@@ -10,6 +10,8 @@ class MessagesReply(Reply[Body]):
 
     def whole(self) -> Json:
         message = self._message([{"type": "text", "text": self.text}])
+        if self.leg.transfer_params:
+            message["kv_transfer_params"] = self.leg.transfer_params
         return message | {"stop_reason": self._stop_reason(), "usage": self._usage()}
 
     def opening(self) -> bytes:
@@ -57,7 +59,7 @@ class MessagesReply(Reply[Body]):
         """The three kinds of input add up to the prompt."""
         usage = {"input_tokens": self.job.prompt.tokens, "output_tokens": len(self.words)}
         if self.settings.report_cached:
-            usage["input_tokens"] -= self.written_tokens + self.job.cached_tokens
+            usage["input_tokens"] -= self.written_tokens + self.cached_tokens
             usage["cache_creation_input_tokens"] = self.written_tokens
-            usage["cache_read_input_tokens"] = self.job.cached_tokens
+            usage["cache_read_input_tokens"] = self.cached_tokens
         return usage

@@ -4,7 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -18,6 +18,17 @@ VLLM_VERSION = "0.32.0"  # the release whose formats these are
 B = TypeVar("B", bound=Body)
 
 
+class Leg(NamedTuple):
+    """A running job, and what a hand-off changes in its reply."""
+
+    job: Job
+    # Reported in place of the job's own count, since a decode engine gives the prefill engine's.
+    cached_tokens: int | None = None
+    transfer_params: Json | None = None
+    prefill_only: bool = False  # the engine stops at one token, whatever the request's limit
+    garbled: bool = False  # the KV was not this prompt's, so the words are wrong
+
+
 @dataclass
 class Reply(ABC, Generic[B]):
     """A stream is `accepted`, then after prefill `opening`, each `token`, and `closing`."""
@@ -27,7 +38,7 @@ class Reply(ABC, Generic[B]):
     settings: EngineSettings
     body: B
     model: str
-    job: Job
+    leg: Leg
     words: list[str]
     serial: str = field(default_factory=lambda: secrets.token_hex(8))
     created: int = field(default_factory=lambda: int(time.time()))
@@ -52,18 +63,26 @@ class Reply(ABC, Generic[B]):
         return self.id_prefix + self.serial
 
     @property
+    def job(self) -> Job:
+        return self.leg.job
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.job.cached_tokens if self.leg.cached_tokens is None else self.leg.cached_tokens
+
+    @property
     def text(self) -> str:
         return "".join(self.words)
 
     @property
     def cut_short(self) -> bool:
-        return len(self.words) == self.body.output_limit()
+        return self.leg.prefill_only or len(self.words) == self.body.output_limit()
 
     @property
     def written_tokens(self) -> int:
         """The whole blocks that this prompt added to the cache."""
         tokens = self.job.prompt.tokens
-        return tokens - tokens % self.settings.block_size - self.job.cached_tokens
+        return max(0, tokens - tokens % self.settings.block_size - self.job.cached_tokens)
 
 
 # The shapes of one API's requests and replies.

@@ -22,11 +22,16 @@ class ResponsesReply(Reply[ResponsesBody]):
 
     def whole(self) -> Json:
         status = "incomplete" if self.cut_short else "completed"
-        return self._response(status) | {
-            "incomplete_details": {"reason": "max_output_tokens"} if self.cut_short else None,
-            "output": [self._item("completed", [self._part(self.text, None)])],
-            "usage": self._usage(),
-        }
+        params = self.leg.transfer_params
+        return (
+            self._response(status)
+            | ({"kv_transfer_params": params} if params else {})
+            | {
+                "incomplete_details": {"reason": "max_output_tokens"} if self.cut_short else None,
+                "output": [self._item("completed", [self._part(self.text, None)])],
+                "usage": self._usage(),
+            }
+        )
 
     def accepted(self) -> bytes:
         fields = {"response": self._response("in_progress")}
@@ -99,7 +104,7 @@ class ResponsesReply(Reply[ResponsesBody]):
     def _usage(self) -> Json:
         reported = self.settings.report_cached
         cache = {
-            "cached_tokens": self.job.cached_tokens,
+            "cached_tokens": self.cached_tokens,
             "cache_write_tokens": self.written_tokens,
             "input_tokens_per_turn": [],
             "cached_tokens_per_turn": [],

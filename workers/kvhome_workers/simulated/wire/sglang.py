@@ -2,17 +2,12 @@
 
 import secrets
 import time
-from typing import ClassVar
 
 from kvhome_workers.simulated.wire import bodies, completions, messages, responses
 from kvhome_workers.simulated.wire.errors import ApiError, Json
 from kvhome_workers.simulated.wire.reply import data_event, named_event, nulls
 
 DONE = b"data: [DONE]\n\n"
-
-
-class MessagesBody(bodies.MessagesBody, kw_only=True):
-    drops_billing: ClassVar[bool] = False
 
 
 class CompletionReply(completions.CompletionReply):
@@ -85,7 +80,7 @@ class MessagesReply(messages.MessagesReply):
         return super()._message(content) | {"model": self.body.model or self.model}
 
     def _usage(self) -> Json:
-        cached = self.job.cached_tokens if self.settings.report_cached else 0
+        cached = self.cached_tokens if self.settings.report_cached else 0
         usage = {"input_tokens": self.job.prompt.tokens - cached, "output_tokens": len(self.words)}
         return usage | ({"cache_read_input_tokens": cached} if cached else {})
 
@@ -108,7 +103,7 @@ class ResponsesReply(responses.ResponsesReply):
 
     def _usage(self) -> Json:
         """It has the count even without --enable-cache-report."""
-        return _responses_usage(self.job.prompt.tokens, self.job.cached_tokens, len(self.words))
+        return _responses_usage(self.job.prompt.tokens, self.cached_tokens, len(self.words))
 
 
 def error_stream(error: ApiError, body: bodies.Body) -> bytes | None:
@@ -118,7 +113,9 @@ def error_stream(error: ApiError, body: bodies.Body) -> bytes | None:
     if isinstance(body, bodies.MessagesBody):
         message = {"id": f"msg_{serial}", "type": "message", "role": "assistant", "content": []}
         rest = {"model": body.model, "usage": {"input_tokens": 0, "output_tokens": 0}}
-        kind = "overloaded_error" if full else "invalid_request_error"
+        kind = {503: "overloaded_error", 500: "api_error"}.get(
+            error.status, "invalid_request_error"
+        )
         events = [
             {"type": "message_start", "message": message | rest},
             {"type": "error", "error": {"type": kind, "message": str(error)}},

@@ -1,15 +1,14 @@
 """A chat template: effort and template settings, tools, then the messages."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-from kvhome_workers.simulated.wire.errors import Json
+from kvhome_workers.simulated.settings import EngineSettings
+from kvhome_workers.simulated.wire.errors import ApiError, Json
 
 MEDIA_TOKENS = 512  # an image or a file costs about this, however long its base64 is
-BILLING_BLOCK = "x-anthropic-billing-header"
 TOOL_KEYS = ("name", "description", "parameters", "input_schema", "format", "tools")
 
 
@@ -42,12 +41,47 @@ class Message(Part):
     tool_calls: list[Part] | None = None
 
 
-def render(options: Json, tools: list[Json] | None, messages: Iterable[Message]) -> str:
+def render(
+    settings: EngineSettings, options: Json, tools: list[Json] | None, messages: list[Message]
+) -> str:
+    if settings.system_first:
+        shown = [message for message in messages if _message(message)]
+        if any(message.role == "system" for message in shown[1:]):
+            raise ApiError("The system prompt must come first.")
+    if settings.drop_reasoning:
+        messages = _without_earlier_reasoning(messages)
     chosen = sorted(key for key in options if options[key] is not None)
     text = [f"<|{key}|>{_json(options[key])}\n" for key in chosen]
     text += map(_tool, tools or ())
     text += map(_message, messages)
     return "".join([*text, "<|assistant|>\n"])
+
+
+def parts_of(message: Message) -> list[Part]:
+    return message.content if isinstance(message.content, list) else [Part(content=message.content)]
+
+
+def _without_earlier_reasoning(messages: list[Message]) -> list[Message]:
+    """A message of tool results does not end the assistant's turn, so its reasoning stays."""
+    asked = [
+        index
+        for index, message in enumerate(messages)
+        if message.role == "user" and any(p.type != "tool_result" for p in parts_of(message))
+    ]
+    last = asked[-1] if asked else 0
+    earlier = [
+        msgspec.structs.replace(
+            message,
+            reasoning=None,
+            reasoning_content=None,
+            content=[part for part in parts_of(message) if part.thinking is None],
+        )
+        if message.role == "assistant"
+        else message
+        for message in messages[:last]
+        if message.type != "reasoning"
+    ]
+    return earlier + messages[last:]
 
 
 def _tool(tool: Json) -> str:
@@ -58,7 +92,7 @@ def _tool(tool: Json) -> str:
 
 def _message(message: Message) -> str:
     thought = message.reasoning or message.reasoning_content or ""
-    body = _part(message) + _content(message.tool_calls)
+    body = text_of(message) + _content(message.tool_calls)
     if message.role == "system" and not body:
         return ""
     return f"<|{message.role or message.type}|>\n{thought}{body}<|end|>\n"
@@ -66,11 +100,11 @@ def _message(message: Message) -> str:
 
 def _content(content: str | list[Part] | Part | None) -> str:
     if isinstance(content, Part):
-        return _part(content)
-    return "".join(map(_part, content)) if isinstance(content, list) else content or ""
+        return text_of(content)
+    return "".join(map(text_of, content)) if isinstance(content, list) else content or ""
 
 
-def _part(part: Part) -> str:
+def text_of(part: Part) -> str:
     if part.text is not None:
         return part.text
     if media := part.source or part.image_url or part.input_audio or part.file or part.file_data:
@@ -83,14 +117,3 @@ def _part(part: Part) -> str:
 
 def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
-
-
-def without_billing(message: Message) -> Message:
-    """vLLM drops Claude Code's billing block from the system prompts of the Messages API."""
-    if message.role != "system":
-        return message
-    parts = (
-        message.content if isinstance(message.content, list) else [Part(content=message.content)]
-    )
-    kept = [part for part in parts if not _part(part).startswith(BILLING_BLOCK)]
-    return Message(role="system", content=kept)
