@@ -2,6 +2,8 @@
 
 import json
 
+import aiohttp
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 APIS = CHAT, COMPLETIONS, MESSAGES, RESPONSES
@@ -22,8 +24,8 @@ def request(api, text, limit, stream=False):
 class Answer:
     """A reply, streamed or not."""
 
-    def __init__(self, status, raw):
-        self.status, self.raw = status, raw
+    def __init__(self, status, raw, cut=False):
+        self.status, self.raw, self.cut = status, raw, cut
         lines = [line.removeprefix("data: ") for line in raw.splitlines()]
         self.objects = [json.loads(line) for line in lines if line.startswith("{")]
 
@@ -52,4 +54,10 @@ class Answer:
 
 async def send(http, api, body, headers=None):
     async with http.post(api, json=body, headers=headers) as response:
-        return Answer(response.status, await response.text())
+        raw = b""
+        try:
+            async for data in response.content.iter_any():
+                raw += data
+        except aiohttp.ClientPayloadError:
+            return Answer(response.status, raw.decode(), cut=True)
+        return Answer(response.status, raw.decode())

@@ -7,7 +7,7 @@ import pytest
 from harness.processes import until
 from kvhome_workers.simulated.handoff.base import HandoffCounters
 from kvhome_workers.simulated.pool import SharedPool
-from tests.simulated.legs import APIS, CHAT, MESSAGES, PREFILL_LEG, request, send
+from tests.simulated.legs import APIS, CHAT, MESSAGES, PREFILL_LEG, RESPONSES, request, send
 
 TEXT = "a long prompt " * 200
 NEVER = {"load_tokens_per_second": 1e-3}  # a transfer that outlasts the test
@@ -86,6 +86,15 @@ async def test_refusal_frees_the_blocks_unless_the_body_is_malformed(start, faul
     await settles(prefill, **counts)
 
 
+async def test_prefill_engine_cannot_be_made_to_free_its_own_blocks(start):
+    prefill, decode = await start(handoff="nixl"), await start(handoff="nixl")
+    for engine in (prefill, decode):
+        handoff = (await prefilled(prefill)).handoff
+        refusal = await send(engine.http, CHAT, request(CHAT, "x", 1) | handoff | {"model": "no"})
+        assert refusal.status == 404
+    await settles(prefill, held=1, released=1)
+
+
 async def test_hanging_up_on_the_decode_engine_frees_the_blocks(start):
     prefill, decode = await start(handoff="nixl"), await start(handoff="nixl", **NEVER)
     body = request(CHAT, TEXT, 8) | (await prefilled(prefill)).handoff
@@ -118,6 +127,16 @@ async def test_losing_the_prefill_engine_fails_the_request(start, midway, stream
     answer = await leg
     assert answer.status == (200 if stream else 500) and answer.values("code") == [500]
     await settles(decode, failed=1)
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_failed_transfer_ends_a_stream_with_an_error_but_cuts_one_of_responses(start, api):
+    prefill, decode = await start(handoff="nixl"), await start(handoff="nixl")
+    body = request(api, TEXT, 8, stream=True) | (await prefilled(prefill, api)).handoff
+    await prefill.engine.stop()
+    answer = await send(decode.http, api, body)
+    assert answer.status == 200 and not answer.text
+    assert answer.cut == (api == RESPONSES) != bool(answer.values("error"))
 
 
 async def test_host_that_is_not_a_loopback_address_is_never_dialled(start, monkeypatch):

@@ -98,6 +98,9 @@ class Sglang:
     def error_stream(self, error: ApiError, body: bodies.Body) -> bytes | None:
         return sglang.error_stream(error, body)
 
+    def cuts_error_stream(self, body: bodies.Body) -> bool:
+        return False
+
     def token_count(self, count: int) -> Json:
         return {"input_tokens": count}
 

@@ -9,7 +9,7 @@ from aiohttp import web
 from kvhome_workers.simulated.model import EngineModel
 from kvhome_workers.simulated.rank import Rank
 from kvhome_workers.simulated.settings import EngineSettings
-from kvhome_workers.simulated.wire import bodies
+from kvhome_workers.simulated.wire import bodies, failed_transfer
 from kvhome_workers.simulated.wire.checks import salt_problem
 from kvhome_workers.simulated.wire.completions import ChatReply, CompletionReply
 from kvhome_workers.simulated.wire.errors import (
@@ -20,7 +20,7 @@ from kvhome_workers.simulated.wire.errors import (
     out_of_range,
 )
 from kvhome_workers.simulated.wire.messages import MessagesReply
-from kvhome_workers.simulated.wire.reply import Api, data_event, named_event
+from kvhome_workers.simulated.wire.reply import Api
 from kvhome_workers.simulated.wire.responses import ResponsesReply
 
 PERMISSION = {
@@ -114,13 +114,10 @@ class Vllm:
         """The events of a 200 that stands for an error. Only a failed transfer comes so late."""
         if error.status != 500:
             return None
-        fields = {"message": str(error), "type": error.kind, "param": None, "code": 500}
-        if isinstance(body, bodies.MessagesBody):
-            cause = {"type": "internal_error", "message": str(error)}
-            return named_event({"type": "error", "error": cause})
-        if isinstance(body, bodies.ResponsesBody):
-            return named_event({"type": "error", "error": fields})
-        return data_event({"error": fields}) + b"data: [DONE]\n\n"
+        return failed_transfer.events(error, body, self.served_model(body))
+
+    def cuts_error_stream(self, body: bodies.Body) -> bool:
+        return isinstance(body, bodies.ResponsesBody)
 
     def token_count(self, count: int) -> Json:
         return {"input_tokens": count, "context_management": {"original_input_tokens": count}}

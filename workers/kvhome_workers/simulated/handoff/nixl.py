@@ -119,6 +119,8 @@ class Nixl(Handoff):
             self._free(hold)
 
     def _release(self, params: TransferParams) -> None:
+        if params.remote_port == self.port:
+            return  # vLLM cannot notify itself, so only another engine can free its blocks
         self._channel.tell(params.remote_host, params.remote_port, request=params.remote_request_id)
 
     def _expire(self, request_id: str) -> None:

@@ -4,7 +4,7 @@ import base64
 import random
 import secrets
 import struct
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -61,7 +61,7 @@ class Inference:
                 leg = await running.enter_async_context(self._handoff.run(body, work))
             except ApiError as error:
                 if body.stream and (events := self._dialect.error_stream(error, body)):
-                    return web.Response(body=events, headers=STREAM_HEADERS)
+                    return await self._error_stream(request, body, events)
                 raise
             words = reply_words(tokens[::-1] if leg.garbled else tokens, leg.job.output_tokens)
             reply = reply_type(self._settings, body, model, leg, words)
@@ -98,6 +98,19 @@ class Inference:
             await response.write_eof(reply.closing())
         except ConnectionError:
             pass  # the client has left, and returning aborts its job
+        return response
+
+    async def _error_stream(
+        self, request: web.Request, body: bodies.Body, events: bytes
+    ) -> web.StreamResponse:
+        if not self._dialect.cuts_error_stream(body):
+            return web.Response(body=events, headers=STREAM_HEADERS)
+        response = web.StreamResponse(headers=STREAM_HEADERS)
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            await response.write(events)
+        if request.transport:
+            request.transport.close()
         return response
 
     async def _render(self, api: Api, request: web.Request) -> web.Response:
