@@ -37,6 +37,22 @@ LINES_TEXT = "".join(json.dumps(line) + "\n" for line in LINES)
 LINES_HITS = [0, 512, 1024, 600]
 
 
+def chat(number, parent, seconds, tokens, ids):
+    sizes = {"input_length": tokens, "output_length": 9, "hash_ids": ids}
+    return {"chat_id": number, "parent_chat_id": parent, "timestamp": seconds, **sizes}
+
+
+# The third request has the first one's second block, but after another prefix.
+CHATS = [
+    chat(0, -1, 60.5, 40, [0, 1, 2]),
+    chat(1, -1, 61, 20, [0, 3]),
+    chat(2, 99, 62, 32, [7, 1]),
+    chat(3, 0, 70.5, 70, [0, 1, 4, 5, 6]),
+    chat(4, 3, 71, 80, [0, 1, 4, 5, 8]),
+]
+CHATS_TEXT = "".join(json.dumps(line) + "\n" for line in CHATS)
+
+
 def hits(path):
     cache = IdealCache()
     return [cache.serve(turn.prompt) for session in read_trace(path) for turn in session.turns]
@@ -74,6 +90,51 @@ def test_timed_lines_start_from_zero_and_continue_the_request_that_they_extend(t
     assert [session.start_seconds for session in sessions] == [0, 0.5, 3, 3]
     assert [session.turns[0].first for session in sessions] == [True, True, False, True]
     assert not any(session.has_ids for session in sessions)
+
+
+def test_a_later_recording_with_ids_for_partial_blocks_hits_like_the_first_release(tmp_path):
+    requests = [
+        request(0, 200, [1, 2, 3, 90], ttft=1.5, think_time=None),
+        request(9, 330, [1, 2, 3, 4, 5, 91]),
+        {"t": 10, "type": "subagent", "requests": [request(10, 130, [1, 6, 92])]},
+        request(30, 260, [1, 2, 7, 8, 93]),
+        request(31, 320, [1, 2, 7, 8, 93]),
+    ]
+    path = saved(tmp_path / "a.jsonl", json.dumps(RECORDING | {"requests": requests}))
+    assert hits(path) == [*RECORDING_HITS, 256]
+    assert [turn.prompt.tokens for turn in next(read_trace(path)).turns][:2] == [200, 330]
+
+
+def test_bailian_has_seconds_small_blocks_and_conversations_by_parent(tmp_path):
+    path = saved(tmp_path / "a.jsonl", CHATS_TEXT)
+    sessions = list(read_trace(path))
+    assert hits(path) == [0, 16, 0, 32, 64]
+    assert [session.start_seconds for session in sessions] == [0, 0.5, 1.5, 10, 10.5]
+    names = [session.turns[0].conversation for session in sessions]
+    assert [names.index(name) for name in names] == [0, 1, 2, 0, 0]
+    assert [session.turns[0].first for session in sessions] == [True] * 3 + [False] * 2
+    assert all(session.has_ids for session in sessions)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 00:00:00,9,1\n", "Azure's CSV"),
+        ("version https://git-lfs.github.com/spec/v1\nsize 9\n", "git lfs pull"),
+        ("time,tokens\n1,2\n", "not JSON"),
+        ('{"conversations": []}', "missing required field"),
+        ("", "holds no requests"),
+    ],
+    ids=["azure", "pointer", "csv", "other json", "empty"],
+)
+def test_a_file_of_another_kind_is_refused_with_the_formats_that_are_read(tmp_path, text, cause):
+    with pytest.raises(UserError, match=f"{cause}.*Claude Code.*Mooncake.*Bailian"):
+        hits(saved(tmp_path / "trace.csv", text))
+
+
+def test_a_file_that_mixes_seconds_and_milliseconds_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"line 6: .*mixes two formats$"):
+        hits(saved(tmp_path / "a.jsonl", CHATS_TEXT + LINES_TEXT))
 
 
 def test_timed_files_in_a_folder_play_one_after_another(tmp_path):

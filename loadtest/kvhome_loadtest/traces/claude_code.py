@@ -82,18 +82,16 @@ def _prompts(recording: Recording, requests: list[Request]) -> Iterator[Prompt]:
     seen: set[int] = set()
     cuts: set[int] = set()
     shared_blocks = []
-    for request in requests:
-        ids = request.hash_ids or []
-        if len(ids) * recording.block_size > (request.prompt_tokens or 0):
-            raise ValueError(f"the request at t={request.t} has more `hash_ids` than whole blocks")
+    whole_ids = [_whole_blocks(request, recording.block_size) for request in requests]
+    for ids in whole_ids:
         shared = bisect_left(ids, True, key=lambda block: block not in seen)
         shared_blocks.append(shared)
         seen.update(ids[shared:])
         cuts.update(ids[shared - 1 : shared] if shared else (), ids[-1:])
 
     ending_at: dict[int, Prompt] = {}
-    for number, (request, shared) in enumerate(zip(requests, shared_blocks, strict=True)):
-        ids = request.hash_ids or []
+    for number, request in enumerate(requests):
+        ids, shared = whole_ids[number], shared_blocks[number]
         prompt = ending_at[ids[shared - 1]] if shared else Prompt()
         for blocks, block in enumerate(ids[shared:], shared + 1):
             if block in cuts:
@@ -104,6 +102,14 @@ def _prompts(recording: Recording, requests: list[Request]) -> Iterator[Prompt]:
             kind = Kind.USER if unshared else Kind.REMAINDER
             prompt = prompt.then([Part(kind, hash((number, 2)), left_tokens)])
         yield prompt
+
+
+def _whole_blocks(request: Request, block_tokens: int) -> list[int]:
+    """Later releases also give the last, partial block an id. No engine caches such a block."""
+    ids, tokens = request.hash_ids or [], request.prompt_tokens or 0
+    if (len(ids) - 1) * block_tokens >= tokens:
+        raise ValueError(f"the request at t={request.t} has more `hash_ids` than blocks")
+    return ids[:-1] if len(ids) * block_tokens > tokens else ids
 
 
 def _exchange(recording: Recording, before: Prompt, block: int, tokens: int) -> list[Part]:

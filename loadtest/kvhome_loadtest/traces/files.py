@@ -5,18 +5,24 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path, PurePath
-from typing import IO
+from typing import Any
 
 import msgspec
 from xxhash import xxh64_intdigest
 
 from kvhome.errors import UserError
-from kvhome.plumbing.json_file import records_in
-from kvhome_loadtest.traces import claude_code, mooncake
+from kvhome.plumbing.json_file import Record, records_in
+from kvhome_loadtest.traces import bailian, claude_code, mooncake, timed
 from kvhome_loadtest.workloads.session import Session
 
 SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.xz")
+FORMATS = "The formats read are Claude Code (kv-cache-tester), Mooncake and Qwen's Bailian"
+# Files that people take for a usable trace, by words in their first line.
+MISTAKEN = {
+    b"ContextTokens": "is one of Azure's CSV traces, which do not say what prompts share",
+    b"git-lfs.github.com": "is a Git LFS pointer; `git lfs pull` fetches the trace itself",
+}
 
 
 def read_trace(path: Path) -> Iterator[Session]:
@@ -24,7 +30,7 @@ def read_trace(path: Path) -> Iterator[Session]:
     found, name, end_seconds = False, str(path), 0.0
     try:
         for number, (name, file) in enumerate(_files(path)):
-            arrivals = mooncake.Arrivals(_scope(str(number)), end_seconds)
+            arrivals = timed.Arrivals(_scope(str(number)), end_seconds)
             for session in _sessions(name, number, file, arrivals):
                 found = True
                 yield session
@@ -34,10 +40,11 @@ def read_trace(path: Path) -> Iterator[Session]:
         name = getattr(error, "filename", None) or name
         raise UserError(f"cannot read {name}: {cause}") from None
     if not found:
-        raise UserError(f"{path} holds no requests; a trace's files end in {', '.join(SUFFIXES)}")
+        endings = ", ".join(SUFFIXES)
+        raise UserError(f"{path} holds no requests. {FORMATS}, in files that end in {endings}")
 
 
-def _files(path: Path) -> Iterator[tuple[str, IO[bytes]]]:
+def _files(path: Path) -> Iterator[tuple[str, Any]]:
     if path.is_dir():
         for child in sorted(path.rglob("*")):
             if child.is_file() and _is_trace(child):
@@ -57,21 +64,34 @@ def _is_trace(path: PurePath) -> bool:
 
 
 def _sessions(
-    name: str, file_number: int, file: IO[bytes], arrivals: mooncake.Arrivals
+    name: str, file_number: int, file: Any, arrivals: timed.Arrivals
 ) -> Iterator[Session]:
-    for number, where, document, _ in records_in(file, name):
-        label = f"trace-{file_number}-{number}"
-        try:
-            if isinstance(document, dict) and "requests" in document:
-                recording = msgspec.convert(document, claude_code.Recording, strict=False)
-                yield claude_code.session(label, _scope(label), recording)
-            else:
-                request = msgspec.convert(document, mooncake.Request, strict=False)
-                yield arrivals.session(label, request)
-        except ValueError as error:
-            raise UserError(f"{where}: {error}") from None
-        except RecursionError:
-            raise UserError(f"{where}: its sub-agents are nested too deeply") from None
+    """A fault before a file's first session may mean another format, so the formats are named."""
+    first_line = file.peek(1).partition(b"\n")[0]
+    for words, cause in MISTAKEN.items():
+        if words in first_line and b"{" not in first_line:
+            raise UserError(f"{name} {cause}. {FORMATS}")
+    recognized = False
+    try:
+        for record in records_in(file, name):
+            yield _session(f"trace-{file_number}-{record.number}", record, arrivals)
+            recognized = True
+    except UserError as error:
+        raise (error if recognized else UserError(f"{error}. {FORMATS}")) from None
+
+
+def _session(label: str, record: Record, arrivals: timed.Arrivals) -> Session:
+    fields = record.value if isinstance(record.value, dict) else {}
+    try:
+        if "requests" in fields:
+            recording = msgspec.convert(fields, claude_code.Recording, strict=False)
+            return claude_code.session(label, _scope(label), recording)
+        kind = bailian.Request if "chat_id" in fields else mooncake.Request
+        return arrivals.session(label, msgspec.convert(record.value, kind, strict=False))
+    except ValueError as error:
+        raise UserError(f"{record.where}: {error}") from None
+    except RecursionError:
+        raise UserError(f"{record.where}: its sub-agents are nested too deeply") from None
 
 
 def _scope(label: str) -> int:
