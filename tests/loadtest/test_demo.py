@@ -1,12 +1,16 @@
 import json
 from dataclasses import replace
 
+import pytest
+
 from harness.processes import until
 from kvhome.admin.client import Admin
+from kvhome.admin.fleet_view import FleetView, NodeView
 from kvhome.insight.views import Report
 from kvhome.plumbing.tasks import in_background
 from kvhome_loadtest.cli import demo
-from kvhome_loadtest.demo import overload
+from kvhome_loadtest.demo import overload, showroom
+from kvhome_loadtest.demo.fleets import fresh_fleet
 from kvhome_loadtest.demo.showroom import keep_running
 
 
@@ -40,3 +44,15 @@ async def test_the_kept_fleet_shows_three_clients_and_their_breaks_until_it_is_s
         report = await until(has_breaks)
         assert not kept.done()
     assert report.figures.failed == 0
+
+
+@pytest.mark.parametrize("users_node", [None, 0, 1])
+async def test_the_kept_fleet_drains_one_node_and_leaves_the_users_drain_alone(users_node):
+    async with fresh_fleet(demo.KEPT_ENGINE, 2, router=True, pool=False) as fleet:
+        names = [str(engine.address) for engine in fleet.engines]
+        if users_node is not None:
+            await fleet.admin.call("PUT", f"nodes/{names[users_node]}/drain", NodeView)
+        await showroom.drain_one(fleet.admin, after_seconds=0)
+        nodes = (await fleet.admin.call("GET", "nodes", FleetView)).nodes
+    (drained,) = [node.name for node in nodes if node.drain]
+    assert users_node is None or drained == names[users_node]

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count, islice
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from kvhome.admin.client import Admin
-from kvhome.admin.fleet_view import NodeView
-from kvhome_loadtest.demo.fleets import Fleet, fresh_fleet
+from kvhome.admin.fleet_view import FleetView, NodeView
+from kvhome_loadtest.demo.fleets import fresh_fleet
 from kvhome_loadtest.live.apis import CHAT, MESSAGES, Api
 from kvhome_loadtest.live.endpoints import Access, connect
 from kvhome_loadtest.live.player import Client, Player
@@ -18,8 +18,8 @@ from kvhome_workers.simulated.settings import EngineSettings
 
 SESSIONS_OF_KIND, TURNS = 3, 40
 MAX_PAUSE_SECONDS = 10
-# Of the engines' own time, between one node's drain and the next.
-DRAIN_SECONDS = 400
+# Of the engines' own time, until a node is drained to show sessions moving.
+DRAIN_SECONDS = 300
 
 
 class Kind(NamedTuple):
@@ -49,7 +49,7 @@ async def keep_running(
         assert fleet.admin
         for kind in KINDS:
             tasks.create_task(_agents(kind, fleet.urls[0], engine))
-        tasks.create_task(_drains(fleet, fleet.admin, DRAIN_SECONDS / engine.speed))
+        tasks.create_task(drain_one(fleet.admin, DRAIN_SECONDS / engine.speed))
         on_ready(fleet.admin.admin)
 
 
@@ -65,11 +65,10 @@ async def _agents(kind: Kind, url: str, engine: EngineSettings) -> None:
             await player.play(sessions, SESSIONS_OF_KIND)
 
 
-async def _drains(fleet: Fleet, admin: Admin, seconds: float) -> NoReturn:
-    while True:
-        for engine in fleet.engines:
-            path = f"nodes/{engine.url.removeprefix('http://')}/drain"
-            await asyncio.sleep(seconds * 3 / 4)
-            await admin.call("PUT", path, NodeView)
-            await asyncio.sleep(seconds / 4)
-            await admin.call("DELETE", path, NodeView)
+async def drain_one(admin: Admin, after_seconds: float) -> None:
+    """It is never undone: the user may have asked for the same drain, which leaves no trace."""
+    await asyncio.sleep(after_seconds)
+    nodes = (await admin.call("GET", "nodes", FleetView)).nodes
+    if not any(node.drain for node in nodes):
+        busiest = max(nodes, key=lambda node: node.sessions)
+        await admin.call("PUT", f"nodes/{busiest.name}/drain", NodeView)
