@@ -2,7 +2,7 @@ import pytest
 
 from kvhome_loadtest.cli import report_options
 from kvhome_loadtest.report.cost import Prices
-from kvhome_loadtest.report.figures import Percentiles
+from kvhome_loadtest.report.figures import Percentiles, TokenGaps
 from kvhome_loadtest.report.page import page
 from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.report.rows import percent, sections
@@ -69,6 +69,25 @@ def test_a_gap_sweep_brackets_the_first_loss():
     results = [result(100, c, pause_seconds=gap, ideal_tokens=90) for gap, c in cached.items()]
     gaps = summarize(results, gap_sweep=True).gaps
     assert (gaps.survived_seconds, gaps.lost_seconds) == (60, 300)
+
+
+def test_token_gaps_are_ranked_over_all_tokens_after_the_warmup():
+    results = [
+        result(sent_seconds=0, token_gaps=[(60, 1)]),
+        result(sent_seconds=9, token_gaps=[(0.01, 90), (0.2, 3)]),
+        result(sent_seconds=9, token_gaps=[(0.05, 5), (0.2, 1), (3, 1)]),
+    ]
+    report = summarize(results, warmup_seconds=5)
+    assert report.measured.token_gap_seconds == TokenGaps(0.01, 0.05, 0.2, 3)
+    assert "longest stall 3.00 s" in page(report, "a run")
+    assert summarize([result()]).measured.token_gap_seconds is None
+
+
+def test_one_last_long_reply_does_not_decide_the_throughput_of_a_run_of_set_length():
+    results = [result(sent_seconds=2), result(error="cut", sent_seconds=3)]
+    results.append(result(sent_seconds=4, total_seconds=98))
+    assert summarize(results).measured.served_per_second == 2 / 100
+    assert summarize(results, warmup_seconds=1, stopped_seconds=5).measured.served_per_second == 0.5
 
 
 def test_percentiles_are_by_nearest_rank():

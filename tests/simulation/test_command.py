@@ -98,3 +98,16 @@ def test_agents_have_sessions_so_long_that_first_turns_do_not_decide_p95(capsys)
 def test_a_bad_flag_or_a_missed_limit_is_named(flags, cause):
     with pytest.raises(UserError, match=cause):
         simulate(flags)
+
+
+def test_several_rules_share_a_page_and_only_the_first_is_held_to_the_limits(capsys, tmp_path):
+    flags = f"--warmup 0 --turns 9 --sessions 3 --seed 7 --html {tmp_path}/both.html"
+    simulate(f"{flags} --rule sticky round-robin --min-home-share 1 --json")
+    reports = json.loads(capsys.readouterr().out)
+    assert [len(each["failed_limits"]) for each in reports.values()] == [0, 1]
+    comparison = reports["sticky"]["comparison"]
+    assert comparison["measures"]["hit_rate"]["winners"] == ["sticky"]
+    assert (comparison["seed"], comparison["settings"]["hardware"]["nodes"]) == (7, 2)
+    assert "points over round-robin" in (tmp_path / "both.html").read_text()
+    with pytest.raises(UserError, match="--min-home-share is 1"):
+        simulate(f"{flags} --rule round-robin sticky --min-home-share 1")

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from kvhome_loadtest.cli.workload_options import WorkloadOptions
-from kvhome_loadtest.report.rows import Section, duration, percent
+from kvhome_loadtest.report.rows import Section, duration, fact, percent
 from kvhome_loadtest.report.terminal import print_json, print_sections
 from kvhome_loadtest.simulation.capacity import TIMELY_SHARE, Trial
 from kvhome_loadtest.simulation.scenario import Scenario
@@ -30,19 +29,6 @@ def limit_facts(limit_seconds: float, warmup_seconds: float, fleet: Scenario) ->
         "refusals_and_errors": "count as late",
         "warmup_seconds": warmup_seconds,
         "measured_seconds": fleet.duration,
-    }
-
-
-def workload_facts(workload: WorkloadOptions, context_tokens: int) -> dict[str, object]:
-    return {
-        "name": workload.name,
-        "turns": workload.turns_a_session or "as in the trace",
-        "context_tokens": context_tokens,
-        "max_pause_seconds": workload.max_pause,
-        "speed": workload.speed,
-        "shared_system": workload.shared_system,
-        "inject": ", ".join(workload.inject) or None,
-        "seed": workload.seed,
     }
 
 
@@ -91,9 +77,4 @@ def _cells(trial: Trial) -> list[str]:
 
 
 def _rows(facts: Mapping[str, object]) -> list[list[str]]:
-    def shown(value: object) -> str:
-        if isinstance(value, bool):
-            return "yes" if value else "no"
-        return f"{value:,.10g}" if isinstance(value, int | float) else str(value or "none")
-
-    return [[name.replace("_", " ").capitalize(), shown(value)] for name, value in facts.items()]
+    return [[name.replace("_", " ").capitalize(), fact(value)] for name, value in facts.items()]

@@ -1,64 +1,18 @@
 """`kvhome loadtest`."""
 
-import math
-import re
 import sys
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
-from time import monotonic
-from typing import Annotated, Literal
-
-from cyclopts import Parameter
+from datetime import UTC, datetime
 
 from kvhome.errors import UserError
-from kvhome_loadtest.cli.bounds import Amount, Count, within
 from kvhome_loadtest.cli.dry_run import describe
+from kvhome_loadtest.cli.live_run import LiveRun, shared_model
 from kvhome_loadtest.cli.report_options import ReportOptions
-from kvhome_loadtest.cli.running import INTERRUPTED_STATUS, run_interruptibly, with_progress
-from kvhome_loadtest.cli.workload_options import DEFAULT_SESSIONS, WorkloadOptions
-from kvhome_loadtest.live.apis import APIS
-from kvhome_loadtest.live.endpoints import NODE_HEADER, Access, Endpoint, connect
-from kvhome_loadtest.live.player import SESSION_HEADER, Client, Player
-from kvhome_loadtest.report.result import Result
-from kvhome_loadtest.report.summary import summarize
-from kvhome_loadtest.workloads.session import Shape, unshareable
-
-HOPELESS_REQUESTS = 10  # if this many fail before one succeeds, the set-up is wrong
-
-
-@Parameter(name="*", group="Target")
-@dataclass(frozen=True, kw_only=True)
-class TargetOptions:
-    url: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = ()
-    """The endpoint: http://HOST:PORT, with or without /v1, or grpc://HOST:PORT. Several stand for
-    replicas, and take requests in rotation."""
-    api: Literal["chat", "messages"] = "chat"
-    """OpenAI's chat completions, or Anthropic's Messages."""
-    model: str | None = None
-    """The default is the first in /v1/models."""
-    api_key: Annotated[str | None, Parameter(env_var="KVHOME_API_KEY")] = field(
-        default=None, repr=False
-    )
-    """The key to send."""
-    session_header: str = SESSION_HEADER
-    """The request header that carries a session's id."""
-    node_header: str = NODE_HEADER
-    """The reply header that names the node."""
-    concurrency: Count = None
-    """Sessions live at once. The default is all of them, or 16 of a Claude Code trace."""
-    duration: Amount = None
-    """Stop after this many seconds."""
-    timeout: Annotated[float, Parameter(validator=within(0.001))] = 600.0
-    """Seconds to wait for one whole reply."""
-    control: bool = False
-    """Then send the same load with unshareable prefixes, to measure what the cache saves."""
-
-    def __post_init__(self) -> None:
-        for header in (self.session_header, self.node_header):
-            if not re.fullmatch(r"[\w.-]+", header, re.ASCII):
-                raise UserError(f"{header!r} is not a header's name")
-        if not re.fullmatch(r"[ -~]*", (self.api_key or "").strip()):
-            raise UserError("--api-key has characters that a header cannot carry")
+from kvhome_loadtest.cli.running import INTERRUPTED_STATUS, run_interruptibly
+from kvhome_loadtest.cli.target_options import TargetOptions
+from kvhome_loadtest.cli.workload_options import WorkloadOptions
+from kvhome_loadtest.report.comparison import Comparison, Entrant, Settings
+from kvhome_loadtest.report.summary import Report
 
 
 def loadtest(
@@ -77,104 +31,91 @@ def loadtest(
     dry_run
         Send nothing: print the workload's size and ideal hit rate.
     """
-    test = _Test(target or TargetOptions(), workload or WorkloadOptions())
+    target, workload = target or TargetOptions(), workload or WorkloadOptions()
     output = output or ReportOptions()
+    test = _Test(target, workload)
     if dry_run:
-        return describe(test.workload, as_json=output.json)
-    if not test.target.url:
+        return describe(workload, as_json=output.json)
+    if not (target.url or target.compare):
         raise UserError("give the endpoint with --url, such as --url http://127.0.0.1:8080")
 
     failure, whole = None, True
     try:
-        whole = run_interruptibly(test.run())
+        whole = run_interruptibly(test.play())
     except UserError as error:  # such as a broken line, deep in a trace
-        if not test.results:
+        if not test.runs[0].results:
             raise
         failure = error
-    report = summarize(
-        test.results,
-        warmup_seconds=output.warmup,
-        prices=output.prices,
-        gap_sweep=test.workload.gap_sweep,
-    )
-    if failure or not whole:
-        report.notes.append("The run was cut short.")
-    if test.unanswered:
-        report.notes.append(
-            f"{test.unanswered:,} requests were still in flight at the end, and are in no figure."
-        )
-    if oversized := test.shape.oversized_turns:
-        report.notes.append(f"{oversized:,} requests were left out: they exceed the context.")
-    if report.errors and test.shape.max_tokens == math.inf and not test.workload.gap_sweep:
-        report.notes.append(
-            "The endpoint states no context. If prompts were too long, set --context."
-        )
-    output.publish(report, f"{test.workload.name} against {', '.join(test.target.url)}")
+    reports = {run: run.report(output) for run in test.runs if run.started or run is test.runs[0]}
+    first = reports[test.runs[0]]
+    if target.compare:
+        output.publish_comparison(test.comparison(reports, output))
+    else:
+        output.publish(first, f"{workload.name} against {target.origins}")
     if failure:
         raise failure
     if not whole:
         sys.exit(INTERRUPTED_STATUS)
+    for run, report in reports.items():
+        _check_measured(run, report, output.warmup)
+    return output.enforce(first)
+
+
+def _check_measured(run: LiveRun, report: Report, warmup_seconds: float) -> None:
+    who = f"{run.name}: " if run.name else ""
     if report.errors == report.requests:
-        cause = test.results[0].error if test.results else "none was sent and answered"
-        raise UserError(f"no request succeeded: {cause}")
+        cause = run.results[0].error if run.results else "none was sent and answered"
+        raise UserError(f"{who}no request succeeded: {cause}")
     if not report.measured.requests:
-        raise UserError(f"nothing was measured: the run ended within --warmup {output.warmup:g}")
-    return output.enforce(report)
+        raise UserError(
+            f"{who}nothing was measured: the run ended within --warmup {warmup_seconds:g}"
+        )
 
 
 class _Test:
+    """One run, or one for each router of --compare."""
+
     def __init__(self, target: TargetOptions, workload: WorkloadOptions) -> None:
-        self.target = target
-        self.workload = workload
-        self.shape = Shape()
-        self._players: list[Player] = []
+        compared = [LiveRun(each, workload, name) for name, each in target.routers().items()]
+        self.runs = compared or [LiveRun(target, workload)]
+        self._target, self._workload = target, workload
+        self._date = datetime.now(UTC).replace(microsecond=0)
+        self._model: str | None = None
+        self._context_tokens: int | None = None
 
-    @property
-    def results(self) -> list[Result]:
-        return [result for player in self._players for result in player.results]
-
-    @property
-    def unanswered(self) -> int:
-        return sum(player.in_flight for player in self._players)
-
-    async def run(self) -> None:
-        target = self.target
-        access = Access(APIS[target.api], (target.api_key or "").strip(), target.node_header)
+    async def play(self) -> None:
+        """Every router is reached before any gets load, so a wrong address wastes no run."""
         async with AsyncExitStack() as stack:
-            endpoints = [await stack.enter_async_context(connect(u, access)) for u in target.url]
-            model, context_tokens = await self._model(endpoints)
-            client = Client(access, model, target.session_header.lower(), target.timeout)
-            await self._play(endpoints, client, context_tokens)
-            if target.control and not all(result.error for result in self.results):
-                await self._play(endpoints, replace(client, control=True), context_tokens)
+            for run in self.runs:
+                await run.connect(stack)
+            self._model, self._context_tokens = shared_model(self.runs)
+            for run in self.runs:
+                await run.play(self._model, self._context_tokens)
 
-    async def _model(self, endpoints: list[Endpoint]) -> tuple[str, int | None]:
-        listed = [model for endpoint in endpoints for model in await endpoint.models()]
-        if not (name := self.target.model or (listed and listed[0].id)):
-            raise UserError(f"{self.target.url[0]} lists no models, so name one with --model")
-        stated_tokens = next((model.max_model_len for model in listed if model.id == name), None)
-        return name, self.workload.context or stated_tokens
-
-    async def _play(self, endpoints: list[Endpoint], client: Client, context: int | None) -> None:
-        workload, player = self.workload, Player(endpoints, client)
-        self._players.append(player)
-        self.shape = workload.shape(context)
-        sessions = workload.build(self.shape, context)
-        live = self.target.concurrency or (None if workload.trace else workload.session_count)
-        began, limit_seconds = monotonic(), self.target.duration
-
-        def give_up() -> bool:
-            if limit_seconds is not None and monotonic() - began > limit_seconds:
-                return True
-            results = player.results
-            return len(results) >= HOPELESS_REQUESTS and all(result.error for result in results)
-
-        await with_progress(
-            player.play(
-                unshareable(sessions) if client.control else sessions, live or DEFAULT_SESSIONS
-            ),
-            player,
-            "Control" if client.control else "Requests",
-            workload.request_count,
-            give_up,
-        )
+    def comparison(self, reports: dict[LiveRun, Report], output: ReportOptions) -> Comparison:
+        target, workload = self._target, self._workload
+        entrants = {
+            str(run.name): Entrant(report, output.failed_limits(report), run.whole)
+            for run, report in reports.items()
+        }
+        load = {
+            "api": target.api,
+            "model": self._model,
+            "sessions": workload.session_count,
+            "concurrency": self.runs[0].concurrency,
+            "warmup_seconds": output.warmup,
+            "duration_seconds": target.duration,
+            "timeout_seconds": target.timeout,
+        }
+        routers = {
+            str(run.name): f"{run.target.origins}, ids in {run.target.session_header}"
+            for run in self.runs
+        }
+        settings: Settings = {
+            "routers": routers,
+            "workload": workload.facts(self._context_tokens),
+            "load": load,
+            **output.facts(),
+        }
+        subject = f"{workload.name} against {', '.join(entrants)}"
+        return Comparison(subject, self._date, workload.seed, settings, entrants)

@@ -1,19 +1,32 @@
 """Flags that shape a report, publish it, and hold it to limits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
+from msgspec.structs import asdict
 
 from kvhome.errors import UserError
 from kvhome_loadtest.cli.bounds import Amount, Share, within
+from kvhome_loadtest.report import comparison_rows
+from kvhome_loadtest.report.comparison import Comparison
+from kvhome_loadtest.report.comparison_page import comparison_page
 from kvhome_loadtest.report.cost import Prices
-from kvhome_loadtest.report.figures import ratio
+from kvhome_loadtest.report.measures import MEASURES
 from kvhome_loadtest.report.page import page
-from kvhome_loadtest.report.rows import sections
+from kvhome_loadtest.report.rows import Section, sections
 from kvhome_loadtest.report.summary import Report
 from kvhome_loadtest.report.terminal import print_json, print_sections
+
+# Each limit's flag, and the figure that it bounds.
+LIMITS: dict[str, Callable[[Report], float | None]] = {
+    "min_hit_rate": MEASURES["hit_rate"].figure,
+    "min_home_share": lambda report: report.measured.home_turn_share,
+    "max_error_rate": MEASURES["error_rate"].figure,
+    "max_first_token_p95": MEASURES["first_token_p95"].figure,
+}
 
 
 @Parameter(name="*", group="Report")
@@ -54,32 +67,50 @@ class ReportOptions:
         return Prices(self.input_price, self.cached_price, self.output_price)
 
     def publish(self, report: Report, subject: str) -> None:
+        self._publish(lambda: page(report, subject), report, sections(report), report.notes)
+
+    def publish_comparison(self, comparison: Comparison) -> None:
+        self._publish(
+            lambda: comparison_page(comparison),
+            comparison.as_json(),
+            comparison_rows.sections(comparison),
+            comparison_rows.notes(comparison),
+        )
+
+    def _publish(
+        self, markup: Callable[[], str], data: object, tables: list[Section], notes: list[str]
+    ) -> None:
         """A closed pipe does not lose the page, nor a full disk the tables."""
         try:
             if self.html:
-                self.html.write_text(page(report, subject), encoding="utf-8", errors="replace")
+                self.html.write_text(markup(), encoding="utf-8", errors="replace")
         except OSError as error:
             raise UserError(f"cannot write {self.html}: {error.strerror}") from None
         finally:
             if self.json:
-                print_json(report)
+                print_json(data)
             else:
-                print_sections(sections(report), report.notes)
+                print_sections(tables, notes)
 
     def enforce(self, report: Report) -> None:
-        """Raises `UserError` if a limit was not met. An unknown figure meets none."""
-        run, breaches = report.measured, []
-        figures = {
-            "min_hit_rate": run.hit_rate,
-            "min_home_share": run.home_turn_share,
-            "max_error_rate": ratio(run.errors, run.requests),
-            "max_first_token_p95": run.first_token_seconds.p95 if run.first_token_seconds else None,
-        }
-        for name, figure in figures.items():
+        """Raises `UserError` if a limit was not met."""
+        if failed := self.failed_limits(report):
+            raise UserError("; ".join(failed))
+
+    def failed_limits(self, report: Report) -> list[str]:
+        """An unknown figure meets no limit."""
+        failed = []
+        for name, read in LIMITS.items():
             if (limit := getattr(self, name)) is None:
                 continue
+            figure = read(report)
             if figure is None or (figure < limit if name.startswith("min") else figure > limit):
                 measured = "unknown" if figure is None else f"{figure:.4f}"
-                breaches.append(f"--{name.replace('_', '-')} is {limit:g}, but it was {measured}")
-        if breaches:
-            raise UserError("; ".join(breaches))
+                failed.append(f"--{name.replace('_', '-')} is {limit:g}, but it was {measured}")
+        return failed
+
+    def facts(self) -> dict[str, dict[str, object]]:
+        return {
+            "limits": {name: getattr(self, name) for name in LIMITS},
+            "prices": asdict(self.prices) if self.prices else {},
+        }

@@ -45,7 +45,12 @@ async def with_progress(
 ) -> None:
     """Awaits `playing`, unless `give_up` says to stop first. The bar goes to standard error."""
     console = Console(stderr=True)
-    columns = (TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
     hidden = not console.is_terminal
     task = asyncio.create_task(playing)
     try:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cache, cached_property
 from typing import Annotated
 
@@ -16,11 +17,11 @@ from kvhome_loadtest.cli.bounds import Amount, within
 from kvhome_loadtest.cli.report_options import ReportOptions
 from kvhome_loadtest.cli.running import INTERRUPTED_STATUS
 from kvhome_loadtest.cli.workload_options import WorkloadOptions
+from kvhome_loadtest.report.comparison import Comparison, Entrant, Settings
 from kvhome_loadtest.report.figures import Percentiles
 from kvhome_loadtest.report.result import Result
-from kvhome_loadtest.report.rows import Section, duration, percent, spread
+from kvhome_loadtest.report.rows import duration
 from kvhome_loadtest.report.summary import Report, summarize
-from kvhome_loadtest.report.terminal import print_json, print_sections
 from kvhome_loadtest.simulation.capacity import Trial, most_sessions
 from kvhome_loadtest.simulation.rules import parse_rule
 from kvhome_loadtest.simulation.run import KVHOME, Simulation
@@ -81,23 +82,28 @@ def simulate(
         parse_rule(name)
     output = output or _ReportOptions()
     runs = _Runs(fleet or Scenario(), workload or _WorkloadOptions(), output, subagents)
-    if output.html and (capacity is not None or len(rules) > 1):
-        raise UserError("--html shows one run: give one --rule, and no --capacity")
+    if output.html and capacity is not None:
+        raise UserError("--html shows runs at one load, so it cannot be given with --capacity")
 
     if capacity is not None:
         found = {name: runs.capacity(name, capacity) for name in rules}
         return capacity_report.print_capacities(found, runs.assumed(capacity), json=output.json)
-    reports: dict[str, Report] = {}
+    date, entrants = datetime.now(UTC).replace(microsecond=0), dict[str, Entrant]()
     for name in rules:
         if not runs.interrupted:
-            reports[name] = runs.report(name)
+            report = runs.report(name)
+            entrants[name] = Entrant(report, output.failed_limits(report), not runs.interrupted)
+    first = entrants[rules[0]].report
     if len(rules) == 1:
-        output.publish(reports[rules[0]], f"{runs.workload.name}, simulated with {rules[0]}")
+        output.publish(first, f"{runs.workload.name}, simulated with {rules[0]}")
     else:
-        _print_comparison(reports, output)
+        subject = f"{runs.workload.name}, simulated with {', '.join(entrants)}"
+        output.publish_comparison(
+            Comparison(subject, date, runs.workload.seed, runs.settings(), entrants)
+        )
     if runs.interrupted:
         sys.exit(INTERRUPTED_STATUS)
-    return output.enforce(reports[rules[0]])
+    return output.enforce(first)
 
 
 class _Runs:
@@ -116,12 +122,14 @@ class _Runs:
 
     def report(self, rule: str) -> Report:
         run, measured = self._play(rule, self.fleet.sessions_per_node)
+        stopped_seconds = self._warmup_seconds() + self.fleet.duration
         report = summarize(
             run.results,
             warmup_seconds=self._warmup_seconds(),
             prices=self.output.prices,
             gap_sweep=self.workload.gap_sweep,
             nodes=len(run.machines),
+            stopped_seconds=stopped_seconds if self._endless and not self.interrupted else None,
         )
         if floor := Percentiles.of(map(run.floor_seconds, measured)):
             report.notes.append(
@@ -157,9 +165,27 @@ class _Runs:
     def assumed(self, limit_seconds: float) -> capacity_report.Assumptions:
         return capacity_report.Assumptions(
             capacity_report.limit_facts(limit_seconds, self._warmup_seconds(), self.fleet),
-            capacity_report.workload_facts(self.workload, self._context_tokens),
+            self.workload.facts(self._context_tokens),
             capacity_report.hardware_facts(self.fleet),
         )
+
+    def settings(self) -> Settings:
+        fleet = self.fleet
+        load = {
+            "sessions": self.workload.sessions,
+            "sessions_per_node": fleet.sessions_per_node,
+            "subagents": self._shape.subagents,
+            "warmup_seconds": self._warmup_seconds(),
+            "duration_seconds": fleet.duration,
+        }
+        seen_by_router = ("state_delay", "stream", "report_cached", "stated_cache")
+        return {
+            "workload": self.workload.facts(self._context_tokens),
+            "load": load,
+            "hardware": capacity_report.hardware_facts(fleet),
+            "router": {name: getattr(fleet, name) for name in seen_by_router},
+            **self.output.facts(),
+        }
 
     def _play(self, rule: str, seats: int) -> tuple[Simulation, list[Result]]:
         """The run, and its results after the warm-up."""
@@ -200,20 +226,3 @@ class _Runs:
         if self.workload.sessions or self.workload.gap_sweep:
             return False
         return not self.workload.trace or all(s.start_seconds is None for s in self._recorded)
-
-
-def _print_comparison(reports: dict[str, Report], output: ReportOptions) -> None:
-    if output.json:
-        return print_json(reports)
-    header = ["Rule", "Requests", "Errors", "Hit rate", "Tokens home", "p50", "p95", "p99"]
-    rows = [
-        [
-            name,
-            *(f"{count:,}" for count in (report.measured.requests, report.measured.errors)),
-            *map(percent, (report.measured.hit_rate, report.measured.home_token_share)),
-            *spread(report.measured.first_token_seconds),
-        ]
-        for name, report in reports.items()
-    ]
-    notes = next(iter(reports.values())).notes
-    return print_sections([Section("Hit rate and first-token time", header, rows)], notes)

@@ -30,7 +30,7 @@ class WorkloadOptions:
     workload: Literal["agent", "strong-prefix", "weak-prefix", "mixed"] | None = None
     """What to generate. The default is agent."""
     trace: Path | None = None
-    """Replay a Claude Code or Mooncake trace: a file, a folder or a tar archive."""
+    """Replay a Claude Code, Mooncake or Bailian trace: a file, a folder or a tar archive."""
     gap_sweep: bool = False
     """Find how long the cache survives idleness."""
     gaps: str = DEFAULT_GAPS
@@ -86,6 +86,22 @@ class WorkloadOptions:
     def request_count(self) -> int | None:
         turns = 2 if self.gap_sweep else self.turns or DEFAULT_TURNS
         return None if self.trace else (self.session_count or 0) * turns
+
+    def facts(self, context_tokens: int | None) -> dict[str, object]:
+        """For a report to state."""
+        return {
+            "name": self.name,
+            "turns": 2 if self.gap_sweep else self.turns_a_session or "as in the trace",
+            "context_tokens": context_tokens,
+            "max_pause_seconds": self.max_pause,
+            "speed": self.speed,
+            "shared_system": self.shared_system,
+            "inject": ", ".join(self.inject) or None,
+            "inject_rate": self.inject_rate if self.inject else None,
+            "gaps": self.gaps if self.gap_sweep else None,
+            "session_ids": self.ids,
+            "seed": self.seed,
+        }
 
     def shape(self, context_tokens: int | None) -> Shape:
         if self.gap_sweep:

@@ -1,5 +1,6 @@
 """Where requests go: an HTTP endpoint of either API, or kvhome's gRPC edge."""
 
+import re
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from kvhome_loadtest.live.reply import BadReply, Reply, error_message, printable
 CONNECT_SECONDS = 10
 KEEPALIVE_SECONDS = 2  # under uvicorn's 5 s, so that no request meets a closing connection
 ERROR_BYTES = 65_536
+KEY_START_CHARACTERS = 8  # enough of a key that no ordinary word is taken for it
 USER_AGENT = "kvhome-loadtest"  # so that a router's reports tell this load from real clients
 NODE_HEADER = "x-kvhome-node"
 REASON_HEADER = "x-kvhome-reason"
@@ -55,6 +57,15 @@ class Access:
                 headers["x-api-key"] = self.api_key
         return headers
 
+    def without_key(self, error: str) -> str:
+        """An error is cut to one short line, so it may hold only the start of a long key."""
+        if not self.api_key:
+            return error
+        error = error.replace(self.api_key, "[key]")
+        if len(self.api_key) > KEY_START_CHARACTERS:
+            error = re.sub(re.escape(self.api_key[:KEY_START_CHARACTERS]) + r"\S*", "[key]", error)
+        return error
+
 
 @asynccontextmanager
 async def connect(text: str, access: Access) -> AsyncIterator[Endpoint]:
@@ -74,6 +85,16 @@ async def connect(text: str, access: Access) -> AsyncIterator[Endpoint]:
             yield _Http(url, client, access)
 
 
+def origin(text: str) -> str:
+    """A URL as reports give it: without its path, in which some gateways take a token."""
+    return str(_parse(text).origin())
+
+
+def refuse_credentials(text: str) -> None:
+    if "@" in text or "?" in text:
+        raise UserError("a URL takes no password or query; give a key with --api-key")
+
+
 def _parse(text: str) -> URL:
     text = text.strip()
     try:
@@ -81,8 +102,7 @@ def _parse(text: str) -> URL:
         valid = url.scheme in ("http", "https", "grpc") and url.host and url.port
     except ValueError:
         valid = False
-    if "@" in text or "?" in text:
-        raise UserError("--url takes no password or query; give a key with --api-key")
+    refuse_credentials(text)
     if not valid:
         raise UserError(f"{text!r} is not like http://HOST:PORT or grpc://HOST:PORT")
     path = url.path.rstrip("/")
@@ -94,6 +114,7 @@ def _parse(text: str) -> URL:
 class _Http:
     def __init__(self, url: URL, client: aiohttp.ClientSession, access: Access) -> None:
         self._base = str(url).rstrip("/")
+        self._path = url.raw_path.rstrip("/")
         self._client = client
         self._access = access
 
@@ -120,11 +141,15 @@ class _Http:
                 _note_placement(reply, response.headers, self._access)
                 if response.status != 200:
                     message = error_message(await response.content.read(ERROR_BYTES))
-                    raise BadReply(f"HTTP {response.status}: {message}")
+                    raise BadReply(f"HTTP {response.status}: {self._without_path(message)}")
                 async for data in response.content.iter_any():
                     reply.feed(data)
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            raise BadReply(_cause(error)) from None
+            raise BadReply(self._without_path(_cause(error))) from None
+
+    def _without_path(self, error: str) -> str:
+        """Errors go into reports, and some gateways take a token in the path."""
+        return error.replace(self._path, "/[path]") if self._path else error
 
 
 class _Grpc:

@@ -1,6 +1,7 @@
 """Plays a workload against endpoints on the real clock."""
 
 import asyncio
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count, islice
@@ -44,9 +45,16 @@ class Player:
         self._reported_tokens: dict[int, int] = {}  # by the prefix that a prompt ended with
         self._sent = count()
         self._began = 0.0
+        self._ends_at = math.inf
+        self.out_of_time = False
 
-    async def play(self, sessions: Iterable[Session], concurrency: int) -> None:
-        """Sessions with a start time start then. Of the others, `concurrency` are live at once."""
+    async def play(
+        self, sessions: Iterable[Session], concurrency: int, seconds: float = math.inf
+    ) -> None:
+        """Sessions with a start time start then. Of the others, `concurrency` are live at once.
+
+        After `seconds` nothing more is sent, and the requests under way are waited for.
+        """
         unreadable: list[UserError] = []
 
         def readable() -> Iterator[Session]:
@@ -61,6 +69,7 @@ class Player:
             raise unreadable[0]
         seats = asyncio.Semaphore(concurrency)
         self._began = perf_counter()
+        self._ends_at, self.out_of_time = self._began + seconds, False
         async with asyncio.TaskGroup() as tasks:
             for session in chain(ready, remaining):
                 if session.start_seconds is None:
@@ -69,16 +78,25 @@ class Player:
                     task.add_done_callback(lambda _: seats.release())
                 else:
                     due = self._began + session.start_seconds
-                    await asyncio.sleep(due - perf_counter())
+                    await self._wait(due)
                     tasks.create_task(self._session(session, due))
+                if self.out_of_time:
+                    break
         if unreadable:
             raise unreadable[0]
+
+    async def _wait(self, due: float) -> None:
+        """Until `due`, or until the run ends if that is sooner."""
+        await asyncio.sleep(min(due, self._ends_at) - perf_counter())
+        self.out_of_time |= due >= self._ends_at
 
     async def _session(self, session: Session, due: float) -> None:
         history = History(self._client.access.api, self._client.model, self._words)
         for turn in session.turns:
             due += turn.pause_seconds
-            await asyncio.sleep(due - perf_counter())
+            await self._wait(due)
+            if self.out_of_time:
+                return
             self.in_flight += 1
             self.results.append(await self._turn(session, turn, history, due))
             self.in_flight -= 1
@@ -97,12 +115,12 @@ class Player:
         except TimeoutError:
             result.error = f"no whole reply in {self._client.timeout_seconds:g} s"
         except BadReply as error:
-            key = self._client.access.api_key
-            result.error = str(error).replace(key, "[key]") if key else str(error)
+            result.error = self._client.access.without_key(str(error))
         result.total_seconds = perf_counter() - sent
         result.node, result.reason = reply.node, reply.reason
         if not result.error:
             result.first_token_seconds = (reply.first_token_at or sent) - sent
+            result.token_gaps = list(reply.token_gaps.items())
             result.cached_tokens, result.output_tokens = reply.cached_tokens, reply.output_tokens
             result.prompt_tokens = reply.prompt_tokens or result.prompt_tokens
             result.estimated = reply.prompt_tokens is None

@@ -1,10 +1,13 @@
 """Reads a reply of either API, streamed or whole, from an endpoint that may get things wrong."""
 
 import time
+from collections import Counter
 from typing import Any
 
 import msgspec
 from msgspec import Struct
+
+from kvhome_loadtest.report.result import GAP_DECIMALS
 
 MAX_REPLY_BYTES = 64 * 2**20  # far beyond any `max_tokens` that a workload asks for
 MAX_ERROR_CHARACTERS = 200
@@ -66,7 +69,9 @@ class Reply:
         self.node: str | None = None
         self.reason: str | None = None
         self.first_token_at: float | None = None
+        self.token_gaps: Counter[float] = Counter()  # seconds between events with output
         self.pieces: list[str] = []
+        self._last_token_at = 0.0
         self._usage = _Usage()
         self._ended = False
         self._streamed: bool | None = None
@@ -126,27 +131,36 @@ class Reply:
             raise BadReply("the reply is not in the API's format") from None
         if event.error or event.type == "error":
             raise BadReply(f"error in the reply: {error_message(bytes(data))}")
+        has_output = False
         for choice in event.choices or ():
-            self._output(choice.delta or choice.message)
+            has_output |= self._output(choice.delta or choice.message)
             self._ended |= bool(choice.finish_reason)
         for output in (event.message, event.delta, *(event.content or ())):
             if isinstance(output, _Output):
-                self._output(output)
+                has_output |= self._output(output)
+        if has_output:
+            self._time_token()
         self._ended |= event.type == "message_stop" or bool(event.stop_reason)
         self._count(event.usage)
 
-    def _output(self, output: _Output | None) -> None:
+    def _output(self, output: _Output | None) -> bool:
+        """Returns whether the model has said anything in it."""
         if output is None:
-            return
+            return False
         text = output.text or output.content
         if text and isinstance(text, str):
             self.pieces.append(text)
-        thought = output.reasoning or output.reasoning_content or output.thinking
-        if not self.first_token_at and (
-            text or thought or output.tool_calls or output.partial_json
-        ):
-            self.first_token_at = time.perf_counter()
         self._count(output.usage)
+        thought = output.reasoning or output.reasoning_content or output.thinking
+        return bool(text or thought or output.tool_calls or output.partial_json)
+
+    def _time_token(self) -> None:
+        now = time.perf_counter()
+        if self.first_token_at is None:
+            self.first_token_at = now
+        else:
+            self.token_gaps[round(now - self._last_token_at, GAP_DECIMALS)] += 1
+        self._last_token_at = now
 
     def _count(self, usage: _Usage | None) -> None:
         """Later counts replace earlier ones, field by field."""

@@ -1,8 +1,10 @@
 """The figures of any group of results. A figure that cannot be known is None, never zero."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
 from typing import Self, TypeVar
 
 from msgspec import Struct
@@ -21,8 +23,34 @@ class Percentiles(Struct, frozen=True):
     def of(cls, values: Iterable[float | None]) -> Self | None:
         """By nearest rank, so each is a value that was seen."""
         known = sorted(value for value in values if value is not None)
-        ranks = (math.ceil(len(known) * percent / 100) for percent in (50, 95, 99))
-        return cls(*(known[rank - 1] for rank in ranks)) if known else None
+        return cls(*(known[rank - 1] for rank in _ranks(len(known)))) if known else None
+
+
+class TokenGaps(Struct, frozen=True):
+    """Over every gap of every reply, so a long reply weighs more than a short one."""
+
+    p50: float
+    p95: float
+    p99: float
+    longest: float
+
+    @classmethod
+    def of(cls, served: Iterable[Result]) -> Self | None:
+        counts: dict[float, int] = defaultdict(int)
+        for result in served:
+            for seconds, count in result.token_gaps:
+                counts[seconds] += count
+        if not counts:
+            return None
+        lengths = sorted(counts)
+        at_most = list(accumulate(counts[seconds] for seconds in lengths))
+        p50, p95, p99 = (lengths[bisect_left(at_most, rank)] for rank in _ranks(at_most[-1]))
+        return cls(p50, p95, p99, lengths[-1])
+
+
+def _ranks(count: int) -> list[int]:
+    """Of p50, p95 and p99 among so many values, counted from one."""
+    return [math.ceil(count * percent / 100) for percent in (50, 95, 99)]
 
 
 class Figures(Struct, frozen=True):

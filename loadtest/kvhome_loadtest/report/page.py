@@ -1,32 +1,18 @@
-"""The report as one web page, with no script and nothing to fetch."""
+"""The report as one web page."""
 
 from collections.abc import Mapping
-from html import escape
-from importlib.resources import files
 
 from kvhome_loadtest.report import plots
 from kvhome_loadtest.report.figures import Figures
-from kvhome_loadtest.report.rows import Section, duration, percent, sections
+from kvhome_loadtest.report.markup import document, plot_grid, table
+from kvhome_loadtest.report.rows import duration, percent, sections
 from kvhome_loadtest.report.summary import Report
 
 
 def page(report: Report, subject: str) -> str:
-    style = files(__package__).joinpath("page.css").read_text()
-    summary, *others = map(_table, sections(report))
-    notes = "".join(f'<p class="note">{escape(note)}</p>' for note in report.notes)
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<title>kvhome load test</title>
-<style>{style}</style>
-<h1>Load test</h1>
-<p class="subject">{escape(subject)}</p>
-{notes}{summary}
-<div class="plots">{"".join(_plots(report))}</div>
-{"".join(others)}
-</html>
-"""
+    summary, *others = map(table, sections(report))
+    body = [summary, plot_grid(_plots(report)), *others]
+    return document("Load test", subject, report.notes, body)
 
 
 def _plots(report: Report) -> list[str]:
@@ -59,13 +45,3 @@ def _hit_rates(title: str, by_seconds: Mapping[float, Figures]) -> str:
         "ideal": [(at, f.ideal_hit_rate) for at, f in steps if f.ideal_hit_rate is not None],
     }
     return plots.lines(title, series, "{:.0%}".format)
-
-
-def _table(section: Section) -> str:
-    def row(tag: str, cells: list[str]) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    head = row("th", section.header) if section.header else ""
-    body = "".join(row("td", cells) for cells in section.rows)
-    kind = "figures" if section.header else "pairs"
-    return f'<section><h2>{section.title}</h2><table class="{kind}">{head}{body}</table></section>'

@@ -1,7 +1,7 @@
-"""Line and bar charts as inline SVG. The page's style sheet gives them their colours."""
+"""Line and bar charts as markup. The page's style sheet gives them their colours."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from html import escape
 
 WIDTH, HEIGHT = 460, 230
@@ -9,6 +9,8 @@ LEFT, RIGHT, TOP, BOTTOM = 58, 440, 12, 200
 BAR_HEIGHT = 26
 BAR_LEFT, BAR_RIGHT = 140, 390
 LABEL_CHARACTERS = 21  # what fits left of a bar
+SERIES_STYLES = 9  # the style sheet has a colour and a dash pattern for so many
+LEGEND_LINE = '<svg viewBox="0 0 28 8" aria-hidden="true"><polyline points="0,4 28,4"/></svg>'
 
 Point = tuple[float, float]
 Format = Callable[[float], str]
@@ -34,14 +36,15 @@ def lines(title: str, series: Mapping[str, Sequence[Point]], y_label: Format) ->
     shapes += [_text(across(x), BOTTOM + 20, f"{x:g} s", "middle") for x in x_ticks]
     for index, (name, each) in enumerate(series.items()):
         path = " ".join(f"{across(x)},{up(y)}" for x, y in each)
-        shapes.append(f'<g class="series{index}"><polyline points="{path}"/>')
+        shapes.append(f'<g class="{_style(index)}"><polyline points="{path}"/>')
         shapes += [
             f'<circle cx="{across(x)}" cy="{up(y)}" r="2.5">'
             f"<title>{escape(name)}: {y_label(y)} at {x:g} s</title></circle>"
             for x, y in each
         ]
         shapes.append("</g>")
-        legend += [f'<span class="series{index}">{escape(name)}</span>'] if each else []
+        if each:
+            legend.append(f'<span class="{_style(index)}">{LEGEND_LINE}{escape(name)}</span>')
     return _figure(title, "".join(legend), HEIGHT, shapes)
 
 
@@ -59,6 +62,36 @@ def bars(title: str, values: Mapping[str, float], label: Format) -> str:
     return _figure(title, "", len(values) * BAR_HEIGHT, shapes)
 
 
+def ranking(
+    title: str,
+    hint: str,
+    values: Mapping[str, float | None],
+    labels: Mapping[str, str],
+    winners: Collection[str],
+) -> str:
+    """A bar for each series, in its colour. Names are page text, so that a long one can wrap."""
+    largest, rows = max(value or 0 for value in values.values()) or 1, []
+    for index, (name, value) in enumerate(values.items()):
+        tag = "strong" if name in winners else "span"
+        rows.append(
+            f"<{tag}>{escape(name)}</{tag}>"
+            f'<i class="{_style(index)}" style="width: {(value or 0) / largest:.1%}"></i>'
+            f"<{tag}>{escape(labels[name])}</{tag}>"
+        )
+    return (
+        f"<figure>{_caption(title, f'<small>{escape(hint)}</small>')}"
+        f'<div class="ranking">{"".join(rows)}</div></figure>'
+    )
+
+
+def _style(index: int) -> str:
+    return f"series{index % SERIES_STYLES}"
+
+
+def _caption(title: str, legend: str) -> str:
+    return f"<figcaption><b>{escape(title)}</b>{legend}</figcaption>"
+
+
 def _ticks(largest: float) -> list[float]:
     """Round numbers from zero to at least `largest`."""
     largest = largest or 1
@@ -73,7 +106,7 @@ def _text(x: float, y: float, text: str, anchor: str) -> str:
 
 def _figure(title: str, legend: str, height: int, shapes: list[str]) -> str:
     return (
-        f"<figure><figcaption><b>{escape(title)}</b>{legend}</figcaption>"
+        f"<figure>{_caption(title, legend)}"
         f'<svg viewBox="0 0 {WIDTH} {height}" role="img" aria-label="{escape(title)}">'
         f"{''.join(shapes)}</svg></figure>"
     )

@@ -1,10 +1,16 @@
 """What happened to one turn. Live runs and simulations both produce these, and nothing else."""
 
+from collections.abc import Sequence
 from typing import Self
 
 from msgspec import Struct
 
 from kvhome_loadtest.workloads.session import Event, Session, Turn
+
+# Seconds between one token of a reply and the next, and how many gaps were that long.
+TokenGap = tuple[float, int]
+# Gaps are rounded to a tenth of a millisecond, so that millions of them take few distinct values.
+GAP_DECIMALS = 4
 
 
 class Result(Struct, kw_only=True, gc=False):
@@ -19,6 +25,7 @@ class Result(Struct, kw_only=True, gc=False):
     sent_seconds: float = 0.0  # since its run began
     late_seconds: float = 0.0  # from when it was due until the tester sent it
     first_token_seconds: float | None = None
+    token_gaps: Sequence[TokenGap] = ()
     total_seconds: float = 0.0
 
     prompt_tokens: int = 0  # cached ones included

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import count
 from typing import NamedTuple
 
-from kvhome_loadtest.report.figures import Figures, Percentiles
+from kvhome_loadtest.report.figures import Figures, Percentiles, TokenGaps
 from kvhome_loadtest.report.summary import Gaps, Report, Run
 
 UNKNOWN = "unknown"
@@ -27,6 +27,16 @@ def percent(share: float | None) -> str:
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.2f} s"
+
+
+def money(amount: float | None) -> str:
+    return UNKNOWN if amount is None else f"{amount:,.4f}"
+
+
+def fact(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:,.10g}" if isinstance(value, int | float) else str(value or "none")
 
 
 def spread(times: Percentiles | None) -> list[str]:
@@ -60,6 +70,7 @@ def _summary(report: Report) -> list[list[str]]:
         ["Hit rate", f"{percent(run.hit_rate)} (ideal {percent(run.ideal_hit_rate)})"],
         ["Stayed home", UNKNOWN if run.home_turn_share is None else home],
         ["Load skew", _skew(run)],
+        ["Token gaps", _token_gaps(run.token_gap_seconds)],
         ["Requests", f"{run.requests:,}, of which {run.errors:,} failed"],
         ["Sessions", f"{run.sessions:,}, of which {run.completed_sessions:,} completed"],
         ["Tokens", f"{run.prompt_tokens:,} in, {run.output_tokens:,} out"],
@@ -67,8 +78,8 @@ def _summary(report: Report) -> list[list[str]]:
     ]
     if cost := run.cost:
         rows += [
-            ["Effective input price", f"{_money(cost.effective_input_price)} a million tokens"],
-            ["Cost", f"{_money(cost.total)}; {_money(cost.per_completed_session)} a session"],
+            ["Effective input price", f"{money(cost.effective_input_price)} a million tokens"],
+            ["Cost", f"{money(cost.total)}; {money(cost.per_completed_session)} a session"],
         ]
     if saving := report.saving:
         p50, p95 = percent(saving.first_token_p50), percent(saving.first_token_p95)
@@ -100,8 +111,11 @@ def _skew(run: Run) -> str:
     return f"{run.load_skew:.2f} (busiest node over the mean; {len(run.by_node)} seen)"
 
 
-def _money(amount: float | None) -> str:
-    return UNKNOWN if amount is None else f"{amount:,.4f}"
+def _token_gaps(gaps: TokenGaps | None) -> str:
+    if gaps is None:
+        return UNKNOWN
+    p50, p95, p99, longest = map(duration, (gaps.p50, gaps.p95, gaps.p99, gaps.longest))
+    return f"{p50} at p50, {p95} at p95, {p99} at p99; longest stall {longest}"
 
 
 def _survival(gaps: Gaps) -> str:

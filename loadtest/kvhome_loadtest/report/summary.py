@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from kvhome_loadtest.report.cost import Cost, Prices
-from kvhome_loadtest.report.figures import Figures, Percentiles, figures_by, ratio
+from kvhome_loadtest.report.figures import Figures, Percentiles, TokenGaps, figures_by, ratio
 from kvhome_loadtest.report.result import Result
 
 TIMELINE_STEPS = 30
@@ -19,11 +19,13 @@ class Run(Figures, frozen=True):
     """One pass over a workload, after its warm-up."""
 
     window_seconds: tuple[float, float]
+    served_per_second: float | None
     sessions: int
     completed_sessions: int
     home_turn_share: float | None  # of later turns, those on the node of the turn before
     home_token_share: float | None
     load_skew: float | None  # the busiest node's requests over the mean
+    token_gap_seconds: TokenGaps | None
     cold: Figures  # first turns of a conversation
     warm: Figures
     by_node: dict[str, Figures]
@@ -64,12 +66,17 @@ def summarize(
     prices: Prices | None = None,
     gap_sweep: bool = False,
     nodes: int = 0,
+    stopped_seconds: float | None = None,
 ) -> Report:
-    """`nodes` is the fleet's size, if known: a node that served nothing leaves no record."""
+    """`nodes` is the fleet's size, if known: a node that served nothing leaves no record.
+
+    `stopped_seconds` is when sending stopped, if the workload had more. Throughput is then over
+    the time until that, since the wait for one last long reply would otherwise decide it.
+    """
     everything = _with_zeros(sorted(results, key=lambda result: result.sent_seconds))
     ordinary = [result for result in everything if not result.control]
     spoiled = [result for result in everything if result.control]
-    measured = _run(ordinary, warmup_seconds, prices, nodes)
+    measured = _run(ordinary, warmup_seconds, prices, nodes, stopped_seconds)
     control = _run(spoiled, warmup_seconds, prices, nodes) if spoiled else None
     return Report(
         **asdict(Figures.of(everything)),
@@ -92,11 +99,18 @@ def _with_zeros(results: list[Result]) -> list[Result]:
     ]
 
 
-def _run(whole: list[Result], warmup_seconds: float, prices: Prices | None, nodes: int) -> Run:
+def _run(
+    whole: list[Result],
+    warmup_seconds: float,
+    prices: Prices | None,
+    nodes: int,
+    stopped_seconds: float | None = None,
+) -> Run:
     results = [result for result in whole if result.sent_seconds >= warmup_seconds]
     served = [result for result in results if not result.error]
     start = results[0].sent_seconds if results else 0.0
     end = max((result.sent_seconds + result.total_seconds for result in results), default=0.0)
+    seconds = end - start if stopped_seconds is None else stopped_seconds - warmup_seconds
     step = max((end - start) / TIMELINE_STEPS, 0.01)
     failed = {result.session for result in whole if result.error}
     completed = sum(result.last and result.session not in failed for result in results)
@@ -107,6 +121,7 @@ def _run(whole: list[Result], warmup_seconds: float, prices: Prices | None, node
     return Run(
         **asdict(Figures.of(results)),
         window_seconds=(start, end),
+        served_per_second=ratio(len(served), seconds) if results else None,
         sessions=len({result.session for result in results}),
         completed_sessions=completed,
         home_turn_share=ratio(sum(home for _, home in returns), len(returns)),
@@ -115,6 +130,7 @@ def _run(whole: list[Result], warmup_seconds: float, prices: Prices | None, node
             sum(result.prompt_tokens for result, _ in returns),
         ),
         load_skew=max(loads) * nodes / sum(loads) if loads and nodes > 1 else None,
+        token_gap_seconds=TokenGaps.of(served),
         cold=Figures.of([result for result in results if result.first]),
         warm=Figures.of([result for result in results if not result.first]),
         by_node=by_node,

@@ -12,11 +12,11 @@ from kvhome_loadtest.simulation.prompts import Renderer
 from kvhome_loadtest.simulation.replicas import Replicas
 from kvhome_loadtest.simulation.rules import RuleRouter
 from kvhome_loadtest.simulation.scenario import Incident, Scenario
+from kvhome_loadtest.simulation.stream_gaps import RecordingModel
 from kvhome_loadtest.workloads.ideal import IdealCache
 from kvhome_loadtest.workloads.session import Session
 from kvhome_workers.simulated.costs import prefill_seconds
 from kvhome_workers.simulated.job import Job
-from kvhome_workers.simulated.model import EngineModel
 from kvhome_workers.simulated.pool import SharedPool
 
 KVHOME = "kvhome"
@@ -38,6 +38,7 @@ class Simulation:
         self.machines: list[Machine] = []
         self._scenario, self._settings = scenario, scenario.engine()
         self._pool = SharedPool(scenario.pool_tokens * scenario.nodes) if scenario.pool else None
+        self._models: dict[str | None, RecordingModel] = {}  # by node
         self._ideal = IdealCache()
         self._sessions = iter(list[Session]())
         self._ends_at = 0.0
@@ -124,13 +125,15 @@ class Simulation:
             result.error = "the engine died during the reply"
         else:
             result.first_token_seconds = job.first_token_at - result.sent_seconds
+            result.token_gaps = self._models[node].token_gaps(job)
             result.cached_tokens = job.cached_tokens
         self.results.append(result)
 
     def _add_machine(self) -> Machine:
         number = len(self.machines)
-        model = EngineModel(self._scenario.engine(number), self._pool)
-        self.machines.append(Machine(f"node-{number}", model, self.clock))
+        name = f"node-{number}"
+        self._models[name] = RecordingModel(self._scenario.engine(number), self._pool)
+        self.machines.append(Machine(name, self._models[name], self.clock))
         return self.machines[-1]
 
     def _happen(self, incident: Incident) -> None:
