@@ -3,6 +3,7 @@
 import asyncio
 import fcntl
 import os
+import signal
 import socket
 import struct
 import subprocess
@@ -15,6 +16,10 @@ import aiohttp
 from harness.engines.install import CACHE
 
 LOGS = CACHE / "logs"
+# Chat templates that render tools, which the model's own does not. They differ only in that the
+# second refuses a system message anywhere but at the start.
+TOOLS_TEMPLATE = Path(__file__).with_name("templates") / "tools.jinja"
+SYSTEM_FIRST_TEMPLATE = TOOLS_TEMPLATE.with_name("system_first.jinja")
 ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",  # Or vLLM probes a public address to find its own.
     "GLOO_SOCKET_IFNAME": "lo",
@@ -57,6 +62,11 @@ class Server:
             with suppress(aiohttp.ClientError):
                 return await get(url)
             await asyncio.sleep(0.5)
+
+    def kill(self):
+        """Ends it and its children at once, as the loss of a machine would."""
+        os.killpg(self.popen.pid, signal.SIGKILL)
+        self.popen.wait()
 
 
 @contextmanager

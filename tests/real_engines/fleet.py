@@ -17,14 +17,16 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.engines.install import BIN, MODEL_DIR, is_installed
-from harness.engines.servers import get, server
+from harness.engines.servers import Server, get, server
 from harness.processes import free_port, until
+from tests.real_engines.endpoint import Endpoint
 
 MODEL = "smol"
 BLOCK_TOKENS = 32
 CHUNK_TOKENS = 256
-# What 200 MB hold of this model. It is small, so that a test can fill it.
+# The cache is small, so that a test can fill it. Its bytes hold this many tokens in either type.
 CACHE_TOKENS = 8672
+CACHE_BYTES = {"bfloat16": 200_000_000, "float32": 400_000_000}
 # About two minutes on two idle cores.
 START_SECONDS = 900
 
@@ -47,25 +49,16 @@ class Counters:
 
 
 @dataclass
-class Engine:
+class Engine(Endpoint):
     key: str
-    port: int = field(default_factory=free_port)
     events_port: int = field(default_factory=free_port)
     replay_port: int = field(default_factory=free_port)
     # Where the pool's connector is reached.
     pool_port: int = field(default_factory=free_port)
-
-    @property
-    def name(self):
-        return f"127.0.0.1:{self.port}"
-
-    @property
-    def url(self):
-        return f"http://{self.name}"
-
-    @property
-    def flag(self):
-        return f"--node={self.url}"
+    dtype: str = "bfloat16"
+    # A chat template in place of the model's own.
+    template: Path | None = None
+    process: Server | None = None
 
     async def counters(self):
         tokens = {
@@ -80,12 +73,22 @@ class Engine:
             pool_hit_tokens=tokens["external_kv_transfer"],
         )
 
+    async def metric(self, name):
+        """The sum of the samples that have this name."""
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(await get(f"{self.url}/metrics"))
+            for sample in family.samples
+            if sample.name == f"vllm:{name}"
+        )
+
     async def start(self, stack, log_name, transfer, **environment):
         # vLLM takes its inner ports upward from VLLM_PORT.
         inner_ports = [free_port() for _ in range(20)]
         command = vllm_command(self, transfer)
         engine = server(log_name, command, VLLM_PORT=str(inner_ports[0]), **environment)
-        await stack.enter_context(engine).answers(f"{self.url}/health")
+        self.process = stack.enter_context(engine)
+        await self.process.answers(f"{self.url}/health")
 
 
 @dataclass
@@ -151,29 +154,32 @@ def vllm_command(node, transfer):
     return [
         *(BIN / "vllm", "serve", MODEL_DIR, f"--served-model-name={MODEL}"),
         *("--host=127.0.0.1", f"--port={node.port}", f"--api-key={node.key}"),
-        *("--dtype=bfloat16", "--enforce-eager", "--max-model-len=4096", "--max-num-seqs=8"),
-        *("--kv-cache-memory-bytes=200000000", "--gpu-memory-utilization=0.1"),
+        *(f"--dtype={node.dtype}", "--enforce-eager", "--max-model-len=4096", "--max-num-seqs=8"),
+        *(f"--kv-cache-memory-bytes={CACHE_BYTES[node.dtype]}", "--gpu-memory-utilization=0.1"),
         *(f"--block-size={BLOCK_TOKENS}", "--enable-prefix-caching"),
         *("--enable-prompt-tokens-details", "--enable-scale-out"),
         *("--enable-auto-tool-choice", "--tool-call-parser=hermes"),
         *("--kv-events-config", json.dumps(events), "--kv-transfer-config", json.dumps(transfer)),
+        *([f"--chat-template={node.template}"] if node.template else []),
     ]
 
 
 @asynccontextmanager
-async def running_fleet():
+async def running_fleet(roles=(None, None), **settings):
     """Yields two nodes that are ready to serve, and stops them on leaving."""
     assert is_installed(), "first run: python -m harness.engines.install"
     key = secrets.token_hex(8)
     with ExitStack() as stack:
         shared_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvhome-pool-"))
-        nodes = [Node(key, shared_dir=shared_dir) for _ in range(2)]
+        nodes = [Node(key, shared_dir=shared_dir, role=role, **settings) for role in roles]
 
         async def start(index, node):
-            pool = server(f"lmcache-{index}", lmcache_command(node))
+            pool = server(f"lmcache-{node.role or index}", lmcache_command(node))
             await stack.enter_context(pool).answers(f"{node.pool_url}/status")
             address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": node.pool_port}
-            await node.start(stack, f"vllm-{index}", connector("LMCacheMPConnector", address))
+            await node.start(
+                stack, f"vllm-{node.role or index}", connector("LMCacheMPConnector", address)
+            )
 
         async with asyncio.timeout(START_SECONDS), asyncio.TaskGroup() as starting:
             for index, node in enumerate(nodes):

@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from harness.engines.install import MODEL_DIR
 from harness.engines.servers import get, server
 from harness.processes import free_port, until
+from tests.real_engines.endpoint import Endpoint
 from tests.real_engines.fleet import MODEL, START_SECONDS
 from tests.real_engines.sglang.install import PYTHON, is_installed
 
@@ -43,28 +44,17 @@ def two_free_ports():
 
 
 @dataclass
-class Engine:
+class Engine(Endpoint):
     ranks: int = 1
     # The host in its events' endpoint, which decides whether it binds or connects.
     events_host: str = "127.0.0.1"
     key: str = KEY
-    port: int = field(default_factory=free_port)
+    # A chat template in place of the model's own.
+    template: Path | None = None
     events_port: int = field(default_factory=two_free_ports)
     replay_port: int = field(default_factory=two_free_ports)
     _process: ExitStack = field(default_factory=ExitStack)
     worker_flags = ()
-
-    @property
-    def name(self):
-        return f"127.0.0.1:{self.port}"
-
-    @property
-    def url(self):
-        return f"http://{self.name}"
-
-    @property
-    def flag(self):
-        return f"--node={self.url}"
 
     async def start(self):
         assert is_installed(), "first run: python -m tests.real_engines.sglang.install"
@@ -145,4 +135,5 @@ class Engine:
             f"--max-running-requests={RUNNING_REQUESTS}",
             f"--max-queued-requests={QUEUED_REQUESTS}",
             *("--kv-events-config", json.dumps(events)),
+            *([f"--chat-template={self.template}"] if self.template else []),
         ]
