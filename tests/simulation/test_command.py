@@ -47,6 +47,14 @@ def test_a_timed_trace_keeps_its_arrival_times(capsys, tmp_path):
     assert run["window_seconds"][1] == pytest.approx(40, abs=1)
 
 
+def test_a_timed_trace_is_read_only_as_far_as_the_run_goes(capsys, tmp_path):
+    sizes = {"input_length": 9, "output_length": 5, "hash_ids": [0]}
+    lines = [json.dumps({"timestamp": seconds * 1000, **sizes}) for seconds in (0, 69, 70)]
+    (tmp_path / "trace.jsonl").write_text("\n".join([*lines, "not JSON"]))
+    simulate(f"--json --warmup 10 --trace {tmp_path}/trace.jsonl")
+    assert json.loads(capsys.readouterr().out)["requests"] == 2
+
+
 def test_a_looser_limit_allows_more_sessions(capsys):
     found = []
     for seconds in (0.001, 0.15):

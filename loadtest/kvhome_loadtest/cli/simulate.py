@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cache, cached_property
+from itertools import takewhile
 from typing import Annotated
 
 import msgspec
@@ -24,7 +25,7 @@ from kvhome_loadtest.report.rows import duration
 from kvhome_loadtest.report.summary import Report, summarize
 from kvhome_loadtest.simulation.capacity import Trial, most_sessions
 from kvhome_loadtest.simulation.rules import parse_rule
-from kvhome_loadtest.simulation.run import KVHOME, Simulation
+from kvhome_loadtest.simulation.run import KVHOME, Simulation, rare_collections
 from kvhome_loadtest.simulation.scenario import Scenario
 from kvhome_loadtest.workloads.session import Session, endless
 
@@ -219,7 +220,11 @@ class _Runs:
 
     @cached_property
     def _recorded(self) -> list[Session]:
-        return list(self.workload.build(self._shape, self._context_tokens))
+        """A timed trace is read only as far as the run goes."""
+        end_seconds = (self.output.warmup or 0) + self.fleet.duration
+        sessions = self.workload.build(self._shape, self._context_tokens)
+        with rare_collections():
+            return list(takewhile(lambda each: (each.start_seconds or 0) < end_seconds, sessions))
 
     @property
     def _endless(self) -> bool:

@@ -1,7 +1,8 @@
 """Plays a workload against a simulated fleet."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 
@@ -28,6 +29,16 @@ RESTART_SECONDS = 60
 MAX_TRIES = 11
 # Allocations between garbage collections. The default of 700 slows a run a good deal.
 RARE_COLLECTIONS = 100_000
+
+
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    thresholds = gc.get_threshold()
+    gc.set_threshold(RARE_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class Simulation:
@@ -60,12 +71,8 @@ class Simulation:
         seats = self._scenario.nodes * self._scenario.sessions_per_node
         for seat in range(seats):
             self._start_session(warmup_seconds * RAMP_SHARE * seat / seats)
-        thresholds = gc.get_threshold()
-        gc.set_threshold(RARE_COLLECTIONS)
-        try:
+        with rare_collections():
             self.clock.run(lambda: not self._live_sessions)
-        finally:
-            gc.set_threshold(*thresholds)
         return self.results
 
     def floor_seconds(self, result: Result) -> float:
