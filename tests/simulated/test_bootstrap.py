@@ -8,7 +8,7 @@ from harness.processes import until
 from kvhome.errors import UserError
 from kvhome_workers.simulated.handoff.base import HandoffCounters
 from kvhome_workers.simulated.settings import EngineSettings
-from tests.simulated.legs import APIS, CHAT, request, send
+from tests.simulated.legs import APIS, CHAT, MESSAGES, RESPONSES, request, send
 
 TEXT = "a long prompt " * 200
 
@@ -74,6 +74,16 @@ async def test_lone_leg_fails_when_its_time_is_up(pair):
     for engine in engines:
         assert (await send(engine.http, CHAT, request(CHAT, TEXT, 8) | room)).status == 500
         assert counters(engine).failed == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", APIS)
+async def test_failed_handshake_names_the_room_and_has_the_status_of_its_api(pair, api, stream):
+    prefill, decode, room = await pair()
+    await prefill.engine.stop()
+    answer = await send(decode.http, api, request(api, TEXT, 8, stream) | room)
+    assert answer.status == (200 if stream else 400 if api == RESPONSES else 500)
+    assert ("bootstrap_room=7" in answer.raw) == (stream or api != MESSAGES)
 
 
 @pytest.mark.parametrize("leaver", [0, 1])

@@ -90,9 +90,9 @@ class Sglang:
             return json_response({"object": "error"} | fields, status)
         if kind != INVALID:
             fields["type"] = "invalid_request_error"
-        if status == 503:  # Here a full queue looks like the client's fault.
+        if status >= 500:  # Here a full queue or a failed transfer looks like the client's fault.
+            fields |= {"message": f"{status}: {message}", "code": 400}
             status = 400
-            fields |= {"message": f"503: {message}", "code": status}
         return json_response({"error": fields}, status)
 
     def error_stream(self, error: ApiError, body: bodies.Body) -> bytes | None:

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from http import HTTPStatus
 
 from kvhome_workers.simulated.wire import bodies, completions, messages, responses
 from kvhome_workers.simulated.wire.errors import ApiError, Json
@@ -134,8 +135,10 @@ def error_stream(error: ApiError, body: bodies.Body) -> bytes | None:
             {"type": "response.failed", "response": failed, "sequence_number": 2},
         ]
     else:
-        fields = {"object": "error", "message": str(error), "type": "SERVICE_UNAVAILABLE"}
-        return data_event({"error": fields | {"param": None, "code": 503}}) + DONE if full else None
+        if error.status < 500:
+            return None
+        fields = {"object": "error", "message": str(error), "type": HTTPStatus(error.status).name}
+        return data_event({"error": fields | {"param": None, "code": error.status}}) + DONE
     return b"".join(map(named_event, events))
 
 
