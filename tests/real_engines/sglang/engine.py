@@ -15,7 +15,7 @@ from harness.engines.servers import get, server
 from harness.processes import free_port, until
 from tests.real_engines.endpoint import Endpoint
 from tests.real_engines.fleet import MODEL, START_SECONDS
-from tests.real_engines.sglang.install import PYTHON, is_installed
+from tests.real_engines.sglang.install import PYTHON, is_installed, mooncake_libraries
 
 KEY = "engine-key"
 # Both are small, so that a test can fill them.
@@ -53,12 +53,19 @@ class Engine(Endpoint):
     template: Path | None = None
     events_port: int = field(default_factory=two_free_ports)
     replay_port: int = field(default_factory=two_free_ports)
+    # Where a decode engine finds this one, if its role is prefill.
+    bootstrap_port: int = field(default_factory=free_port)
     _process: ExitStack = field(default_factory=ExitStack)
     worker_flags = ()
 
     async def start(self):
         assert is_installed(), "first run: python -m tests.real_engines.sglang.install"
-        process = server(f"sglang-{self.port}", self._command(), **ENVIRONMENT)
+        libraries = (
+            {"LD_LIBRARY_PATH": str(await asyncio.to_thread(mooncake_libraries))}
+            if self.role
+            else {}
+        )
+        process = server(f"sglang-{self.port}", self._command(), **ENVIRONMENT, **libraries)
         async with asyncio.timeout(START_SECONDS):
             await self._process.enter_context(process).answers(f"{self.url}/health")
 
@@ -136,4 +143,14 @@ class Engine(Endpoint):
             f"--max-queued-requests={QUEUED_REQUESTS}",
             *("--kv-events-config", json.dumps(events)),
             *([f"--chat-template={self.template}"] if self.template else []),
+            *(self._role_flags() if self.role else []),
         ]
+
+    def _role_flags(self):
+        """Mooncake over TCP needs no GPU, whereas SGLang gives NIXL the cache as GPU memory."""
+        yield f"--disaggregation-mode={self.role}"
+        yield "--disaggregation-transfer-backend=mooncake_tcp"
+        if self.role == "prefill":
+            yield f"--disaggregation-bootstrap-port={self.bootstrap_port}"
+        else:
+            yield "--disaggregation-decode-enable-radix-cache"

@@ -9,6 +9,7 @@ from pathlib import Path
 import rattler
 
 from harness.engines.install import CACHE, run
+from harness.programs import program
 
 PREFIX = CACHE / "sglang"
 PYTHON = PREFIX / "bin" / "python"
@@ -22,6 +23,11 @@ def recipe_digest():
 
 def is_installed():
     return STAMP.exists() and STAMP.read_text() == recipe_digest()
+
+
+def mooncake_libraries():
+    """Mooncake, which carries KV from prefill to decode, links to libibverbs even over TCP."""
+    return Path(program("ibv_devices", "rdma-core")).parents[1] / "lib"
 
 
 async def install_python():
@@ -42,4 +48,5 @@ if __name__ == "__main__" and not is_installed():
     shutil.rmtree(PREFIX, ignore_errors=True)
     asyncio.run(install_python())
     install_packages()
+    mooncake_libraries()  # Now, since the tests run where there is no network.
     STAMP.write_text(recipe_digest())

@@ -5,8 +5,10 @@ NIXL's transport listens on every interface, so these run in a network namespace
 
 import asyncio
 import secrets
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from typing import NamedTuple
+
+import aiohttp
 
 from harness.engines.install import is_installed
 from harness.engines.servers import SYSTEM_FIRST_TEMPLATE, TOOLS_TEMPLATE
@@ -51,3 +53,12 @@ async def running_pool_pair():
     """Their template renders tools and leaves a later system message in place."""
     async with running_fleet(ROLES, dtype=DTYPE, template=TOOLS_TEMPLATE) as nodes:
         yield Pair(*nodes)
+
+
+@asynccontextmanager
+async def sessions(engines, key):
+    """An HTTP session for each engine."""
+    async with AsyncExitStack() as stack:
+        headers = {"authorization": f"Bearer {key}"}
+        each = (aiohttp.ClientSession(engine.url, headers=headers) for engine in engines)
+        yield [await stack.enter_async_context(session) for session in each]

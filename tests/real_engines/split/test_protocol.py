@@ -2,9 +2,7 @@
 
 import random
 import re
-from contextlib import AsyncExitStack, asynccontextmanager
 
-import aiohttp
 import pytest
 
 from harness.processes import until
@@ -12,6 +10,7 @@ from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings
 from tests.real_engines.clients import WORDS
 from tests.real_engines.fleet import BLOCK_TOKENS, CHUNK_TOKENS, MODEL
+from tests.real_engines.split.pairs import sessions
 from tests.simulated.legs import APIS, CHAT, COMPLETIONS, MESSAGES, PREFILL_LEG, request, send
 from tests.simulated.recordings import shape
 
@@ -24,14 +23,6 @@ def prompt(seed, words):
     return f"A list: {' '.join(random.Random(seed).choices(WORDS, k=words))}.\nTell a story of it:"
 
 
-@asynccontextmanager
-async def clients(engines, key):
-    async with AsyncExitStack() as stack:
-        headers = {"authorization": f"Bearer {key}"}
-        sessions = (aiohttp.ClientSession(engine.url, headers=headers) for engine in engines)
-        yield [await stack.enter_async_context(session) for session in sessions]
-
-
 async def hand_off(prefill, decode, api, text, stream):
     first = await send(prefill, api, request(api, text, 1) | NAMED | PREFILL_LEG)
     return first, await send(decode, api, request(api, text, 8, stream) | NAMED | first.handoff)
@@ -41,7 +32,7 @@ async def hand_off(prefill, decode, api, text, stream):
 @pytest.mark.parametrize("api", APIS)
 async def test_nixl_gives_the_unsplit_output_and_the_prefill_engines_hit(nixl_pair, api, stream):
     text = prompt(f"nixl {api} {stream}", 150)
-    async with clients(nixl_pair, nixl_pair.prefill.key) as (prefill, decode):
+    async with sessions(nixl_pair, nixl_pair.prefill.key) as (prefill, decode):
         await send(prefill, api, request(api, text[:500], 1) | NAMED)
         before = await nixl_pair.decode.counters()
         first, split = await hand_off(prefill, decode, api, text, stream)
@@ -59,7 +50,7 @@ async def test_simulated_legs_have_the_shape_of_the_real_ones(nixl_pair, api):
     async with SimulatedEngine(settings) as one, SimulatedEngine(settings) as other:
         shapes = []
         for pair in (nixl_pair, (one, other)):
-            async with clients(pair, nixl_pair.prefill.key) as both:
+            async with sessions(pair, nixl_pair.prefill.key) as both:
                 legs = await hand_off(*both, api, text, stream=False)
             shapes.append([shape(leg.objects[0]) for leg in legs])
     assert shapes[0] == shapes[1]
@@ -73,7 +64,7 @@ async def test_request_for_an_unknown_model_frees_the_prefill_engines_blocks(nix
 
     await until(is_free, seconds=60)
     expired = await engine.metric(expiries)
-    async with clients(nixl_pair, engine.key) as (prefill, decode):
+    async with sessions(nixl_pair, engine.key) as (prefill, decode):
         body = request(CHAT, prompt("freed", 100), 1) | NAMED | PREFILL_LEG
         first = await send(prefill, CHAT, body)
         await until(lambda: engine.metric("kv_cache_usage_perc"))
@@ -91,7 +82,7 @@ async def test_one_template_has_a_later_system_message_hoisted_and_both_render_t
     body = NAMED | {"messages": turns, "tools": tools, "max_tokens": 1}
     orders = []
     for pair in (nixl_pair, pool_pair):
-        async with clients(pair, pair.decode.key) as (_, engine):
+        async with sessions(pair, pair.decode.key) as (_, engine):
             [ids] = (await send(engine, f"{MESSAGES}/render", body)).values("token_ids")
             [text] = (await send(engine, "/detokenize", NAMED | {"tokens": ids})).values("prompt")
         orders.append(re.findall("EARLY|LATE|TOOL", text))
@@ -101,7 +92,7 @@ async def test_one_template_has_a_later_system_message_hoisted_and_both_render_t
 @pytest.mark.parametrize("api", APIS)
 async def test_pool_gives_the_unsplit_output_once_its_write_has_ended(pool_pair, api):
     text = prompt(f"pool {api}", CHUNK_TOKENS)
-    async with clients(pool_pair, pool_pair.prefill.key) as (prefill, decode):
+    async with sessions(pool_pair, pool_pair.prefill.key) as (prefill, decode):
         await send(prefill, api, request(api, text, 1) | NAMED)
         await until(pool_pair.prefill.has_shared_its_chunks)
         split = await send(decode, api, request(api, text, 8, stream=True) | NAMED)
