@@ -1,3 +1,5 @@
+import secrets
+
 import pytest
 from hypothesis import settings
 
@@ -8,6 +10,12 @@ from tests.support.fleet import Fleet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_state_folder(monkeypatch, tmp_path_factory):
+    """A router with no etcd keeps its drains there."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / secrets.token_hex(8)))
 
 
 @pytest.fixture

@@ -16,6 +16,11 @@ class Refusal(Exception):
         self.status = status
         self.message = message
         self.retry_seconds = retry_seconds if status in (429, 503) else None
+        self.headers = {"retry-after": str(retry_seconds)} if self.retry_seconds else {}
+
+    @property
+    def loggable(self) -> str:
+        return self.message
 
     def __str__(self) -> str:
         return self.message
@@ -23,6 +28,14 @@ class Refusal(Exception):
 
 class Full(Refusal):
     """There is no room now."""
+
+
+class EngineRefusal(Refusal):
+    """An engine's own error. It alone may quote the prompt, and so is only for the client."""
+
+    @property
+    def loggable(self) -> str:
+        return f"The engine answered {self.status}."
 
 
 @contextmanager

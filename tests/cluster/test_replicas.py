@@ -46,7 +46,7 @@ async def test_replacing_every_replica_moves_no_session_and_cuts_no_stream(fleet
     old = await replicas(fleet, etcd, 2, shutdown_seconds=60)
     conversations = [Conversation(turn_bytes=2000) for _ in range(16)]
     first = [(await fleet.say(old[0], each)).node for each in conversations]
-    await fleet.admin(old[0], f"nodes/{engines[0].name}/drain", "PUT")
+    await fleet.admin(old[0], f"nodes/{engines[0].name}/drain?deadline=0", "PUT")
     homes = [(await fleet.say(old[0], each)).node for each in conversations]
     await fleet.admin(old[0], f"nodes/{engines[0].name}/drain", "DELETE")
     assert homes != first
@@ -87,7 +87,7 @@ async def test_records_are_small_and_leased_and_a_drain_is_not(fleet, etcd):
     for _ in range(300):
         conversation.next_body()
     await fleet.say(router, conversation)
-    await fleet.admin(router, f"nodes/{engine.name}/drain", "PUT")
+    await fleet.admin(router, f"nodes/{engine.name}/drain?force=true", "PUT")
     await mirrors_equal_etcd(etcd, router)
     for key, (value, lease) in (await stored(etcd)).items():
         assert len(value) <= 2048

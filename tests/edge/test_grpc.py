@@ -97,7 +97,7 @@ async def test_route_holds_the_reservation_while_it_is_open(router, stub, ending
     ("request_", "code", "cause"),
     [
         (pb.Request(model="sim"), "INVALID_ARGUMENT", "exactly one"),
-        (pb.Request(token_ids=[1]), "INVALID_ARGUMENT", "`model`"),
+        (pb.Request(model="m" * 300, token_ids=[1]), "INVALID_ARGUMENT", "model"),
         (pb.Request(json_body=b"{"), "INVALID_ARGUMENT", "truncated"),
         (pb.Request(model="other", token_ids=[1]), "NOT_FOUND", "sim"),
     ],

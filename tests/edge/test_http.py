@@ -54,7 +54,8 @@ async def test_a_stream_split_at_every_byte_arrives_unchanged_and_is_still_read(
 
     (await fleet.engine()).meddle = on_posts(trickle)
     router = await fleet.router()
-    assert (await fleet.say(router, Conversation(), stream=True)).body == stream
+    asking = Conversation(stream=True, stream_options={"include_usage": True})
+    assert (await fleet.say(router, asking)).body == stream
     [branch] = state_of(router).prefixes.branches.values()
     assert branch.prompt_tokens == 77
 

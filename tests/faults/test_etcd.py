@@ -75,7 +75,9 @@ async def test_a_drain_that_etcd_has_not_taken_is_no_success(fleet, etcd):
     engine = await fleet.engine()
     router = await fleet.router(etcd=etcd.endpoint)
     etcd.freeze()
-    reply = await fleet.request("PUT", router.admin, f"/api/v1/nodes/{engine.name}/drain")
+    reply = await fleet.request(
+        "PUT", router.admin, f"/api/v1/nodes/{engine.name}/drain?force=true"
+    )
     assert reply.status == 503
 
 

@@ -60,9 +60,8 @@ async def test_an_impossible_count_cuts_no_reply_and_teaches_nothing(fleet, api,
     }[api]
     (await fleet.engine()).meddle = sends(end)
     router = await fleet.router()
-    assert (await fleet.say(router, Conversation(api), stream=True)).body == TOKENS[
-        PATHS[api]
-    ] + end
+    asking = Conversation(api, stream=True, stream_options={"include_usage": True})
+    assert (await fleet.say(router, asking)).body == TOKENS[PATHS[api]] + end
     await until(lambda: idle(router))
     assert (await fleet.admin(router, "report"))["figures"]["failed"] == 0
     assert state_of(router).rates.of("sim").tokens_per_byte.value == 0.25

@@ -52,7 +52,7 @@ async def test_each_data_parallel_rank_is_a_node_and_they_drain_together(fleet):
     }
     assert all(reply.cached > 900 for reply in second)
 
-    await fleet.admin(router, f"nodes/{engine.name}/drain", "PUT")
+    await fleet.admin(router, f"nodes/{engine.name}/drain?deadline=0", "PUT")
     assert {(await fleet.say(router, each)).node for each in conversations} == {other.name}
 
 

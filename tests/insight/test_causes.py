@@ -63,7 +63,7 @@ async def test_an_edit_a_move_and_an_eviction_are_each_named_across_replicas(fle
     await turn()
     await evict(fleet, home)
     await turn()
-    await fleet.request("PUT", replicas[0].admin, f"/api/v1/nodes/{home}/drain")
+    await fleet.request("PUT", replicas[0].admin, f"/api/v1/nodes/{home}/drain?deadline=0")
     await turn()
     await turn()
 
@@ -139,7 +139,7 @@ async def test_a_move_that_the_pool_makes_good_is_not_a_break(fleet):
     await fleet.add_engines(2, pool=SharedPool())
     router, agent = await fleet.router(), Agent(turn_bytes=4096)
     home = (await say(fleet, router, agent, 3)).node
-    await fleet.request("PUT", router.admin, f"/api/v1/nodes/{home}/drain")
+    await fleet.request("PUT", router.admin, f"/api/v1/nodes/{home}/drain?deadline=0")
     assert (await say(fleet, router, agent)).node != home
     assert labels(await turns_of(fleet, router, agent))[-1] == "append"
 

@@ -144,7 +144,15 @@ async def test_drain_wait_on_an_engine_waits_for_every_rank(fleet):
     stream = await fleet.stream(router, Conversation())
     assert stream.headers["x-kvhome-node"] == f"{engine.name}@1"
 
-    drain = ("drain", engine.name, "--wait", "--admin", f"http://{router.admin}")
+    drain = (
+        "drain",
+        engine.name,
+        "--wait",
+        "--force",
+        "--deadline=0",
+        "--admin",
+        f"http://{router.admin}",
+    )
     assert "1 in flight" in (await kvhome(*drain, "--timeout", 0.3)).stderr
     holding.release()
     assert f"{engine.name} is safe to stop" in (await kvhome(*drain)).stdout

@@ -85,7 +85,7 @@ async def test_drain_wait_holds_across_replicas_until_the_last_stream_ends(fleet
     waiting = asyncio.create_task(kvhome("drain", home.url, "--wait", admin))
     holding.release()
     assert (await stream.read()).endswith(b"[DONE]\n\n")
-    assert "safe to stop: 1 sessions carried" in (await waiting).stdout
+    assert "safe to stop: 1 session carried" in (await waiting).stdout
 
     assert (await kvhome("undrain", home.name, admin)).stdout == f"{home.name} is up\n"
     unknown = await kvhome("drain", "nowhere", admin)

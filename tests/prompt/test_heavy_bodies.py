@@ -59,7 +59,7 @@ async def lets_others_run(reading):
 async def test_many_small_values_anywhere_in_a_body_do_not_hold_up_the_loop(parser):
     for place, fields in HEAVY.items():
         assert await lets_others_run(parser.parse(Api.CHAT, body_with(fields), {}, Key())), place
-    assert await lets_others_run(parser.address(body_with(KEYS), Key()))
+    assert await lets_others_run(parser.address(None, body_with(KEYS), Key()))
 
 
 async def test_a_long_conversation_is_read_elsewhere_once_and_on_the_loop_after_that(parser):
@@ -98,7 +98,7 @@ async def test_a_tenant_waits_for_only_one_of_anothers_heavy_bodies(parser, leav
 async def test_a_refused_body_leaves_the_process_free_for_the_next(parser):
     with pytest.raises(Refusal, match="length <= 20000"):
         await parser.parse(Api.CHAT, body_with(b'"messages":[%b]' % many(b"{}")), {}, Key())
-    assert (await parser.address(body_with(KEYS), Key())).model == "sim"
+    assert (await parser.address(None, body_with(KEYS), Key())).model == "sim"
 
 
 async def test_a_body_past_a_limit_gets_its_cause_and_reaches_no_engine(fleet):

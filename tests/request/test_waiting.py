@@ -110,6 +110,10 @@ async def test_a_request_may_lower_its_priority(fleet):
     assert [b'"seed"' in seen.body for seen in engine.seen[-2:]] == [False, True]
 
 
+def _versions(replica):
+    return {key: branch.version for key, branch in replica.state.prefixes.branches.items()}
+
+
 async def test_another_replica_holds_the_same_room_and_still_does_with_etcd_gone(fleet, etcd):
     crowded = await Crowded.start(fleet, etcd=etcd.endpoint)
     [engine] = fleet.engines.values()
@@ -119,6 +123,7 @@ async def test_another_replica_holds_the_same_room_and_still_does_with_etcd_gone
         await fleet.say(other, crowded.resident, stream=True)
     scheduler = other.router.scheduler
     await until(lambda: scheduler.room.idle_seconds.get("sim"))
+    await until(lambda: _versions(crowded.replica) == _versions(other))
     engine.meddle = holding = Holding(tokens=1)
     await fleet.stream(crowded.replica, crowded.resident)
     engine.meddle = None

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ STATUSES = {
     "NOT_FOUND": 404,
     "RESOURCE_EXHAUSTED": 429,
     "INTERNAL": 500,
+    "UNIMPLEMENTED": 501,
     "UNAVAILABLE": 503,
     "DEADLINE_EXCEEDED": 504,
 }
@@ -37,7 +39,7 @@ class Result(NamedTuple):
 
 
 def result_of(reply):
-    in_stream = reply.status == 200 and b'"error"' in reply.body
+    in_stream = reply.status == 200 and bool(re.search(rb'"error"(?!: ?null)', reply.body))
     return Result(502 if in_stream else reply.status, reply.headers, reply.body.decode())
 
 

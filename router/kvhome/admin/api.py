@@ -3,7 +3,7 @@
 import asyncio
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import cast
 
 from aiohttp import web
@@ -13,6 +13,7 @@ from prometheus_client.aiohttp import make_aiohttp_handler
 from kvhome.admin.fleet_view import FleetView, NodeView, view_node, view_queues
 from kvhome.admin.guard import add_page_policy, admin_guard
 from kvhome.admin.insight_api import as_json
+from kvhome.cluster.drain_file import DrainFile
 from kvhome.cluster.sync import ClusterSync
 from kvhome.edge.http_errors import shaped_errors
 from kvhome.errors import Refusal
@@ -29,13 +30,14 @@ class AdminApi:
         self,
         scheduler: Scheduler,
         sync: ClusterSync | None,
+        drain_file: DrainFile | None,
         metrics: CollectorRegistry,
         insights: Iterable[web.AbstractRouteDef],
         pool: PoolKind,
         token: str | None,
     ) -> None:
         self._scheduler, self._state, self._sync = scheduler, scheduler.state, sync
-        self._pool = pool
+        self._pool, self._drain_file = pool, drain_file
         app = web.Application(middlewares=[shaped_errors, admin_guard(token)])
         app.on_response_prepare.append(add_page_policy)
         self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -58,7 +60,15 @@ class AdminApi:
         replicas, queues = sorted(state.store.replicas), view_queues(self._scheduler, clock.now())
         return as_json(
             FleetView(
-                state.replica, replicas, fault, nodes, state.policy, self._pool, paused, queues
+                state.replica,
+                replicas,
+                fault,
+                nodes,
+                state.policy,
+                self._pool,
+                paused,
+                queues,
+                self._scheduler.placer.handoff,
             )
         )
 
@@ -67,16 +77,22 @@ class AdminApi:
         if deadline is not None and not re.fullmatch(r"\d+(\.\d*)?", deadline, re.ASCII):
             raise Refusal(400, "`deadline` must be a number of seconds.")
         seconds = float(deadline or DRAIN_SECONDS)
+        force, hold = (request.query.get(name, "").lower() == "true" for name in ("force", "hold"))
+        if not force and (models := self._left_unserved(nodes)):
+            why = f"no other node in service has {', '.join(models)}, so requests would fail"
+            raise Refusal(409, f"{why}; --force drains it anyway")
         for node in nodes:
             if not node.draining:
-                drain = secrets.randbits(63) + 1
-                self._state.change_node(node, clock.now(), drain=drain, drain_seconds=seconds)
+                drain = {"drain": secrets.randbits(63) + 1, "drain_seconds": seconds}
+                self._state.change_node(node, clock.now(), **drain, held=hold)
+            elif hold and not node.state.held:
+                self._state.change_node(node, clock.now(), held=True)
         await self._published(nodes)
         return as_json(self._view(nodes[0]))
 
     async def _undrain(self, request: web.Request) -> web.Response:
         for node in (nodes := self._changeable(request)):
-            self._state.change_node(node, clock.now(), drain=0)
+            self._state.change_node(node, clock.now(), drain=0, held=False)
         await self._published(nodes)
         return as_json(self._view(nodes[0]))
 
@@ -85,7 +101,23 @@ class AdminApi:
         self._state.set_policy(cast(PolicyName, request.match_info["name"]), clock.now())
         return await self._nodes(request)
 
+    def _left_unserved(self, nodes: Collection[Node]) -> list[str]:
+        """The models that these are the last to serve. Only on SGLang is a prefill node needed."""
+        needs_prefill = self._scheduler.placer.handoff == "sglang"
+
+        def served(by: Iterable[Node]) -> set[tuple[str, bool]]:
+            working = (
+                node for node in by if node.takes_sessions or (node.in_service and needs_prefill)
+            )
+            return {(model, node.takes_sessions) for node in working for model in node.models or ()}
+
+        others = (node for node in self._state.nodes.values() if node not in nodes)
+        return sorted({model for model, _ in served(nodes) - served(others)})
+
     async def _published(self, nodes: Iterable[Node]) -> None:
+        if self._drain_file and (fault := self._drain_file.fault):
+            advice = "set XDG_STATE_HOME, or give the node weight=0"
+            raise Refusal(503, f"a restart of the router would forget this: {fault}; {advice}")
         while (sync := self._sync) and not all(sync.publisher.is_published(n.state) for n in nodes):
             if sync.fault:
                 raise Refusal(503, f"only this replica knows, until etcd is back: {sync.fault}")

@@ -4,8 +4,10 @@ import math
 
 import msgspec
 
+from kvhome.placement.crowding import ramp
+from kvhome.placement.decision import Handoff
 from kvhome.placement.health import State
-from kvhome.placement.node import Node
+from kvhome.placement.node import Node, Role
 from kvhome.placement.rates import Rates
 from kvhome.placement.state import FleetState, PolicyName
 from kvhome.pools import PoolKind
@@ -18,10 +20,14 @@ class DrainView(msgspec.Struct):
     in_flight: int
     pending: int
     carried: int
-    # Live sessions that still have their home here. They load on demand at their next turn.
+    # Live sessions that still have their home here. They move at their next turn, if they have one.
     left: int
     # Replicas that may yet send the node a request.
     waiting_for: list[str]
+    # With no pool, the sessions that have gone on elsewhere.
+    recomputed: int = 0
+    # Whether it outlasts a restart of the engine.
+    held: bool = False
 
 
 class RatesView(msgspec.Struct):
@@ -36,6 +42,8 @@ class RatesView(msgspec.Struct):
     # None until the pool has been used.
     pool_tokens_per_second: float | None
     pool_hit_share: float | None
+    # None until a prefill node has handed it a prompt.
+    handoff_tokens_per_second: float | None = None
 
 
 class NodeView(msgspec.Struct):
@@ -65,6 +73,12 @@ class NodeView(msgspec.Struct):
     # What its active sessions take, and what its cache holds, as stated or as learned.
     working_set_tokens: int = 0
     capacity_tokens: int | None = None
+    role: Role = Role.BOTH
+    weight: float = 1.0
+    # The engine's, if it says.
+    version: str | None = None
+    # How much of a full share of the sessions it is given yet, since it joined or came back.
+    ramp: float = 1.0
 
 
 class QueueView(msgspec.Struct):
@@ -88,6 +102,7 @@ class FleetView(msgspec.Struct):
     # Why it writes no sessions to etcd at present, if it does not.
     etcd_paused: str | None = None
     queues: dict[str, QueueView] = {}
+    handoff: Handoff | None = None
 
 
 def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> NodeView:
@@ -121,12 +136,16 @@ def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> N
         survival_seconds=survival_seconds if survival_seconds < math.inf else None,
         working_set_tokens=scheduler.room.working_set_tokens(node, now),
         capacity_tokens=round(capacity) if capacity < math.inf else None,
+        role=node.role,
+        weight=node.weight,
+        version=node.version,
+        ramp=ramp(node, now),
     )
 
 
 def view_queues(scheduler: Scheduler, now: float) -> dict[str, QueueView]:
     state, room = scheduler.state, scheduler.room
-    serving = [node for node in state.nodes.values() if node.health.usable and not node.draining]
+    serving = [node for node in state.nodes.values() if node.takes_sessions]
     return {
         model: QueueView(
             waiting=state.waiting(model)[0],
@@ -147,6 +166,9 @@ def _view_rates(rates: Rates, fleet: Rates) -> RatesView:
         blocking=rates.blocking.value,
         pool_tokens_per_second=1 / rates.load_seconds(1) if fleet.pool_cost_share.tried else None,
         pool_hit_share=hit_share if fleet.pool_hit_share.tried else None,
+        handoff_tokens_per_second=1 / rates.load_seconds(1, handed_off=True)
+        if fleet.handoff_cost_share.tried
+        else None,
     )
 
 
@@ -160,6 +182,8 @@ def _view_drain(node: Node, state: FleetState) -> DrainView:
         in_flight=sum(report.in_flight for report in reports.values()),
         pending=sum(report.pending for report in reports.values()),
         carried=sum(report.carried for report in reports.values()),
+        recomputed=sum(report.recomputed for report in reports.values()),
+        held=node.state.held,
         left=state.prefixes.residents[node.name],
         waiting_for=[
             id for id in state.store.replicas if id not in reports or not reports[id].closed

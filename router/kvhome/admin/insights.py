@@ -22,7 +22,7 @@ from kvhome.scheduling.request import Request
 
 log = logging.getLogger(__name__)
 
-LOGGED = "request_id", "tenant", "session", "node", "reason", "outcome"
+LOGGED = "session", "node", "prefill_node", "reason", "outcome"
 STATIC = Path(__file__).parent / "static"
 # A node that has left the fleet keeps its figures for this long at least, to be scraped.
 FORGET_SECONDS = 300
@@ -44,16 +44,12 @@ class Insights:
         self._log = TurnLog(turn_log, self._metrics.dropped) if turn_log else None
 
     def record(self, request: Request) -> None:
-        """Only a request with a prompt is a turn, but the attempts of any are counted."""
         for attempt in request.attempts:
             self._metrics.attempts.labels(attempt.node.name, attempt.outcome.value).inc()
-        if (decision := attempt.decision) is None:
-            return
-        turn = self._recorder.record(attempt, decision, clock.now())
-        facts = {name: getattr(turn, name) for name in LOGGED} | {
-            "seconds": round(turn.total_seconds, 3)
-        }
-        log.info("turn failed" if turn.failed else "turn", extra=facts)
+        turn = self._recorder.record(attempt, clock.now())
+        facts = request.log_facts() | {name: getattr(turn, name) for name in LOGGED}
+        facts["seconds"] = round(turn.total_seconds, 3)
+        log.info("turn failed" if turn.failed else "turn", extra={"facts": facts})
         if self.prices:
             turn = self.prices.priced(turn)
         self._history.add(turn)

@@ -8,12 +8,14 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from kvhome.app.settings import Settings
+from kvhome.edge.cors import Cors
 from kvhome.edge.grpc import router_server
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.http import HttpEdge
 from kvhome.edge.http_server import HttpServer
 from kvhome.errors import needing_extra
 from kvhome.plumbing.address import Address
+from kvhome.plumbing.tls import Certificate
 from kvhome.request.router import Router
 
 log = logging.getLogger(__name__)
@@ -28,10 +30,12 @@ class Listeners(NamedTuple):
 
 
 @asynccontextmanager
-async def listening(router: Router, settings: Settings) -> AsyncIterator[Listeners]:
-    edge = HttpEdge(router)
+async def listening(
+    router: Router, settings: Settings, certificate: Certificate | None
+) -> AsyncIterator[Listeners]:
+    edge = HttpEdge(router, Cors(settings.allow_origin))
     http, servers = HttpServer(edge.app), [router_server(router)]
-    tls, grpc_tls = settings.server_context(), settings.grpc_server_credentials()
+    tls, grpc_tls = (certificate.for_http, certificate.for_grpc) if certificate else (None, None)
     try:
         http_address = await http.listen(Address.parse(settings.listen), tls)
         grpc_address = await servers[0].listen(Address.parse(settings.grpc_listen), grpc_tls)

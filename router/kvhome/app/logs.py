@@ -18,7 +18,6 @@ MAX_WAITING_LINES = 10_000
 WRITE_SECONDS = 0.2
 # How long a stalled stderr may hold up the exit.
 LAST_WRITE_SECONDS = 2
-FACTS = ("request_id", "status", "tenant", "session", "node", "reason", "outcome", "seconds")
 
 
 class JsonFormatter(logging.Formatter):
@@ -30,7 +29,7 @@ class JsonFormatter(logging.Formatter):
             # A library's arguments and exceptions can quote a request, so only its wording is kept.
             "message": record.getMessage() if ours else str(record.msg).partition("\n")[0],
         }
-        line.update({name: value for name in FACTS if (value := getattr(record, name, None))})
+        line.update({name: value for name, value in getattr(record, "facts", {}).items() if value})
         if record.exc_info and (error := record.exc_info[1]):
             frames = traceback.extract_tb(error.__traceback__)
             line["error"] = type(error).__name__

@@ -17,7 +17,15 @@ log = logging.getLogger(__name__)
 # since a file that is half written can be valid.
 LOOK_SECONDS = 1
 # The settings that take effect with no restart.
-RELOADED = ("node", "tenants", "prices")
+RELOADED = (
+    "node",
+    "tenants",
+    "prices",
+    "model_alias",
+    "rewrite",
+    "volatile_line",
+    "keep_billing_line",
+)
 
 
 class Reloader:

@@ -1,11 +1,13 @@
 """One running router: its parts put together, started and stopped."""
 
 import asyncio
+import os
 import secrets
 import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 
@@ -16,7 +18,8 @@ from kvhome.admin.peers import Peers
 from kvhome.admin.price_file import load_prices
 from kvhome.app.listeners import listening
 from kvhome.app.reload import Reloader
-from kvhome.app.settings import Settings
+from kvhome.app.settings import Settings, traces_are_wanted
+from kvhome.cluster.drain_file import DrainFile
 from kvhome.cluster.sync import ClusterSync
 from kvhome.engines.client import Engines
 from kvhome.errors import needing_extra
@@ -38,6 +41,9 @@ from kvhome.request.tenants import Tenants
 from kvhome.scheduling import deadlines
 from kvhome.scheduling.scheduler import Scheduler
 
+if TYPE_CHECKING:  # it needs an extra
+    from kvhome.request.tracing import Tracing
+
 
 @asynccontextmanager
 async def running(
@@ -50,7 +56,9 @@ async def running(
         await replica.join_cluster()
         await replica.find_fleet()
         await replica.open_admin_port()
-        listeners = await stack.enter_async_context(listening(replica.router, settings))
+        listeners = await stack.enter_async_context(
+            listening(replica.router, settings, replica.certificate)
+        )
         replica.http, replica.grpc, replica.picker = listeners
         yield replica
 
@@ -69,6 +77,10 @@ class Replica:
         self.state = state = FleetState(secrets.token_hex(4))
         access = settings.etcd_access()
         self.sync = ClusterSync(state, access, settings.cluster, self._key) if access else None
+        # A port of 0 is another each time, so there is no later start to remember anything for.
+        restartable = not access and Address.parse(settings.listen).port
+        self._drain_file = DrainFile(state, settings.listen, clock.now()) if restartable else None
+        self.certificate = settings.certificate()
         self.membership = Membership(state)
         self.router = self._build_router()
         self.reloader = Reloader(settings, reread, self._apply)
@@ -85,7 +97,9 @@ class Replica:
             metrics.gauges["kubernetes_up"] = meaning, lambda: discovery.fault is None
         self.registry.register(metrics)
         ProcessCollector(registry=self.registry)
-        peers = Peers(state, settings.admin_token, settings.peer_context())
+        peers = Peers(
+            state, settings.admin_token, self.certificate.for_peers if self.certificate else None
+        )
         self.insights = Insights(state, peers, self.registry, self._hashes_of, settings.turn_log)
         self.loops = Loops()
         stack.push_async_callback(self.loops.stop)
@@ -110,10 +124,12 @@ class Replica:
             self.loops.start(workers.run())
             self.loops.start(self._share_load())
 
-        health = HealthChecks(router.engines, self.state, self.membership)
+        health = HealthChecks(router.engines, self.state, self.membership, settings.handoff)
         for part in (health, router.carrier, self.insights, self.reloader):
             self.loops.start(part.run())
         self.loops.start(self._tidy())
+        if self.certificate:
+            self.loops.start(self.certificate.run())
         await self.loops.beside(health.first_round())
 
     async def open_admin_port(self) -> None:
@@ -121,13 +137,14 @@ class Replica:
         edge = AdminApi(
             self.router.scheduler,
             self.sync,
+            self._drain_file,
             self.registry,
             routes,
             settings.pool,
             settings.admin_token,
         )
         self._stack.push_async_callback(edge.runner.cleanup)
-        tls = settings.server_context()
+        tls = self.certificate.for_http if self.certificate else None
         self.admin = await listen(edge.runner, Address.parse(settings.admin_listen), tls)
         host = socket.gethostname() if self.admin.host in ("0.0.0.0", "::") else self.admin.host
         advertised = Address(settings.advertise_host or host, self.admin.port)
@@ -145,20 +162,36 @@ class Replica:
         return Router(
             tenants=self._tenants(settings),
             parser=parser,
-            scheduler=Scheduler(Placer(state, pool is not None), settings.limits()),
+            scheduler=Scheduler(
+                Placer(state, pool is not None, settings.handoff), settings.limits()
+            ),
             engines=engines,
             carrier=Carrier(state, pool, settings.carry_memory_mb * 2**20),
             record=lambda request: self.insights.record(request),
+            asked_pool=None if settings.pool == "warmup" else pool,
+            tracing=self._tracing(),
         )
+
+    def _tracing(self) -> "Tracing | None":
+        if not traces_are_wanted(os.environ):
+            return None
+        with needing_extra("tracing", "exporting traces, as the OTEL_* variables ask,"):
+            from kvhome.request.tracing import Tracing
+        tracing = Tracing()
+        self._stack.push_async_callback(asyncio.to_thread, tracing.close)
+        return tracing
 
     def _tenants(self, fresh: Settings) -> Tenants:
         first = self._settings
-        return Tenants(self._key, fresh.tenants, first.tenant_header, first.engine_key)
+        return Tenants(
+            self._key, fresh.tenants, first.tenant_header, first.engine_key, fresh.rewrites()
+        )
 
     def _apply(self, fresh: Settings) -> None:
-        members, tenants = fresh.members(), self._tenants(fresh)
+        members, tenants, aliases = fresh.members(), self._tenants(fresh), fresh.aliases()
         self.insights.prices = load_prices(fresh.prices) if fresh.prices else None
-        self.router.tenants = tenants
+        self.router.tenants, self.state.aliases = tenants, aliases
+        self.state.describe_again()
         self.membership.offer("settings", members)
 
     def _hashes_of(self, client_id: str) -> list[int]:

@@ -1,6 +1,6 @@
 """Every setting of `kvhome serve`, declared once: each is a flag, a variable and a YAML key."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -8,30 +8,38 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from yarl import URL
 
-from kvhome.cluster.settings import NAME, EtcdSettings, Secret
+from kvhome.app.node_option import parse_node
+from kvhome.cluster.settings import EtcdSettings, Secret
 from kvhome.engines.client import Engines
 from kvhome.errors import UserError
 from kvhome.fleet.membership import Member
+from kvhome.placement.decision import Handoff
+from kvhome.placement.node import Role
 from kvhome.plumbing.address import Address
 from kvhome.plumbing.tls import TlsSettings
 from kvhome.pools import Pool, PoolKind
 from kvhome.pools.grpc import GrpcPool
 from kvhome.pools.lmcache import LMCache
 from kvhome.pools.warmup import Warmup
+from kvhome.prompt.rewrites import OptionalRewrite, Rewrites
 from kvhome.scheduling.admission import Limits
 
 DEFAULT = Limits()
+# A pattern may hold spaces, on which a variable is otherwise split, and may start with a dash.
+ONE_A_LINE = Parameter(
+    env_var_split=lambda _, value, **__: value.splitlines(), allow_leading_hyphen=True
+)
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings:
     node: tuple[str, ...] = ()
-    """An engine, as `URL[,name=NAME][,pool=URL][,cache-tokens=N]`. Repeat it for each. `pool` is
-    the HTTP address of the engine's own LMCache server. `cache-tokens` is the size of its KV cache,
-    for an engine whose metrics do not say."""
+    """An engine, as `URL[,OPTION=VALUE...]`. Repeat it for each. `name` is its name. `pool` is the
+    HTTP address of its own LMCache server. `cache-tokens` is the size of its KV cache, if its
+    metrics do not say. `weight` is its share of new sessions, 1 by default. `role` is `prefill`,
+    `decode` or `both`."""
     kubernetes_service: str | None = None
     """Route to the pods of this Service, as `[NAMESPACE/]NAME[:PORT_NAME]`."""
     workers: bool = False
@@ -43,6 +51,8 @@ class FleetSettings:
     """How a prefix gets onto another node."""
     pool_port: Annotated[int | None, Parameter(show_default=False)] = None
     """The HTTP port of the LMCache server on each engine's host, for nodes with no `pool`."""
+    handoff: Handoff | None = None
+    """How KV passes from a prefill node to a decode node. Without it no turn is split."""
 
     def members(self) -> list[Member]:
         """Those that `node` names."""
@@ -50,41 +60,42 @@ class FleetSettings:
             raise UserError("no engines: name at least one, as in --node http://127.0.0.1:8000")
         if self.pool_port is not None and not 0 < self.pool_port < 2**16:
             raise UserError(f"--pool-port {self.pool_port} is not a port")
-        members = [self._parse_node(text) for text in self.node]
+        members = [parse_node(text, self.pool_port) for text in self.node]
+        for member in members:
+            if self.pool == "lmcache" and not member.pool_url:
+                raise UserError(
+                    f"where is LMCache for {member.name}? Set --pool-port, or add ,pool=URL"
+                )
+            if member.role is Role.PREFILL and not self.handoff:
+                raise UserError(
+                    f"{member.name} has role=prefill: add --handoff nixl, pool or sglang"
+                )
         for what in ("name", "url"):
             values = sorted(getattr(member, what) for member in members)
             if twice := [a for a, b in pairwise(values) if a == b]:
                 raise UserError(f"two nodes have the {what} {twice[0]}")
         return members
 
-    def _parse_node(self, text: str) -> Member:
-        address, *extras = (part.strip() for part in text.split(","))
-        options = dict(extra.partition("=")[::2] for extra in extras)
-        if options.keys() - {"name", "pool", "cache-tokens"}:
-            form = "URL[,name=NAME][,pool=URL][,cache-tokens=N]"
-            raise UserError(f"--node {text!r} is not {form}; repeat the flag")
-        if not re.fullmatch("[1-9][0-9_]{0,14}", size := options.get("cache-tokens", "1")):
-            raise UserError(
-                f"cache-tokens={size} is not a positive number of tokens, such as 2000000"
-            )
-        cache_tokens = int(size.replace("_", "")) if "cache-tokens" in options else None
-        url = base_url(address)
-        name = options.get("name") or str(Address(url.raw_host or "", url.port or 0))
-        if not NAME.fullmatch(name):
-            raise UserError(f"node name {name!r} may hold only letters, digits, dots and dashes")
-        pool_url = None
-        if "pool" in options:
-            pool_url = str(base_url(options["pool"]))
-        elif self.pool_port:
-            pool_url = f"http://{Address(url.raw_host or '', self.pool_port)}"
-        elif self.pool == "lmcache":
-            raise UserError(f"where is LMCache for {name}? Set --pool-port, or add ,pool=URL")
-        return Member(name, str(url), pool_url, cache_tokens=cache_tokens)
+
+@Parameter(name="*")
+@dataclass(frozen=True, kw_only=True)
+class RewriteSettings:
+    rewrite: tuple[OptionalRewrite, ...] = ()
+    """`tool-order` sends tools in one fixed order. `system-messages` folds a system message in
+    mid-conversation into the turn beside it. Repeat it for both."""
+    volatile_line: Annotated[tuple[str, ...], ONE_A_LINE] = ()
+    """A regular expression, in RE2's syntax. Lines that it is found in move from the system prompt
+    to the end of the newest message. Repeat it for several."""
+    keep_billing_line: bool = False
+    """Pass on Claude Code's billing line, which changes on every request."""
+
+    def rewrites(self) -> Rewrites:
+        return Rewrites(not self.keep_billing_line).choosing(self.rewrite, self.volatile_line)
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Settings(TlsSettings, EtcdSettings, FleetSettings):
+class Settings(TlsSettings, EtcdSettings, RewriteSettings, FleetSettings):
     listen: str = "127.0.0.1:8080"
     """For HTTP traffic."""
     grpc_listen: str = "127.0.0.1:50051"
@@ -101,6 +112,10 @@ class Settings(TlsSettings, EtcdSettings, FleetSettings):
     """Where other replicas reach the admin port. By default its own host, or this machine's name
     if it listens on all."""
 
+    allow_origin: tuple[str, ...] = ()
+    """A site whose pages may call the router from a browser, or `*`. Repeat it for each."""
+    model_alias: tuple[str, ...] = ()
+    """`ALIAS=MODEL`, where the alias may have `*` in it. Repeat it for each."""
     session_header: tuple[str, ...] = ()
     """A header that holds a session id, tried before the known ones."""
     tenants: Path | None = None
@@ -138,6 +153,18 @@ class Settings(TlsSettings, EtcdSettings, FleetSettings):
         seconds = self.max_wait_seconds, self.first_token_seconds, self.idle_seconds
         return Limits(self.max_requests, self.body_memory_mb * 2**20, *seconds)
 
+    def aliases(self) -> dict[str, str]:
+        aliases: dict[str, str] = {}
+        for text in self.model_alias:
+            alias, _, model = (part.strip() for part in text.partition("="))
+            if not (alias and model) or "*" in model:
+                raise UserError(
+                    f"--model-alias {text!r} is not ALIAS=MODEL, such as 'claude-*=qwen'"
+                )
+            if aliases.setdefault(alias, model) != model:
+                raise UserError(f"--model-alias gives {alias!r} two models")
+        return aliases
+
     def pool_client(self, engines: Engines) -> Pool | None:
         match self.pool:
             case "lmcache":
@@ -163,14 +190,9 @@ class Settings(TlsSettings, EtcdSettings, FleetSettings):
                 raise UserError(f"--{name.replace('_', '-')} holds a line break or the like")
 
 
-def base_url(text: str) -> URL:
-    """People also write it without a scheme, or as the SDKs want it, ending in /v1."""
-    try:
-        url = URL((text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1"))
-        if url.user or url.password:
-            raise UserError("a node's URL cannot hold a password: use --engine-key")
-        if url.scheme in ("http", "https") and url.host and url.port and not url.query_string:
-            return url
-    except ValueError:
-        pass
-    raise UserError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
+def traces_are_wanted(variables: Mapping[str, str]) -> bool:
+    """By OpenTelemetry's own variables. An endpoint or an exporter must be named."""
+    exporter = variables.get("OTEL_TRACES_EXPORTER", "").strip()
+    endpoints = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+    disabled = variables.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    return not disabled and exporter != "none" and any([exporter, *map(variables.get, endpoints)])

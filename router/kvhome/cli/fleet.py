@@ -1,6 +1,7 @@
 """`kvhome nodes`, `kvhome policy`, `kvhome drain` and `kvhome undrain`."""
 
 import asyncio
+import math
 import time
 from urllib.parse import quote
 
@@ -10,8 +11,9 @@ from rich.console import Console
 
 from kvhome.admin.client import LOCAL, Admin
 from kvhome.admin.fleet_view import DrainView, FleetView, NodeView, RatesView
-from kvhome.cli.tables import Page, counted, number
+from kvhome.cli.tables import ABSENT, Page, counted, number
 from kvhome.errors import UserError
+from kvhome.placement.node import Role
 from kvhome.placement.state import PolicyName
 from kvhome.scheduling.drains import DRAIN_SECONDS
 
@@ -35,23 +37,10 @@ async def nodes(*, admin: Admin = LOCAL, json: bool = False) -> None:
         print(msgspec.json.encode(fleet).decode())
         return
     page = Page()
-    page.table(
-        [
-            "node",
-            "state",
-            "models",
-            ">sessions",
-            ">in flight",
-            ">prefill queued",
-            ">working set",
-            ">capacity",
-        ],
-        map(_row, fleet.nodes),
-    )
+    _table(page, [_row(node) for node in fleet.nodes])
     if rows := [_rates_row(node, *each) for node in fleet.nodes for each in node.rates.items()]:
         page.line()
-        rates = [">prefill tok/s", ">blocking", ">pool tok/s", ">pool hits", ">cache lasts"]
-        page.table(["node", "model", *rates], rows)
+        _table(page, rows)
     for model, queue in fleet.queues.items():
         waiting = f"{counted(queue.waiting, 'request')} waiting for room"
         if not queue.idle_seconds and not queue.waiting:
@@ -93,14 +82,18 @@ async def drain(
     /,
     *,
     wait: bool = False,
+    hold: bool = False,
+    force: bool = False,
     deadline: NonNegativeFloat = DRAIN_SECONDS,
     timeout: NonNegativeFloat = 900,
     admin: Admin = LOCAL,
     json: bool = False,
 ) -> None:
-    """Give a node no new sessions, and carry the ones it has to new homes.
+    """Give a node no new sessions, and move the ones it has to new homes.
 
-    The drain lasts until `kvhome undrain`, or until the engine restarts.
+    With a pool they are carried. Without one the node serves them until they go quiet, and those
+    that do not are computed again elsewhere, a few at a time. The drain lasts until
+    `kvhome undrain`, or until the engine restarts.
 
     Example: `kvhome drain 10.0.0.1:8000 --wait`
 
@@ -110,21 +103,27 @@ async def drain(
         Its name or URL.
     wait
         Return once the node is safe to stop.
+    hold
+        Keep it drained through the engine's restart, so that a new build can be checked first.
+    force
+        Drain it even if it is a model's last node.
     deadline
-        Seconds for which it may go on serving sessions that have not been carried yet.
+        Seconds for which it may go on serving its own sessions.
     timeout
         Seconds after which `--wait` fails. The drain goes on.
     json
         Print the node as JSON.
     """
-    view = await admin.call("PUT", f"{_path(node)}?deadline={deadline}", NodeView)
+    view = await admin.call(
+        "PUT", f"{_path(node)}?deadline={deadline:f}&hold={hold}&force={force}", NodeView
+    )
     if wait:
         view = await _until_drained(admin, node if node == view.name else _engine_of(view), timeout)
     if json:
         print(msgspec.json.encode(view).decode())
     elif view.state == "drained" and view.drain:
-        carried, left = view.drain.carried, view.drain.left
-        print(f"{view.name} is safe to stop: {carried} sessions carried, {left} left to move later")
+        has_pool = (await admin.call("GET", "nodes", FleetView)).pool != "none"
+        print(f"{view.name} is safe to stop: {_outcome(view.drain, has_pool)}")
     else:
         print(f"{view.name} is draining")
 
@@ -145,28 +144,58 @@ async def undrain(node: str, /, *, admin: Admin = LOCAL, json: bool = False) -> 
     print(msgspec.json.encode(view).decode() if json else f"{view.name} is {view.state}")
 
 
-def _row(node: NodeView) -> list[str]:
+def _table(page: Page, rows: list[dict[str, str | None]]) -> None:
+    """Rows are by column. A column that is None in all of them is left out."""
+    if not rows:
+        return page.line("No nodes yet.")
+    columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    return page.table(columns, ([row[name] or ABSENT for name in columns] for row in rows))
+
+
+def _row(node: NodeView) -> dict[str, str | None]:
     why = node.fault if node.state == node.health else f"{node.health}: {node.fault}"
-    state = f"{node.state} ({why})" if node.fault else node.state
-    counts = str(node.sessions), str(node.in_flight), f"{node.backlog_seconds:.1f} s"
-    return [
-        node.name,
-        state,
-        ", ".join(node.models),
-        *counts,
-        number(node.working_set_tokens),
-        number(node.capacity_tokens),
-    ]
+    state = f"{node.state}, held" if node.drain and node.drain.held else node.state
+    return {
+        "node": node.name,
+        "state": f"{state} ({why})" if node.fault else state,
+        "role": None if node.role is Role.BOTH else node.role,
+        "version": node.version or "",
+        "models": ", ".join(node.models),
+        ">weight": None if node.weight == 1 else f"{node.weight:g}",
+        ">ramp": f"{math.floor(100 * node.ramp)}%",
+        ">sessions": str(node.sessions),
+        ">in flight": str(node.in_flight),
+        ">prefill queued": f"{node.backlog_seconds:.1f} s",
+        ">working set": number(node.working_set_tokens),
+        ">capacity": number(node.capacity_tokens),
+    }
 
 
-def _rates_row(node: NodeView, model: str, rates: RatesView) -> list[str]:
+def _rates_row(node: NodeView, model: str, rates: RatesView) -> dict[str, str | None]:
     load, hits, lasts = rates.pool_tokens_per_second, rates.pool_hit_share, node.survival_seconds
-    return [
-        *(node.name, model, f"{rates.prefill_tokens_per_second:,.0f}", f"{rates.blocking:.0%}"),
-        "-" if load is None else f"{load:,.0f}",
-        "-" if hits is None else f"{hits:.0%}",
-        "-" if lasts is None else f"{lasts:,.0f} s",
-    ]
+    handoff = rates.handoff_tokens_per_second
+    return {
+        "node": node.name,
+        "model": model,
+        ">prefill tok/s": f"{rates.prefill_tokens_per_second:,.0f}",
+        ">blocking": f"{rates.blocking:.0%}",
+        ">pool tok/s": "" if load is None else f"{load:,.0f}",
+        ">pool hits": "" if hits is None else f"{hits:.0%}",
+        ">hand-off tok/s": None if handoff is None else f"{handoff:,.0f}",
+        ">cache lasts": "" if lasts is None else f"{lasts:,.0f} s",
+    }
+
+
+def _outcome(drain: DrainView, has_pool: bool) -> str:
+    if has_pool:
+        moved, fate = f"{counted(drain.carried, 'session')} carried", "loaded from the pool"
+    else:
+        moved, fate = (
+            f"{counted(drain.recomputed, 'session')} computed again on other nodes",
+            "computed again",
+        )
+    rest = f", and {drain.left} more will be {fate} if they come back" if drain.left else ""
+    return moved + rest
 
 
 def _path(node: str) -> str:
@@ -209,6 +238,8 @@ def _together(name: str, ranks: list[NodeView]) -> NodeView | None:
         pending=sum(each.pending for each in drains),
         carried=sum(each.carried for each in drains),
         left=sum(each.left for each in drains),
+        recomputed=sum(each.recomputed for each in drains),
+        held=all(each.held for each in drains),
         waiting_for=sorted({replica for each in drains for replica in each.waiting_for}),
     )
     slowest = min(ranks, key=lambda rank: rank.state == "drained")
@@ -216,5 +247,5 @@ def _together(name: str, ranks: list[NodeView]) -> NodeView | None:
 
 
 def _progress(drain: DrainView) -> str:
-    counts = f"{drain.carried} carried, {drain.pending} to carry, {drain.in_flight} in flight"
+    counts = f"{drain.carried} carried, {drain.pending} still to move, {drain.in_flight} in flight"
     return counts + (f", waiting for {', '.join(drain.waiting_for)}" if drain.waiting_for else "")

@@ -52,8 +52,8 @@ async def meet(client: Engines, node: Node, has_key: bool) -> Engine | Finding:
     with suppress(EngineError, TimeoutError):
         async with asyncio.timeout(ANSWER_SECONDS):
             metrics = parse_metrics(await client.read(f"{node.url}/metrics"))
-    if metrics.unavailable:
-        found, _, advice = metrics.unavailable.partition(": ")
+    if unavailable := metrics.why_unavailable(None):
+        found, _, advice = unavailable.partition(": ")
         return Finding(
             "engines",
             "fail",

@@ -20,8 +20,8 @@ from kvhome.plumbing import clock
 from kvhome.prompt.body import MAX_BODY_BYTES
 from kvhome.prompt.client_id import GRPC_SESSION
 from kvhome.prompt.edits import tenant_salt
-from kvhome.request.response import ResponseStream
-from kvhome.request.router import NodeFailed, Router
+from kvhome.request.response import NodeFailed, ResponseStream
+from kvhome.request.router import Router
 from kvhome.request.routes import find_route
 from kvhome.scheduling.request import Attempt, Choice, Request, Sender
 from kvhome.v1 import router_pb2 as pb
@@ -38,6 +38,7 @@ CODES = {
     422: grpc.StatusCode.INVALID_ARGUMENT,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     500: grpc.StatusCode.INTERNAL,
+    501: grpc.StatusCode.UNIMPLEMENTED,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 # A status travels in trailers, which clients limit to 8 KiB once percent-encoded.
@@ -86,7 +87,7 @@ class RouterService:
                     finish_reason = await _send_answer(context, stream, options.as_json)
                 if attempt.fault:
                     raise NodeFailed(attempt, attempt.fault)
-                usage = from_usage(attempt.usage)
+                usage = from_usage(attempt.shown_usage)
             await context.write(pb.GenerateResponse(usage=usage, finish_reason=finish_reason))
 
     async def Route(self, _: object, context: Context) -> None:
@@ -135,15 +136,17 @@ class RouterService:
             return
         except Refusal as refusal:
             code, message = CODES.get(refusal.status, grpc.StatusCode.UNAVAILABLE), refusal.message
+            trailers += refusal.headers.items()
             if refusal.retry_seconds:
-                trailers.append(("retry-after", str(refusal.retry_seconds)))
                 trailers.append(("grpc-retry-pushback-ms", str(refusal.retry_seconds * 1000)))
         except TimeoutError:
             code, message = grpc.StatusCode.DEADLINE_EXCEEDED, "The reservation has expired."
         except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the client has left
             return
         except Exception:  # gRPC would log its text and send it, and that may quote a prompt
-            log.exception("a gRPC call failed", extra={"request_id": metadata[REQUEST_ID]})
+            log.exception(
+                "a gRPC call failed", extra={"facts": {"request_id": metadata[REQUEST_ID]}}
+            )
             code, message = grpc.StatusCode.INTERNAL, "Internal error."
         await context.abort(code, message[:MAX_DETAIL_BYTES], tuple(trailers))
 
@@ -175,7 +178,8 @@ async def _announce(context: Context, request: Request, choice: Attempt | Choice
     message.headers.update(added_headers(choice.node, choice.decision))
     if request.tenant.name and request.parsed:
         message.cache_salt = tenant_salt(request.parsed.cache_salt, request.tenant.key)
-    message.model = choice.node.model_names.get(request.model or "", "")
+    model = choice.node.model_names.get(request.model or "", request.model or "")
+    message.model = "" if model == request.edited.asked_model else model
     await context.write(message)
 
 

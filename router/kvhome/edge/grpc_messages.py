@@ -69,10 +69,8 @@ def to_body(request: pb.Request) -> tuple[Api, bytes]:
             raise Refusal(400, "`api` is not one of the known APIs.")
         return APIS[request.api], request.json_body
 
-    if not request.model:
-        raise Refusal(400, "`model` is required.")
     body: dict[str, object] = {
-        "model": request.model,
+        "model": request.model or None,
         "stream": True,
         "stream_options": {"include_usage": True},
     }

@@ -26,10 +26,6 @@ def error_body(path: str, refusal: Refusal) -> dict[str, object]:
     return {"error": error | {"param": None, "code": refusal.status}}
 
 
-def error_headers(refusal: Refusal) -> dict[str, str]:
-    return {"retry-after": str(refusal.retry_seconds)} if refusal.retry_seconds else {}
-
-
 def error_event(path: str, refusal: Refusal) -> bytes:
     """For a stream that has begun. It starts by ending any event that was cut short."""
     body, message = error_body(path, refusal), refusal.message
@@ -59,7 +55,7 @@ async def shaped_errors(request: web.Request, handler: Handler) -> web.StreamRes
     except web.HTTPClientError as error:
         refusal = Refusal(error.status, error.text or error.reason)
     body = error_body(request.path, refusal)
-    response = web.json_response(body, status=refusal.status, headers=error_headers(refusal))
+    response = web.json_response(body, status=refusal.status, headers=refusal.headers)
     if request.content.exception() or refusal.status == 426:  # nothing more can be read
         response.force_close()
     return response

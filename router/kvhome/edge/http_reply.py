@@ -32,9 +32,7 @@ async def pass_on(http: web.Request, router: Router, request: Request) -> web.St
             keep_alive.stop()
             if not response.prepared:
                 response.set_status(stream.status)
-                response.headers.update(
-                    {k: v for k, v in stream.headers.items() if k not in HOP_HEADERS}
-                )
+                response.headers.update({k: v for k, v in stream.headers.items() if _is_passed(k)})
                 response.headers.update(labels(request, stream.attempt))
             elif not stream.streamed:  # an error, for which it is too late to be the status
                 raise await stream.as_refusal()
@@ -57,13 +55,18 @@ async def pass_on(http: web.Request, router: Router, request: Request) -> web.St
                 await response.write(error_event(http.path, refusal))
         transport.close()
         if not request.responded:
-            router.count_refusal(refusal, request.id, request)
+            router.count_refusal(refusal, request)
     except asyncio.CancelledError:
         transport.abort()
         raise
     finally:
         keep_alive.stop()
     return response
+
+
+def _is_passed(header: str) -> bool:
+    """Engines allow every origin, and it is for the router's operator to say which are."""
+    return header not in HOP_HEADERS and not header.startswith("access-control-")
 
 
 def _shortcut(transport: asyncio.Transport) -> Shortcut:

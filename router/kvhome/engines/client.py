@@ -1,7 +1,7 @@
 """What is sent to an engine, for clients' requests and for the router's own."""
 
 import ssl
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -32,6 +32,7 @@ HOP_HEADERS = frozenset(
 )
 # These describe a body as it was before the server decoded it.
 BODY_HEADERS = frozenset({"content-length", "content-type", "content-encoding", "accept-encoding"})
+JSON_TYPE = {"content-type": "application/json"}
 RANK_HEADER = "x-data-parallel-rank"
 # vLLM echoes it in its KV events, which ties blocks to a branch for the worker agent.
 TAG_HEADER = "x-session-id"
@@ -87,13 +88,21 @@ class Engines:
     async def send(self, method: str, url: str, headers: dict[str, str], body: bytes) -> Reply:
         """With the caller's credentials alone. Returns once the reply's body has begun."""
         if body:
-            headers = headers | {"content-type": "application/json"}
+            headers = headers | JSON_TYPE
         with suppress(Stale):
             return await _begun(await self._connections.send(method, url, headers, body))
         try:
             return await _begun(await self._connections.send(method, url, headers, body, False))
         except Unreachable:  # so it died with the request, and was not just down
             raise ConnectionLost("the connection ended with no reply") from None
+
+    async def send_once(
+        self, url: str, headers: dict[str, str], body: bytes, on_sent: Callable[[], None]
+    ) -> Reply:
+        """On a new connection, so that it never has to go a second time."""
+        reply = await self._connections.send("POST", url, headers | JSON_TYPE, body, reuse=False)
+        on_sent()
+        return await _begun(reply)
 
     async def ask(
         self, url: str, body: bytes | None = None, with_key: bool = True, node: Node | None = None

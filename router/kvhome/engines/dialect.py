@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvhome.placement.node import Role
+
 # The samples of a metric, by its name without the engine's prefix: each one's labels and value.
 Samples = Mapping[str, list[tuple[dict[str, str], float]]]
 # More data-parallel ranks than any deployment has.
@@ -36,8 +38,15 @@ class EngineMetrics:
     context_tokens: int | None = None
     # Why it takes no requests at present, and how to change that.
     unavailable: str | None = None
+    # If it was started to do only one of the two.
+    role: Role | None = None
     # A path and a field of its answer that count the ranks, if these metrics may not show them all.
     rank_count_at: tuple[str, str] | None = None
+
+    def why_unavailable(self, handoff: str | None) -> str | None:
+        if self.role and handoff != "sglang":
+            return f"it does {self.role} only: give kvhome --handoff sglang"
+        return self.unavailable
 
     def shows_restart_since(self, earlier: "EngineMetrics") -> bool:
         if self.started_at and earlier.started_at:
@@ -72,6 +81,8 @@ class Dialect(NamedTuple):
     removed_fields: tuple[str, ...]
     # The beginnings of the names of headers that are not passed on.
     control_headers: tuple[str, ...]
+    # Where it states its version.
+    info_path: str
     # The `model` that makes it apply an adapter, from the adapter's `id` and `parent`.
     adapter_name: str = "{id}"
 

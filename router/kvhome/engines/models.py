@@ -1,12 +1,14 @@
 """The models that an engine lists, and the least that it can be asked of one."""
 
 import json
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
 from kvhome.engines.client import Engines
 from kvhome.engines.connections import EngineError
+from kvhome.engines.dialect import Dialect
 from kvhome.engines.dialects import DIALECTS
 from kvhome.engines.reading import ReplyReader
 from kvhome.placement.node import Node
@@ -55,10 +57,32 @@ def names_in_requests(models: Models) -> dict[str, str]:
     return {id: name for id, name in names.items() if name != id}
 
 
+def dialect_of(model: Mapping[str, Any]) -> Dialect:
+    """By an entry in its list of models."""
+    return next((each for each in DIALECTS if each.name == model.get("owned_by")), DIALECTS[0])
+
+
+class About(NamedTuple):
+    version: str | None = None
+    bootstrap_port: int | None = None
+
+
+class _Info(msgspec.Struct):
+    version: Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,64}\Z")] | None = None
+    disaggregation_bootstrap_port: Annotated[int, msgspec.Meta(gt=0, lt=2**16)] | None = None
+
+
+async def about(engines: Engines, url: str, models: Models) -> About:
+    path = dialect_of(next(iter(models.values()), {})).info_path
+    try:
+        return About(*msgspec.structs.astuple(await engines.read_json(url + path, _Info)))
+    except EngineError:
+        return About()
+
+
 def _name_in_requests(model: dict[str, Any]) -> str:
-    dialect = next((each for each in DIALECTS if each.name == model.get("owned_by")), DIALECTS[0])
     is_adapter = model.get("parent") and "alias_of" not in model
-    return dialect.adapter_name.format_map(model) if is_adapter else str(model["id"])
+    return dialect_of(model).adapter_name.format_map(model) if is_adapter else str(model["id"])
 
 
 def _bounded(entry: dict[str, msgspec.Raw]) -> dict[str, Any]:

@@ -14,8 +14,10 @@ from kvhome.placement.usage import Usage
 # Usage is in the last event, or in the one before a closing event.
 TAIL_EVENTS = 3
 TRIM_EVERY_CHUNKS = 64
-# Of one event, or of a reply that is not streamed. A longer one passes, with its usage unknown.
-MAX_KEPT_BYTES = 16 * 2**20
+# Of one event, or of a reply that is not streamed. A longer one passes unread, but for the usage
+# near the end of such a reply.
+MAX_KEPT_BYTES, USAGE_WITHIN_BYTES = 16 * 2**20, 4096
+USAGE = re.compile(rb'"usage": ?\{(?:[^{}]|\{[^{}]*\})*\}')
 # These can be sent before prefill has ended.
 PREAMBLE = ("response.created", "response.queued", "response.in_progress", "message_start", "ping")
 ENDINGS = ("message_stop", "response.completed", "response.incomplete")
@@ -57,6 +59,8 @@ class _Counts(msgspec.Struct):
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     prompt_cache_hit_tokens: int | None = None
+    # All that reranking counts.
+    total_tokens: int | None = None
     # Responses and Messages.
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -71,6 +75,8 @@ class _Counts(msgspec.Struct):
         total = self.prompt_tokens
         if total is None and self.input_tokens is not None:
             total = self.input_tokens + (read or 0) + (written or 0)
+        if total is None and self.completion_tokens is None and self.output_tokens is None:
+            total = self.total_tokens
         return Usage(
             total,
             _first(details.cached_tokens, read, self.prompt_cache_hit_tokens),
@@ -169,12 +175,15 @@ class ReplyReader:
         self._splitter = EventSplitter()
         self._tail: list[bytes] = []
         self._unparsed_bytes = 0
+        # Known after `finish`: about how many events it had.
+        self.events = 0
 
     def feed(self, chunk: bytes) -> None:
         if not self.streamed:
             self._unparsed_bytes += len(chunk)
-            if self._unparsed_bytes <= MAX_KEPT_BYTES:
-                self._tail.append(chunk)
+            self._tail.append(chunk)
+            if self._unparsed_bytes > MAX_KEPT_BYTES:
+                self._tail = [b"".join(self._tail)[-USAGE_WITHIN_BYTES:]]
             return
         self.keep(chunk)
         if not self.has_output:
@@ -187,6 +196,7 @@ class ReplyReader:
         self._tail.append(chunk)
         if len(self._tail) > TRIM_EVERY_CHUNKS:
             tail = self._last_events()
+            self.events -= tail.count(b"data:")
             # The middle of what is too long goes, so that its events still have their starts.
             half = MAX_KEPT_BYTES // 2
             self._tail = [tail if len(tail) <= 2 * half else tail[:half] + tail[-half:]]
@@ -194,6 +204,8 @@ class ReplyReader:
     def finish(self) -> None:
         if self.streamed:
             events = EventSplitter().feed(self._last_events() + b"\n")
+        elif self._unparsed_bytes > MAX_KEPT_BYTES:
+            events = [b"{%b}" % found for found in USAGE.findall(b"".join(self._tail))[-1:]]
         else:
             events = [b"".join(self._tail)]
         for data in events:
@@ -204,7 +216,7 @@ class ReplyReader:
 
     def _last_events(self) -> bytes:
         tail = b"".join(self._tail)
-        start = len(tail)
+        start, self.events = len(tail), self.events + tail.count(b"data:")
         for _ in range(TAIL_EVENTS):
             if (start := tail.rfind(b"\ndata:", 0, start)) < 0:
                 return tail

@@ -3,6 +3,7 @@
 import re
 
 from kvhome.engines.dialect import Dialect, EngineMetrics, Samples, total
+from kvhome.placement.node import Role
 
 
 def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
@@ -15,7 +16,7 @@ def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
         metrics.block_tokens = int(value) or None
     for labels, _ in samples["num_running_reqs"] + samples["max_total_num_tokens"]:
         if (role := labels.get("engine_type")) in ("prefill", "decode"):
-            metrics.unavailable = f"it does {role} only: start it without --disaggregation-mode"
+            metrics.role = Role(role)
 
 
 SGLANG = Dialect(
@@ -41,6 +42,7 @@ SGLANG = Dialect(
     # It aborts every request whose `rid` begins like that of one whose client has left.
     removed_fields=("rid", "priority", "session_id", "custom_labels"),
     control_headers=("x-override-", "x-sgl-", "x-sglang-", "x-custom-labels", "x-body-compressed"),
+    info_path="/server_info",
     # Under its `id` alone, the base model answers. On Responses it does under any name.
     adapter_name="{parent}:{id}",
 )

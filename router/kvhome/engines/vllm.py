@@ -41,4 +41,5 @@ VLLM = Dialect(
     # `session_id` would take the place of our tag in its KV events.
     removed_fields=("priority", "session_id", "request_id"),
     control_headers=("x-vllm-",),
+    info_path="/version",
 )

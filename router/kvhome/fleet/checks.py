@@ -4,15 +4,17 @@ import asyncio
 import itertools
 import logging
 import random
+from collections.abc import Mapping
 from contextlib import suppress
 
 from kvhome.engines.client import Engines
 from kvhome.engines.connections import EngineError
 from kvhome.engines.metrics import parse_metrics
-from kvhome.engines.models import Models, list_models, names_in_requests, probe
+from kvhome.engines.models import About, Models, about, list_models, names_in_requests, probe
 from kvhome.fleet.membership import Member, Membership
 from kvhome.fleet.ranks import find_ranks, settle_numbering
 from kvhome.fleet.readings import Readings
+from kvhome.placement.decision import Handoff
 from kvhome.placement.health import NO_ANSWER, STUCK, UNCHECKED, Fault, State
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
@@ -32,8 +34,11 @@ UNREADABLE = "its answers to health checks cannot be read"
 
 
 class HealthChecks:
-    def __init__(self, engines: Engines, state: FleetState, membership: Membership) -> None:
+    def __init__(
+        self, engines: Engines, state: FleetState, membership: Membership, handoff: Handoff | None
+    ) -> None:
         self.engines, self.state, self.membership = engines, state, membership
+        self.handoff = handoff
         self.checked = asyncio.Event()
 
     async def first_round(self) -> None:
@@ -72,6 +77,8 @@ class _EngineChecks:
         self._soon = asyncio.Event()
         self._models: Models | None = None
         self._model_names: dict[str, str] = {}
+        # None until it has been asked, since it last started.
+        self._about: About | None = None
         self._key_refused = self._numbering_known = False
         # The ranks that its metrics showed when its ranks were last looked up.
         self._ranks_shown: list[int] = []
@@ -112,6 +119,7 @@ class _EngineChecks:
                 async with fair_timeout(ANSWER_SECONDS):
                     await self._list_models()
         except (EngineError, TimeoutError) as error:
+            self._about = None
             fault = error.fault if isinstance(error, EngineError) else Fault.TIMEOUT
             for node in self._nodes:
                 node.health.record_check_failed(
@@ -121,13 +129,30 @@ class _EngineChecks:
         if inspect:
             with suppress(EngineError, TimeoutError):  # metrics can be switched off
                 await self._read_metrics()
+            if self._about is None:
+                with suppress(TimeoutError):
+                    async with fair_timeout(ANSWER_SECONDS):
+                        self._about = await about(self._engines, self._url, self._models or {})
+        metrics = self._readings.latest
+        unavailable = metrics.why_unavailable(self._checks.handoff)
         for node in self._nodes:
-            node.models, node.model_names = self._models, self._model_names
+            self._describe(node)
             if slow:
                 node.health.record_check_slow(clock.now())
             else:
-                node.health.record_check_passed(self._readings.latest.unavailable, clock.now())
+                node.health.record_check_passed(unavailable, clock.now())
         self._checks.membership.hold_drain(self._name)
+
+    def _describe(self, node: Node) -> None:
+        if _roots(node.models) != _roots(self._models):
+            self._state.describe_again()
+        node.models, node.model_names = self._models, self._model_names
+        if self._about:
+            node.version, node.bootstrap_port = self._about
+        if self._checks.handoff == "sglang":  # whose engines say what they do
+            node.role = (
+                self._readings.latest.role or self._checks.membership.members[self._name].role
+            )
 
     async def _list_models(self) -> None:
         try:
@@ -144,7 +169,7 @@ class _EngineChecks:
         async with fair_timeout(ANSWER_SECONDS):
             metrics = parse_metrics(await self._engines.read(f"{self._url}/metrics"))
         if metrics.shows_restart_since(self._readings.latest):
-            self._ranks_shown = []
+            self._ranks_shown, self._about = [], None
         if metrics.ranks and sorted(metrics.ranks) != self._ranks_shown:
             with suppress(TimeoutError):
                 async with fair_timeout(ANSWER_SECONDS):
@@ -154,7 +179,8 @@ class _EngineChecks:
         self._readings.take_in(self._nodes, metrics, clock.now())
         if not self._numbering_known:
             for node in self._nodes:
-                node.models, node.rank_offset = self._models, self._nodes[0].rank or 0
+                self._describe(node)
+                node.rank_offset = self._nodes[0].rank or 0
             async with fair_timeout(ANSWER_SECONDS):
                 self._numbering_known = await settle_numbering(self._engines, self._nodes)
 
@@ -180,3 +206,8 @@ class _EngineChecks:
                 log.log(level, "node %s is %s%s", node.name, health.state, why)
         self._checks.checked.set()
         self._state.on_news()
+
+
+def _roots(models: Mapping[str, Mapping[str, object]] | None) -> dict[str, object]:
+    """What tells one model from another. vLLM's entries also have the time of the listing."""
+    return {name: (each.get("root"), each.get("parent")) for name, each in (models or {}).items()}

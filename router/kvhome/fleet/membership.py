@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from kvhome.placement.health import NodeHealth
-from kvhome.placement.node import Node
+from kvhome.placement.node import Node, Role
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 from kvhome.scheduling.drains import DRAIN_SECONDS
@@ -29,6 +29,8 @@ class Member(NamedTuple):
     leaving: bool = False
     # The size of each rank's cache, if the operator has said.
     cache_tokens: int | None = None
+    role: Role = Role.BOTH
+    weight: float = 1.0
 
     @property
     def drain(self) -> int:
@@ -88,15 +90,20 @@ class Membership:
         self.members[member.name] = member
         for node in self.nodes[member.name]:
             node.pool_url, known = member.pool_url, node.state
-            node.given_cache_tokens = member.cache_tokens
+            node.given_cache_tokens, node.weight = member.cache_tokens, member.weight
+            node.role = member.role
             node.cache.stated_tokens = member.cache_tokens or node.cache.stated_tokens
+            drain = known.drain if known.held else 0
             if known.uid != member.uid:
                 epoch = known.epoch + bool(known.uid)
-                self._change(node, uid=member.uid, epoch=epoch, drain=0, started_at=0, left_at=0)
+                self._change(
+                    node, uid=member.uid, epoch=epoch, drain=drain, started_at=0, left_at=0
+                )
             elif known.left_at:
-                self._change(node, left_at=0, drain=0)
-            elif known.drain == member.drain and not member.leaving:
+                self._change(node, left_at=0, drain=drain)
+            elif known.drain == member.drain and not (member.leaving or known.held):
                 self._change(node, drain=0)
+        self._state.describe_again()
         self.hold_drain(member.name)
 
     def _add_nodes(self, member: Member, ranks: Sequence[int | None]) -> None:

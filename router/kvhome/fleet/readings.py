@@ -39,6 +39,7 @@ class Readings:
         if is_later_start(started_at, known.started_at) if started_at else is_news:
             log.info("node %s has restarted, and holds nothing", node.name)
             epoch, seen_here = known.epoch + 1, True
-            self._state.change_node(node, now, started_at=started_at, epoch=epoch, drain=0)
+            drain = known.drain if known.held else 0
+            self._state.change_node(node, now, started_at=started_at, epoch=epoch, drain=drain)
         if seen_here:
             node.health.record_restart(now)

@@ -5,6 +5,7 @@ import time
 from typing import TypeVar
 
 from kvhome.fleet.membership import Member, Membership
+from kvhome.placement.node import Role
 from kvhome.placement.state import FleetState
 from kvhome.v1.state_pb2 import Worker
 
@@ -41,7 +42,9 @@ class Workers:
                 if worker.leaving and self._speaks_for(worker, member):
                     offered.append(member._replace(leaving=True))
             elif self._join:
-                offered.append(Member(worker.name, worker.url, None, worker.uid, worker.leaving))
+                role = Role(worker.role) if worker.role in tuple(Role) else Role.BOTH
+                member = Member(worker.name, worker.url, None, worker.uid, worker.leaving)
+                offered.append(member._replace(role=role))
         if offered != self._offered:
             self._offered = offered
             self._membership.offer("workers", offered)

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from kvhome.insight.record import Cause, ToolChange, TurnRecord
+from kvhome.prompt.rewrites import Rewrite
 
 
 class Advice(NamedTuple):
@@ -74,6 +75,13 @@ ADVICE = {
         "the router missed part of the turn before, or the chat template rewrote the history",
         "Check that every replica reaches etcd, and whether the template drops old reasoning.",
     ),
+}
+# How to ask for each rewrite.
+REPAIR_ADVICE = {
+    Rewrite.BILLING_LINE: "Take --keep-billing-line away, or have the gateway drop that line.",
+    Rewrite.TOOL_ORDER: "Give kvhome serve --rewrite tool-order.",
+    Rewrite.SYSTEM_MESSAGES: "Give kvhome serve --rewrite system-messages.",
+    Rewrite.VOLATILE_LINE: "Give kvhome serve --volatile-line, with the pattern from kvhome explain.",
 }
 WHY_MOVED = {
     "moved-busy": ", as its home was busy",

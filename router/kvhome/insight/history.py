@@ -43,6 +43,8 @@ class History:
         tally = Tally.of(turn)
         self.totals.count(turn, tally, self._clients.of(client_name(turn), admit=not turn.failed))
 
+        if not turn.session:
+            return
         kept = self._sessions.pop(turn.session, None)
         kept = kept or _Kept(SessionTotals(session=turn.session), [])
         self._sessions[turn.session] = kept

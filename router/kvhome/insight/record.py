@@ -4,6 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from kvhome.prompt.rewrites import Rewrite
 from kvhome.scheduling.request import Outcome, WaitReason
 
 # Of the turn log. It goes up only when a field changes its meaning or goes away.
@@ -18,6 +19,7 @@ class Kind(StrEnum):
     BRANCH = "branch"  # it extends an earlier request than the last
     SIDE_CALL = "side_call"
     BREAK = "break"
+    OTHER = "other"  # a request on a route with no sessions, such as an embedding
 
 
 class Cause(StrEnum):
@@ -64,12 +66,33 @@ class Money(Struct, frozen=True, gc=False):
         return Money(self.cost + other.cost, self.saved + other.saved, self.breaks + other.breaks)
 
 
+class Spent(Struct, frozen=True, gc=False):
+    """By the last attempt. Only the decoding of a streamed reply is measured, and not estimated."""
+
+    behind_seconds: float
+    loading_seconds: float
+    computing_seconds: float
+    decoding_seconds: float
+
+
+class EarlierAttempt(Struct, frozen=True, gc=False):
+    node: str
+    outcome: Outcome
+    seconds: float
+    # Why it failed, if it did.
+    evidence: str = ""
+    # Whether it was the first leg of a split turn.
+    prefill: bool = False
+
+
 class TurnRecord(Struct, frozen=True, kw_only=True, gc=False):
     """None is what the engine did not report, or what does not apply."""
 
     version: int
     started_at: float
     request_id: str = ""
+    trace_id: str | None = None
+    route: str = ""
 
     session: str
     branch: str = ""
@@ -80,9 +103,19 @@ class TurnRecord(Struct, frozen=True, kw_only=True, gc=False):
     client: str = ""
     client_version: str = ""
     tenant: str = ""
+    # The start of the SHA-256 of the tenant's key.
+    key_id: str = ""
 
+    # As the client named it, and what that stands for, nearest first: an alias's model, its base.
     model: str
+    base_models: tuple[str, ...] = ()
+    rewrites: tuple[Rewrite, ...] = ()
     node: str
+    # The node that computed the prompt, if that was another.
+    prefill_node: str | None = None
+    # The next best node, and how much more it would have cost.
+    runner_up: str | None = None
+    runner_up_extra_seconds: float | None = None
     previous_node: str | None = None
     reason: str = ""
     # Of its last attempt. None in version 1.
@@ -90,6 +123,7 @@ class TurnRecord(Struct, frozen=True, kw_only=True, gc=False):
     # Whether the client was given an error.
     failed: bool = False
     attempts: int = 1
+    earlier_attempts: tuple[EarlierAttempt, ...] = ()
 
     # The whole prompt. It is the sum of the next three, unless the engine counts no cached tokens.
     prompt_tokens: int | None = None
@@ -97,6 +131,8 @@ class TurnRecord(Struct, frozen=True, kw_only=True, gc=False):
     cache_read_tokens: int | None = None
     cache_write_tokens: int | None = None
     output_tokens: int | None = None
+    # Whether those counts are the router's estimate, since the reply ended with none.
+    estimated: bool = False
     # What the router thought that the node and the pool would have.
     expected_cached_tokens: int | None = None
     # These two run from the request's arrival, and so include its wait in the router.
@@ -104,6 +140,7 @@ class TurnRecord(Struct, frozen=True, kw_only=True, gc=False):
     total_seconds: float = 0.0
     wait_seconds: float = 0.0
     wait_reason: WaitReason | None = None
+    spent: Spent | None = None
     # Since the request that it follows from was sent.
     idle_seconds: float | None = None
 
@@ -113,6 +150,8 @@ class TurnRecord(Struct, frozen=True, kw_only=True, gc=False):
     differs_in: Part | None = None
     differs_at_token: int | None = None
     reread_tokens: int | None = None
+    # The rewrites that were not applied, and would have saved its re-read tokens.
+    repairs: tuple[Rewrite, ...] = ()
 
     joules: float | None = None
     currency: str | None = None

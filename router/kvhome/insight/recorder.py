@@ -1,15 +1,20 @@
 """Makes the record of a turn that has ended."""
 
+from typing import Any
+
 from kvhome.insight.changes import PromptChange, compare
 from kvhome.insight.counts import Count, Counts
 from kvhome.insight.losses import Loss, judge
 from kvhome.insight.names import MAX_NAME_LENGTH, client_of, printable
 from kvhome.insight.record import FORMAT_VERSION, Kind, Part, TurnRecord
+from kvhome.insight.timing import earlier, time_spent
 from kvhome.placement.decision import Decision
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
 from kvhome.placement.usage import Usage
 from kvhome.scheduling.request import Attempt, Outcome
+
+NO_SESSION: dict[str, Any] = {"session": "", "turn": 0, "kind": Kind.OTHER}
 
 
 class Recorder:
@@ -20,64 +25,92 @@ class Recorder:
     def forget(self, node: str) -> None:
         self._counts.pop(node, None)
 
-    def record(self, attempt: Attempt, decision: Decision, now: float) -> TurnRecord:
+    def record(self, attempt: Attempt, now: float) -> TurnRecord:
         """From a request's last attempt."""
-        request, usage, outcome = attempt.request, attempt.usage, attempt.outcome
+        request, node, outcome = attempt.request, attempt.node, attempt.outcome
+        usage, estimated = attempt.billed()
+        if estimated or attempt.decision is None:
+            count, cached = None, usage.cached_tokens
+            if attempt.decision is None and usage.prompt_tokens is not None:
+                cached = cached or 0  # such routes have no cache to report on
+        else:
+            count = self._count(node, usage)
+            cached = count.cached_tokens if count else None
+        uncached = None if cached is None else (usage.prompt_tokens or 0) - cached
+        written = None if uncached is None else min(uncached, usage.written_tokens or 0)
+
+        client, client_version = client_of(request.headers.get("user-agent", ""))
+        first_token_at = attempt.reservation.first_token_at
+        model = request.edited.asked_model or request.model or ""
+        return TurnRecord(
+            version=FORMAT_VERSION,
+            started_at=request.arrived_at,
+            request_id=_name(request.id),
+            trace_id=request.trace_id or None,
+            route=request.route,
+            client=client,
+            client_version=client_version,
+            tenant=request.tenant.name,
+            key_id=request.tenant.key_id,
+            model=_name(model),
+            base_models=tuple(map(_name, self._state.model_names.bases(model))) if model else (),
+            rewrites=request.edited.rewrites,
+            node=node.name,
+            prefill_node=attempt.prefill.node.name if attempt.prefill else None,
+            reason=attempt.reason.value,
+            outcome=outcome,
+            failed=outcome not in (Outcome.COMPLETED, Outcome.CANCELLED),
+            attempts=len(request.attempts),
+            earlier_attempts=tuple(map(earlier, request.attempts[:-1])),
+            prompt_tokens=usage.prompt_tokens,
+            input_tokens=None if uncached is None else uncached - (written or 0),
+            cache_read_tokens=cached,
+            cache_write_tokens=written,
+            output_tokens=usage.output_tokens,
+            estimated=estimated,
+            first_token_seconds=first_token_at and first_token_at - request.arrived_at,
+            total_seconds=now - request.arrived_at,
+            wait_seconds=request.wait_seconds,
+            wait_reason=request.wait_reason,
+            joules=None if uncached is None else _joules(node, uncached, usage.output_tokens or 0),
+            **(self._of_turn(attempt, attempt.decision, count) if attempt.decision else NO_SESSION),
+        )
+
+    def _of_turn(self, attempt: Attempt, decision: Decision, count: Count | None) -> dict[str, Any]:
+        """The fields that place it in its session, and say what it lost."""
         prompt, node, lineage = decision.prompt, decision.node, decision.lineage
-        previous = lineage.previous
+        previous, runner_up = lineage.previous, decision.runner_up
         own = previous if previous and previous.session == lineage.session else None
         parent = decision.client.parent or (previous.session if previous and not own else 0)
 
-        count = self._count(node, usage)
         change = compare(prompt, lineage, self._state.prefixes.branches_of(lineage.session))
         loss = Loss(reread_tokens=None)
         # A turn that the engine never computed has lost nothing. If it is sent again, that may.
         if attempt.has_output:
             loss = judge(prompt, change, count, node, self._state.nodes)
         changed = bool(change.causes) and change.causes[0] in loss.causes
-
-        uncached = count.prompt_tokens - count.cached_tokens if count else 0
-        written = min(uncached, usage.written_tokens or 0)
-        client, client_version = client_of(request.headers.get("user-agent", ""))
-        first_token_at = attempt.reservation.first_token_at
-        return TurnRecord(
-            version=FORMAT_VERSION,
-            started_at=request.arrived_at,
-            request_id=_name(request.id),
-            session=decision.session,
-            branch=f"{lineage.branch:016x}",
-            parent=f"{parent:016x}" if parent else None,
-            turn=own.turn + 1 if own else 1,
-            has_session_id=bool(decision.client.hash),
-            client=client,
-            client_version=client_version,
-            tenant=request.tenant.name,
-            model=_name(prompt.model),
-            node=node.name,
-            previous_node=own.copies[0].node if own and own.copies else None,
-            reason=decision.reason.value,
-            outcome=outcome,
-            failed=outcome not in (Outcome.COMPLETED, Outcome.CANCELLED),
-            attempts=len(request.attempts),
-            prompt_tokens=usage.prompt_tokens,
-            input_tokens=uncached - written if count else None,
-            cache_read_tokens=count.cached_tokens if count else None,
-            cache_write_tokens=written if count else None,
-            output_tokens=usage.output_tokens,
-            expected_cached_tokens=round(decision.chosen.cached_tokens),
-            first_token_seconds=first_token_at and first_token_at - request.arrived_at,
-            total_seconds=now - request.arrived_at,
-            wait_seconds=request.wait_seconds,
-            wait_reason=request.wait_reason,
-            idle_seconds=max(0.0, request.arrived_at - own.used_at) if own else None,
-            kind=_kind(change, loss),
-            causes=loss.causes,
-            tool_changes=change.tool_changes if changed else (),
-            differs_in=change.part if changed else None,
-            differs_at_token=_differs_at(decision, usage, change, loss, count) if changed else None,
-            reread_tokens=loss.reread_tokens,
-            joules=_joules(node, uncached, usage.output_tokens or 0) if count else None,
-        )
+        return {
+            "session": decision.session,
+            "branch": f"{lineage.branch:016x}",
+            "parent": f"{parent:016x}" if parent else None,
+            "turn": own.turn + 1 if own else 1,
+            "has_session_id": bool(decision.client.hash),
+            "previous_node": own.copies[0].node if own and own.copies else None,
+            "runner_up": runner_up and runner_up.node.name,
+            "runner_up_extra_seconds": runner_up
+            and runner_up.cost_seconds - decision.chosen.cost_seconds,
+            "expected_cached_tokens": round(decision.chosen.cached_tokens),
+            "idle_seconds": max(0.0, attempt.request.arrived_at - own.used_at) if own else None,
+            "spent": time_spent(attempt, self._state.rates.of(prompt.model, node.name)),
+            "kind": _kind(change, loss),
+            "causes": loss.causes,
+            "tool_changes": change.tool_changes if changed else (),
+            "differs_in": change.part if changed else None,
+            "differs_at_token": _differs_at(decision, attempt.usage, change, loss, count)
+            if changed
+            else None,
+            "reread_tokens": loss.reread_tokens,
+        }
 
     def _count(self, node: Node, usage: Usage) -> Count | None:
         if not usage.prompt_tokens or usage.prompt_tokens < 0:

@@ -28,7 +28,7 @@ class Difference(Struct):
 def first_difference(before: Body, after: Body) -> tuple[int, Difference | None]:
     """And how many bytes of the prompt come before it."""
     if before.model != after.model:
-        return 0, Difference("model", "", before.model, after.model)
+        return 0, Difference("model", "", before.model or "", after.model or "")
     size = 0
     for olds, news in zip(_sections(before), _sections(after), strict=True):
         for (old_place, old), (place, new) in zip_longest(olds, news, fillvalue=("", b"")):

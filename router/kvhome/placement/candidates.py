@@ -8,7 +8,8 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from kvhome.errors import Refusal
-from kvhome.placement.node import Node
+from kvhome.placement.models import unknown_model
+from kvhome.placement.node import Node, Role
 from kvhome.placement.state import FleetState
 from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Fingerprint
@@ -24,21 +25,24 @@ class Needs(NamedTuple):
     excluded: Collection[Node] = ()
     # Its prompt and its answer together, by estimate.
     tokens: float = 0.0
-    # A node that may serve it even while it drains.
+    # Its session's home, which may serve it even while it takes no new sessions.
     kept: str | None = None
 
     def allow(self, node: Node) -> bool:
-        drained = node.draining and (node.name != self.kept or node.closed)
-        return node not in self.excluded and not (drained or node.health.unavailable)
+        closed = (node.state.drain or not node.weight) and node.name != self.kept
+        unable = node.role is Role.PREFILL or node.health.unavailable
+        return node not in self.excluded and not (closed or unable)
 
 
 def eligible(state: FleetState, needs: Needs) -> Sequence[Node]:
     """Never empty."""
     serving = [node for node in state.nodes.values() if node.serves(needs.model)]
     if not serving and state.nodes:
-        raise unknown_model(state)
+        raise unknown_model(state.model_names.listed)
     if not (allowed := list(filter(needs.allow, serving))):
-        raise Refusal(503, "No node can take the request: each is down, asleep or draining.")
+        raise Refusal(
+            503, "No node can take the request: each is down, asleep, draining or of weight 0."
+        )
     # If all look unhealthy, the health checks are as likely at fault as the engines.
     nodes = [node for node in allowed if node.health.usable] or allowed
     # If it seems to fit nowhere, the estimate may be wrong, and an engine will say.
@@ -49,6 +53,8 @@ def eligible(state: FleetState, needs: Needs) -> Sequence[Node]:
 
 def shortlist(state: FleetState, needs: Needs, holders: Iterable[str], lot: int) -> Sequence[Node]:
     """The eligible ones among the holders, and a sample of the rest that the lot picks."""
+    if state.weights_differ:
+        return by_weight(eligible(state, needs), needs.kept, lot)
     if len(state.nodes) <= SAMPLE_NODES:
         return eligible(state, needs)
 
@@ -62,36 +68,25 @@ def shortlist(state: FleetState, needs: Needs, holders: Iterable[str], lot: int)
     return list(dict.fromkeys(chain(named, sample))) or eligible(state, needs)
 
 
+def by_weight(nodes: Sequence[Node], home: str | None, lot: int) -> Sequence[Node]:
+    """The lot picks a weight, and prices then choose among the nodes that have it."""
+    weight = min(nodes, key=lambda node: _weighted_lot(lot, node)).weight
+    return [node for node in nodes if node.weight == weight or node.name == home]
+
+
 def by_hash(nodes: Iterable[Node], prompt: Fingerprint, client: ClientId, home: str | None) -> Node:
     """The same on every replica, with nothing shared between them."""
     if client.hash and not client.may_be_shared:
-        return min(nodes, key=lambda node: rendezvous(client.hash, node))
+        return min(nodes, key=lambda node: _weighted_lot(client.hash, node))
     # A plain prompt has no opening that stays the same as it grows.
     kept = None if prompt.replies else home
-    return min(nodes, key=lambda node: (node.name != kept, rendezvous(prompt.opening, node)))
+    return min(nodes, key=lambda node: (node.name != kept, _weighted_lot(prompt.opening, node)))
 
 
 def rendezvous(lot: int, node: Node) -> int:
     return xxh3_64_intdigest(node.name.encode(), lot)
 
 
-def unknown_model(state: FleetState) -> Refusal:
-    known = ", ".join(sorted({name for node in state.nodes.values() for name in node.models or ()}))
-    return Refusal(404, f"The model does not exist. Known models: {known}.")
-
-
-def listed_models(state: FleetState, name: str = "") -> object:
-    """The answer to /v1/models, or to /v1/models/NAME. Each has the longest context on offer."""
-    offers = [
-        (node.health.usable and not node.draining, node.context_tokens(model), model, entry)
-        for node in state.nodes.values()
-        if not node.health.unavailable
-        for model, entry in (node.models or {}).items()
-    ]
-    models = {
-        model: {**entry, "max_model_len": tokens if tokens < math.inf else None}
-        for _, tokens, model, entry in sorted(offers, key=lambda offer: offer[:2])
-    }
-    if name and name not in models:
-        raise unknown_model(state)
-    return models[name] if name else {"object": "list", "data": list(models.values())}
+def _weighted_lot(lot: int, node: Node) -> float:
+    """The least of these falls to each node in proportion to its weight."""
+    return -math.log1p(-rendezvous(lot, node) / 2**64 * (1 - 2**-52)) / (node.weight or 1e-9)

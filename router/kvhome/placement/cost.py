@@ -60,7 +60,7 @@ class CostModel:
         self._patience_seconds = patience_seconds(fleet)
 
     def price(self, node: Node, rates: Rates, held_size: int) -> CostEstimate:
-        tokens, tokens_per_byte, _, home, multiple = self._demand
+        tokens, tokens_per_byte, _, home, _ = self._demand
         ledger, now = node.ledger, self._now
         cached = local = held_size * tokens_per_byte
         pool = load = wait = 0.0
@@ -73,17 +73,20 @@ class CostModel:
         if backlog := ledger.backlog_seconds(now, self._patience_seconds):
             wait = max(wait, rates.delay_seconds(backlog, ledger.prefills, prefill))
 
-        # At the fleet's rate, or noise between the nodes' rates would be multiplied too.
-        charged_tokens = (multiple - 1) * prefill_work(cached, tokens, self._slowdown)
-        charged_tokens += ledger.requests * STREAM_TOKENS
+        charged_tokens = ledger.requests * STREAM_TOKENS
         if home is not None and home != node.name:
             charged_tokens += MOVE_TOKENS
-        cost = wait + prefill + charged_tokens * self._token_seconds
+        cost = wait + prefill + self.compute_charge(cached) + charged_tokens * self._token_seconds
         if self._demand.pooled_size is None:
             stuck = ledger.arrivals_per_second(now) * prefill * rates.blocking.value
             cost += STUCK_SHARE * stuck * prefill / 2
         first_token = self._overhead_seconds + wait + prefill
         return CostEstimate(node, cost, backlog, local, pool, cached, prefill, load, first_token)
+
+    def compute_charge(self, cached_tokens: float) -> float:
+        """At the fleet's rate, or noise between the nodes' rates would be multiplied too."""
+        work = prefill_work(cached_tokens, self._demand.tokens, self._slowdown)
+        return (self._demand.multiple - 1) * work * self._token_seconds
 
 
 def multiple_without_pool(nodes: Sequence[Node], replicas: int, now: float) -> float:

@@ -48,14 +48,15 @@ def spread(
 def working_sets(nodes: Sequence[Node], known: PrefixMap, now: float) -> list[float]:
     """In bytes. A newcomer is also taken to have a share of a full one, which runs down."""
     sets = [known.working_set[node.name] for node in nodes]
-    unfilled = [_unfilled(node, now) for node in nodes]
+    unfilled = [1 - ramp(node, now) for node in nodes]
     full_set = sum(sets) / max(1.0, len(nodes) - sum(unfilled))
     return [own + full_set * share for own, share in zip(sets, unfilled, strict=True)]
 
 
-def _unfilled(node: Node, now: float) -> float:
+def ramp(node: Node, now: float) -> float:
+    """How much of a full share of the sessions it is given, since it joined or came back."""
     joined_at = node.health.joined_at
-    return min(1.0, max(0.0, 1 - (now - joined_at) / FILL_SECONDS)) if joined_at else 0.0
+    return min(1.0, max(0.0, (now - joined_at) / FILL_SECONDS)) if joined_at else 1.0
 
 
 def _crowding(nodes: Sequence[Node], demand: Demand, now: float) -> float:

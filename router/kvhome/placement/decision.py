@@ -3,10 +3,10 @@
 import random
 from collections.abc import Collection, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kvhome.errors import Refusal
-from kvhome.placement.candidates import Needs, by_hash, eligible, rendezvous, shortlist
+from kvhome.placement.candidates import Needs, by_hash, by_weight, eligible, rendezvous, shortlist
 from kvhome.placement.cost import (
     CostEstimate,
     CostModel,
@@ -29,6 +29,9 @@ from kvhome.v1.state_pb2 import Branch, StoredResponse
 HOLD_BACKLOG, HOLD_STEP, MAX_HOLD = 0.1, 0.5, 6
 # A short prompt's count can be mostly template, and a client's own report can be a lie.
 MAX_TOKENS_PER_BYTE = 2
+
+# How KV passes from a prefill node to a decode node.
+Handoff = Literal["nixl", "pool", "sglang"]
 
 
 class Reason(StrEnum):
@@ -78,9 +81,8 @@ class Decision(NamedTuple):
 
 
 class Placer:
-    def __init__(self, state: FleetState, has_pool: bool) -> None:
-        self.state = state
-        self.has_pool = has_pool
+    def __init__(self, state: FleetState, has_pool: bool, handoff: Handoff | None = None) -> None:
+        self.state, self.has_pool, self.handoff = state, has_pool, handoff
 
     def decide(
         self,
@@ -105,10 +107,9 @@ class Placer:
         match = PrefixMatch(prompt, previous, state, now)
         lot, fleet = client.hash or prompt.opening, state.rates.of(model)
         density = _tokens_per_byte(prompt, previous, fleet)
-        # With a pool, a draining node serves its own sessions until they have been carried.
-        needs = Needs(
-            model, excluded, prompt.size * density + output_tokens, home if self.has_pool else None
-        )
+        home_node = state.nodes.get(home or "")
+        kept = home if home_node and home_node.keeps(lineage.session) else None
+        needs = Needs(model, excluded, prompt.size * density + output_tokens, kept)
 
         hashed = state.policy == "hash" or (home is None and state.cut_off)
         if hashed:
@@ -118,17 +119,13 @@ class Placer:
                 state, needs, match.best_holders(), lineage.branch ^ prompt.hashes[-1]
             )
 
-        if self.has_pool:
-            demand = Demand(prompt.size * density, density, match.computed_size, home)
-        else:
-            multiple = multiple_without_pool(nodes, len(state.store.replicas), now)
-            demand = Demand(prompt.size * density, density, None, home, multiple)
+        demand = self.demand(prompt.size * density, density, match, home, nodes, now)
         pricer = CostModel(demand, fleet, now)
         prices = [
             pricer.price(node, state.rates.of(model, node.name), match.size_on(node))
             for node in nodes
         ]
-        if state.nodes.get(home or "") not in nodes:
+        if home_node not in nodes:
             prices = spread(prices, demand, fleet, state.prefixes, now)
         # Equal costs go home, then to the node that holds more. After that, replicas that see the
         # same empty fleet must not all pick the same node.
@@ -150,6 +147,20 @@ class Placer:
         return Decision(
             prompt, client, lineage, reason, chosen, runner_up, demand.tokens, inherited, *known
         )
+
+    def demand(
+        self,
+        tokens: float,
+        density: float,
+        match: PrefixMatch,
+        home: str | None,
+        nodes: Sequence[Node],
+        now: float,
+    ) -> Demand:
+        if self.has_pool:
+            return Demand(tokens, density, match.computed_size, home)
+        multiple = multiple_without_pool(nodes, len(self.state.store.replicas), now)
+        return Demand(tokens, density, None, home, multiple)
 
     def hold_seconds(self, decision: Decision, held_seconds: float) -> float:
         """How long to wait before deciding again, or 0 to go now.
@@ -180,6 +191,8 @@ class Placer:
 
     def idlest(self, model: str | None, excluded: Collection[Node] = ()) -> Node:
         nodes = eligible(self.state, Needs(model, excluded))
+        if self.state.weights_differ:
+            nodes = by_weight(nodes, None, random.getrandbits(64))
         return min(nodes, key=lambda node: (node.ledger.requests, random.random()))
 
     def keeper(self, response: int, excluded: Collection[Node] = ()) -> tuple[Node, StoredResponse]:

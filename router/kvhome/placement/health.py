@@ -44,6 +44,7 @@ class Fault(Enum):
     INVALID = auto()  # on any node
     ERROR = auto()
     TIMEOUT = auto()
+    PREFILL = auto()  # the other leg of a split turn failed, which says nothing of this node
 
 
 Finding = tuple[State, str]
@@ -115,7 +116,7 @@ class NodeHealth:
             self._find("queue", (state, evidence), now)
         elif fault in (Fault.ERROR, Fault.TIMEOUT):
             self.suspicions += 1
-        if fault not in (Fault.INVALID, Fault.TOO_LONG, Fault.DENIED):
+        if fault not in (Fault.INVALID, Fault.TOO_LONG, Fault.DENIED, Fault.PREFILL):
             self.check_soon()
 
     def record_strike(self, finding: Finding, sent_at: float, failed_at: float, now: float) -> None:

@@ -32,6 +32,8 @@ class Timing(NamedTuple):
     # What the node had of the turn before, and if that was taken for lost, all used since then.
     cached_before: Entry | None = None
     distance_tokens: float = 0
+    # Whether a prefill node had computed the prompt for it.
+    handed_off: bool = False
 
     @property
     def seconds(self) -> float:
@@ -70,7 +72,9 @@ def learn_from(
         previous is None or previous.effort == prompt.head.effort
     )
     was_quick = timing.distance_tokens and timing.seconds < QUICK_SHARE * chosen.prefill_seconds
-    if telling:
+    if timing.handed_off:
+        pass  # neither its count nor its time shows what its own cache had
+    elif telling:
         _learn_capacity(decision, cached / scale, timing, own if has_pool else None)
     elif usage.cached_tokens is None and not has_pool and was_quick:
         # With no count to go by, a prefix that was taken for lost shows itself by being quick.
@@ -90,13 +94,17 @@ def learn_from(
             rates.learn_pool(min(1.0, (loaded + MIN_TELLING_TOKENS / 4) / pool / WHOLE_SHARE))
         if output is not None:
             ahead = backlog, timing.prefills_ahead, timing.link_seconds
-            rates.learn(Task(tokens, cached, loaded, *ahead, output), timing.seconds)
+            rates.learn(
+                Task(tokens, cached, loaded, *ahead, output, timing.handed_off), timing.seconds
+            )
         if steps > 0 and decode_seconds > 0 and prompt.countable:
             rates.output_seconds_per_token.add(decode_seconds / steps, steps)
 
 
 def _with_zero(usage: Usage, node: Node, rates: Rates, timing: Timing) -> Usage:
     """SGLang leaves a zero out. vLLM may count on one API alone, so the time must agree."""
+    if timing.handed_off:
+        return usage
     if usage.cached_tokens is not None:
         node.reports_cached = True
     elif node.reports_cached and usage.prompt_tokens:

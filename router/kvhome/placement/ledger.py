@@ -111,6 +111,16 @@ class Ledger:
         self._prefilling[work] = self._link_free_at if work.load_seconds else 0.0
         self._queued_seconds += work.prefill_seconds
 
+    def revise(self, work: Work, prefill_seconds: float, load_seconds: float) -> None:
+        """Takes open work that has not begun out of the queue, to be queued again as this."""
+        if work in self._prefilling:
+            del self._prefilling[work]
+            self._queued_seconds -= work.prefill_seconds
+            self._link_free_at = max(self._prefilling.values(), default=0.0)
+        self._usual_seconds += (prefill_seconds - work.prefill_seconds) * USUAL_FORGETTING
+        self._usual_seconds = max(0.0, self._usual_seconds)
+        work.prefill_seconds, work.load_seconds = prefill_seconds, load_seconds
+
     def prefilled(self, work: Work, now: float) -> None:
         if work not in self._prefilling:
             return

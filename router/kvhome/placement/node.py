@@ -3,12 +3,22 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
 from kvhome.placement.cache import CacheModel
 from kvhome.placement.health import NodeHealth
 from kvhome.placement.ledger import Ledger
 from kvhome.v1.state_pb2 import NodeState, Worker
+
+# A draining node lets its sessions go in so many batches.
+DRAIN_STEPS = 1024
+
+
+class Role(StrEnum):
+    PREFILL = "prefill"  # it only computes prompts for other nodes
+    DECODE = "decode"  # it answers clients, and is spared cold prompts
+    BOTH = "both"
 
 
 @dataclass(slots=True, eq=False)
@@ -17,6 +27,12 @@ class Node:
     url: str = ""
     # Where its own LMCache server listens.
     pool_url: str | None = None
+    role: Role = Role.BOTH
+    # Its share of new sessions, beside the other nodes' weights.
+    weight: float = 1.0
+    # As the engine states them. The port is that of an SGLang prefill node.
+    version: str | None = None
+    bootstrap_port: int | None = None
     # Which of the engine's data-parallel ranks it is. Each has a cache and a queue of its own.
     rank: int | None = None
     # What to take from that, for an engine that numbers its own ranks from 0.
@@ -37,6 +53,9 @@ class Node:
     state: NodeState = field(default_factory=NodeState)
     # The last drain for which this replica has stopped sending even the node's own sessions.
     closed_for: int = 0
+    # In a drain with no pool: the share of its sessions that are to leave, and how many have.
+    leaving_share: float = 0.0
+    recomputed: int = 0
     # Whether any of its replies has counted cached tokens.
     reports_cached: bool = False
     ledger: Ledger = field(default_factory=Ledger)
@@ -52,6 +71,24 @@ class Node:
     @property
     def closed(self) -> bool:
         return self.draining and self.closed_for == self.state.drain
+
+    @property
+    def in_service(self) -> bool:
+        return self.health.usable and not self.state.drain and self.weight > 0
+
+    @property
+    def takes_sessions(self) -> bool:
+        return self.in_service and self.role is not Role.PREFILL
+
+    def keeps(self, session: int) -> bool:
+        """Whether it goes on serving one of its own sessions."""
+        if not self.state.drain:
+            return True
+        in_time = self.state.drain_seconds > 0 and not self.closed
+        return in_time and session % DRAIN_STEPS >= self.leaving_share * DRAIN_STEPS
+
+    def holds_sessions_of(self, model: str | None) -> bool:
+        return self.role is not Role.PREFILL and self.serves(model)
 
     @property
     def reports_evictions(self) -> bool:

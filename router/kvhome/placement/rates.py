@@ -33,6 +33,8 @@ class Task(NamedTuple):
     link_seconds: float
     # Those that came before the time was taken: all of them, unless the reply was streamed.
     output_tokens: int
+    # Whether its loaded tokens came from a prefill node, and not from the pool.
+    handed_off: bool = False
 
 
 def prefill_work(
@@ -60,6 +62,8 @@ class Rates:
         # How often the pool has what it was given, and a load's time over that of computing it.
         self.pool_hit_share = Rate(1.0, weight=4)
         self.pool_cost_share = Rate(HOPEFUL_LOAD_SHARE, weight=1000)
+        # The same for a hand-off from a prefill node.
+        self.handoff_cost_share = Rate(HOPEFUL_LOAD_SHARE, weight=1000)
         for name, rate in self._named() if fleet else ():
             rate.lean_on(getattr(fleet, name))
 
@@ -67,8 +71,8 @@ class Rates:
         work = prefill_work(cached_tokens, prompt_tokens, self.slowdown_per_token.value)
         return work * self.prefill_seconds_per_token.value
 
-    def load_seconds(self, tokens: float) -> float:
-        return tokens * self.prefill_seconds_per_token.value * self.pool_cost_share.value
+    def load_seconds(self, tokens: float, handed_off: bool = False) -> float:
+        return tokens * self.prefill_seconds_per_token.value * self._link(handed_off).value
 
     def delay_seconds(self, backlog_seconds: float, requests: int, own_seconds: float) -> float:
         """Even an engine that interleaves gives each of the others as much time as this one."""
@@ -94,10 +98,10 @@ class Rates:
         ]
         backlog, requests = task.backlog_seconds, task.backlog_requests
         delay = self.delay_seconds(backlog, requests, prefill) if backlog else 0.0
-        load = self.load_seconds(task.loaded_tokens)
+        load = self.load_seconds(task.loaded_tokens, task.handed_off)
         wait = max(delay, load and load + task.link_seconds)
         if wait > delay:
-            causes.append((self.pool_cost_share, task.loaded_tokens, load))
+            causes.append((self._link(task.handed_off), task.loaded_tokens, load))
         elif backlog:
             busy = self.busy_seconds.value
             blocked = delay - busy - min(backlog, requests * prefill)
@@ -118,8 +122,9 @@ class Rates:
 
     def hope(self) -> None:
         self.pool_hit_share.drift(1.0, HOPE_OF_HITS)
-        if self.pool_cost_share.value > HOPEFUL_LOAD_SHARE:
-            self.pool_cost_share.drift(HOPEFUL_LOAD_SHARE, HOPE_OF_SPEED)
+        for link in (self.pool_cost_share, self.handoff_cost_share):
+            if link.value > HOPEFUL_LOAD_SHARE:
+                link.drift(HOPEFUL_LOAD_SHARE, HOPE_OF_SPEED)
 
     def learned(self) -> dict[str, float]:
         return {name: rate.value for name, rate in self._named() if rate.trusted}
@@ -128,6 +133,9 @@ class Rates:
         for name, rate in self._named():
             if 0 < learned.get(name, 0) < 1e6:
                 rate.adopt(learned[name], ADOPTED_WEIGHTS.get(name, ADOPTED_TOKENS))
+
+    def _link(self, handed_off: bool) -> Rate:
+        return self.handoff_cost_share if handed_off else self.pool_cost_share
 
     def _named(self) -> Iterator[tuple[str, Rate]]:
         return iter(vars(self).items())

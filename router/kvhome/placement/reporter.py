@@ -1,5 +1,7 @@
 """When a replica writes its load and its rates for the others."""
 
+from typing import Final
+
 from kvhome.placement.state import FleetState
 
 # Big prefills go out at once, in records no closer together than this,
@@ -9,6 +11,14 @@ MAX_BYTES_PER_SECOND = 100_000
 # Counts of requests weigh little in a price, so by themselves they can wait.
 COUNTS_SECONDS = 1.0
 RATES_SECONDS = 10.0
+LOAD_FIELDS: Final = (
+    "prefills",
+    "in_flight",
+    "waiting",
+    "waiting_bytes",
+    "longest_wait_seconds",
+    "quotas",
+)
 
 
 class Reporter:
@@ -28,13 +38,15 @@ class Reporter:
         # Cut off, it says once that it has no load, and so adds nothing to an etcd that is full.
         alone = len(state.store.replicas) < 2 or state.cut_off
         record, load, before = state.own_replica(), state.load, state.own_replica()
-        for name in ("prefills", "in_flight", "waiting", "waiting_bytes", "longest_wait_seconds"):
-            record.ClearField(name)
+        for field in LOAD_FIELDS:
+            record.ClearField(field)
         if not alone:
             record.prefills.extend(load.prefills())
             record.in_flight.update(load.in_flight())
             record.waiting.update(load.waiting)
             record.waiting_bytes.update(load.waiting_bytes)
+            for name, quota in load.quotas().items():
+                record.quotas[name].CopyFrom(quota)
             for model, since in load.waiting_since.items():
                 record.longest_wait_seconds[model] = int(max(0.0, now - since))
         if record == before:

@@ -2,6 +2,7 @@
 
 from kvhome.placement.branches import describe
 from kvhome.placement.cache import tokens_of
+from kvhome.placement.cost import CostEstimate
 from kvhome.placement.decision import Decision, Placer
 from kvhome.placement.learning import Timing, is_plausible, learn_from
 from kvhome.placement.ledger import Work
@@ -36,13 +37,17 @@ class Reservation:
         batch: bool = False,
     ) -> None:
         self._node, self.decision, self._started_at = node, decision, now
+        # When the node was sent the request, which in a split turn is after the first leg.
+        self.sent_at = now
         self.first_token_at: float | None = None
+        self._handed_off, self._counts_own_cache = False, placer.handoff == "pool"
         self._state, self._has_pool, self._ended = placer.state, placer.has_pool, False
         if decision is None:
             self._work = Work(0.0, streamed)
             node.ledger.count(self._work)
             return
-        chosen = decision.chosen
+        # What the node is expected to do.
+        self.chosen = chosen = decision.chosen
         self._work = Work(chosen.prefill_seconds, streamed, chosen.load_seconds)
         previous, cache = decision.lineage.previous, node.cache
         before = cache.entries.get((previous.session, previous.branch)) if previous else None
@@ -50,19 +55,35 @@ class Reservation:
             tokens_of(cache.since(before.used_at)) if before and not cache.holds(before.key) else 0
         )
         self._ahead = node.ledger.prefills, node.ledger.link_seconds(now), before, distance
-        self._replaced = self._state.prefixes.branches.get(decision.lineage[:2])
-        self._record = self._dispatched(decision, now)
-        self._record.batch = batch
-        if previous:
-            ended_at = previous.used_at - previous.copies[0].idle_seconds
-            self._record.pause_seconds = (
-                0 if previous.running else max(0, (arrived_at or now) - ended_at)
-            )
-        self._state.store.write(self._record, now)
+        self._write_branch(decision, arrived_at or now, batch, now)
         node.ledger.open(self._work, now)
-        empty_seconds = self._state.rates.of(decision.prompt.model).overhead_seconds.value
-        if chosen.prefill_seconds + chosen.load_seconds > BIG_WORK * empty_seconds:
-            self._state.load.announce(self._work, node)
+        self._announce(decision)
+
+    def expect(self, chosen: CostEstimate, handed_off: bool, now: float) -> None:
+        """Before it is sent: the node has other work to do for it than was first thought."""
+        assert self.decision is not None
+        self._state.load.withdraw(self._work)
+        self.chosen, self._handed_off, self.sent_at = chosen, handed_off, now
+        self._node.ledger.revise(self._work, chosen.prefill_seconds, chosen.load_seconds)
+        if not handed_off:
+            self._node.ledger.queue(self._work, now)
+            self._announce(self.decision)
+
+    def hand_over(self, source: Node, now: float) -> None:
+        """A prefill node has computed the prompt, and keeps a copy. Now the transfer begins."""
+        if self._ended or self.first_token_at or self.decision is None:
+            return
+        ledger, self.sent_at = self._node.ledger, now
+        self.chosen = self.chosen._replace(backlog_seconds=ledger.backlog_seconds(now))
+        self._ahead = ledger.prefills, ledger.link_seconds(now), None, 0
+        ledger.queue(self._work, now)
+        if record := self._amendment():
+            home, *others = (copy for copy in record.copies if copy.node != source.name)
+            made = Copy(node=source.name, epoch=source.state.epoch, size=self.decision.prompt.size)
+            record.running = True
+            del record.copies[:]
+            record.copies.extend([home, made, *others][:MAX_COPIES])
+            self._state.store.write(record, now)
 
     def first_token(self, now: float) -> None:
         if self.decision and self.first_token_at is None and not self._ended:
@@ -86,10 +107,13 @@ class Reservation:
         if self.first_token_at is None and usage.prompt_tokens:
             self._write_anchors(decision, now)
         if from_engine and (usage.prompt_tokens or self.first_token_at is not None):
-            timing = Timing(self._started_at, self.first_token_at, now, *self._ahead)
-            learn_from(self._state, decision, usage, timing, self._has_pool)
+            self._learn(decision, usage, now)
         if record := self._amendment():
-            record.prompt_tokens = usage.prompt_tokens or 0
+            # Few tokens are shorter than two bytes, so this is all that the moved lines took.
+            moved_tokens = (decision.prompt.moved_bytes + 1) // 2
+            record.prompt_tokens = (
+                max(1, usage.prompt_tokens - moved_tokens) if usage.prompt_tokens else 0
+            )
             for copy in record.copies:
                 if copy.node == self._node.name:  # it was in use until now
                     copy.idle_seconds = self._started_at - now
@@ -113,6 +137,28 @@ class Reservation:
                 if copy.node == self._node.name:
                     copy.size = int(copy.size * held_share)
             self._state.store.write(record, now)
+
+    def _learn(self, decision: Decision, usage: Usage, now: float) -> None:
+        timing = Timing(self.sent_at, self.first_token_at, now, *self._ahead, self._handed_off)
+        if self._handed_off:
+            decision = decision._replace(chosen=self.chosen)
+            if not self._counts_own_cache:  # it repeats the prefill node's count
+                usage = usage._replace(cached_tokens=None)
+        learn_from(self._state, decision, usage, timing, self._has_pool)
+
+    def _announce(self, decision: Decision) -> None:
+        empty_seconds = self._state.rates.of(decision.prompt.model).overhead_seconds.value
+        if self._work.prefill_seconds + self._work.load_seconds > BIG_WORK * empty_seconds:
+            self._state.load.announce(self._work, self._node)
+
+    def _write_branch(self, decision: Decision, asked_at: float, batch: bool, now: float) -> None:
+        self._replaced = self._state.prefixes.branches.get(decision.lineage[:2])
+        self._record = self._dispatched(decision, now)
+        self._record.batch = batch
+        if (previous := decision.lineage.previous) and not previous.running:
+            ended_at = previous.used_at - previous.copies[0].idle_seconds
+            self._record.pause_seconds = max(0, asked_at - ended_at)
+        self._state.store.write(self._record, now)
 
     def _end(self, now: float) -> Decision | None:
         """Gives the decision the first time only."""
@@ -174,3 +220,21 @@ class Reservation:
                 version = held.version + 1 if held else 1
                 record = Prefix(version=version, hash=anchor, node=name, epoch=epoch, used_at=now)
                 state.store.write(record, now)
+
+
+class PrefillReservation(Reservation):
+    """For the first leg of a split turn. The branch's record is the other leg's to write."""
+
+    def __init__(self, placer: Placer, decision: Decision, other: Reservation, now: float) -> None:
+        super().__init__(placer, decision.node, decision, True, now)
+        self._other = other
+
+    def first_token(self, now: float) -> None:
+        super().first_token(now)
+        self._other.hand_over(self._node, now)
+
+    def _write_branch(self, decision: Decision, asked_at: float, batch: bool, now: float) -> None:
+        pass
+
+    def _amendment(self) -> None:
+        return None

@@ -6,7 +6,7 @@ from itertools import count
 
 from kvhome.placement.ledger import Work
 from kvhome.placement.node import Node
-from kvhome.v1.state_pb2 import Prefill, Replica
+from kvhome.v1.state_pb2 import Prefill, Quota, Replica
 
 # About 20 KB. A replica with more under way than this announces the latest.
 MAX_ANNOUNCED = 500
@@ -26,6 +26,8 @@ class SharedLoad:
         self.waiting_bytes: Counter[str] = Counter()
         # When the longest interactive one of them first asked.
         self.waiting_since: dict[str, float] = {}
+        # What this replica has counted against tenants' limits.
+        self.quotas: Callable[[], Mapping[int, Quota]] = dict
         # Called when there is news that should not wait.
         self.on_news: Callable[[], None] = lambda: None
 

@@ -1,14 +1,17 @@
 """A replica's live view of the fleet: its nodes, their load and rates, and who holds what."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Literal
 
 from kvhome.placement.cache import tokens_of
+from kvhome.placement.models import names_of
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
 from kvhome.placement.rate_table import RateTable
 from kvhome.placement.shared_load import SharedLoad
 from kvhome.placement.store import Record, Store, next_version
+from kvhome.prompt.model_names import ModelNames
 from kvhome.v1.state_pb2 import Eviction, Learned, NodeState, Policy, Replica
 
 PolicyName = Literal["priced", "hash"]
@@ -25,6 +28,8 @@ class FleetState:
         self.store = Store(self.prefixes, self._record_changed)
         self.load = SharedLoad(self.nodes)
         self.rates = RateTable()
+        # The operator's. Call `describe_again` after changing them.
+        self.aliases: Mapping[str, str] = {}
         # Whether what this replica writes fails to reach the others.
         self.cut_off = False
         # Called when a node joins or its record changes, and when anything happens that a request
@@ -33,6 +38,19 @@ class FleetState:
         self.on_news: Callable[[], None] = lambda: None
         for node in nodes:
             self.add_node(node)
+
+    @cached_property
+    def model_names(self) -> ModelNames:
+        return names_of(self.nodes.values(), self.aliases)
+
+    @cached_property
+    def weights_differ(self) -> bool:
+        return len({node.weight for node in self.nodes.values()} - {0}) > 1
+
+    def describe_again(self) -> None:
+        """For when the aliases, or any node's models or weight, have changed."""
+        for name in ("model_names", "weights_differ"):
+            vars(self).pop(name, None)
 
     @property
     def policy(self) -> PolicyName:
@@ -47,10 +65,12 @@ class FleetState:
     def add_node(self, node: Node) -> None:
         node.state = self.store.nodes.get(node.name, node.state)
         self.nodes[node.name], node.cache = node, self.prefixes.caches[node.name]
+        self.describe_again()
         self.on_node_change()
 
     def remove_node(self, node: Node) -> None:
         del self.nodes[node.name]
+        self.describe_again()
         self.rates.forget(node.name)
         self.on_news()
 

@@ -1,5 +1,7 @@
 """One certificate for every listener, and one authority for whatever we call."""
 
+import asyncio
+import logging
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,56 +10,85 @@ import grpc
 from cyclopts import Parameter
 
 from kvhome.errors import UserError
+from kvhome.plumbing.yaml_file import read_settings_file
+
+log = logging.getLogger(__name__)
+
+# A mounted Secret changes with no signal.
+LOOK_SECONDS = 1
 
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
 class TlsSettings:
     tls_cert: Path | None = None
-    """A certificate chain, in PEM. With it, every listener speaks TLS."""
+    """A certificate chain, in PEM. With it, every listener speaks TLS. A renewed one is taken
+    up with no restart."""
     tls_key: Path | None = None
     """That certificate's private key."""
     tls_ca: Path | None = None
     """The authority that signed the engines' and workers' certificates, if not a public one."""
 
-    def server_context(self) -> ssl.SSLContext | None:
+    def certificate(self) -> "Certificate | None":
         if bool(self.tls_cert) != bool(self.tls_key):
             raise UserError("--tls-cert and --tls-key go together")
-        if not self.tls_cert:
-            return None
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        try:
-            context.load_cert_chain(self.tls_cert, self.tls_key, password="")
-        except OSError as error:
-            unusable = isinstance(error, ssl.SSLError)
-            cause = "they are not an unencrypted pair in PEM" if unusable else error.strerror
-            raise UserError(f"cannot use {self.tls_cert} and {self.tls_key}: {cause}") from None
-        return context
+        if self.tls_cert and self.tls_key:
+            return Certificate(self.tls_cert, self.tls_key, self.tls_ca)
+        return None
 
     def client_context(self) -> ssl.SSLContext:
         return trusting(self.tls_ca)
 
-    def peer_context(self) -> ssl.SSLContext | None:
-        """Replicas call each other by address, so they trust their common certificate itself."""
-        if not self.tls_cert:
-            return None
-        context = trusting(self.tls_cert)
-        context.check_hostname = False
-        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        if self.tls_ca:
-            context.load_verify_locations(self.tls_ca)
-        return context
-
-    def grpc_server_credentials(self) -> grpc.ServerCredentials | None:
-        if not (self.server_context() and self.tls_cert and self.tls_key):
-            return None
-        return grpc.ssl_server_credentials(
-            [(self.tls_key.read_bytes(), self.tls_cert.read_bytes())]
-        )
-
     def grpc_channel_credentials(self) -> grpc.ChannelCredentials | None:
         """None without --tls-ca."""
         return grpc.ssl_channel_credentials(self.tls_ca.read_bytes()) if self.tls_ca else None
+
+
+class Certificate:
+    """What the listeners present. While `run` runs, new connections get a renewed one."""
+
+    def __init__(self, chain: Path, key: Path, authority: Path | None) -> None:
+        self._chain, self._key = chain, key
+        # Replicas call each other by address, so they trust their common certificate itself.
+        self.for_peers = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self.for_peers.check_hostname = False
+        self.for_peers.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        self._take_up(self._read())
+        if authority:
+            trusting(authority)  # which says what is wrong with it, if anything is
+            self.for_peers.load_verify_locations(authority)
+        self.for_http = self._context
+        self.for_http.sni_callback = lambda socket, *_: setattr(socket, "context", self._context)
+        self.for_grpc = grpc.dynamic_ssl_server_credentials(self._grpc, lambda: self._grpc)
+
+    async def run(self) -> None:
+        """A pair that cannot be used, as when only one file has been replaced yet, is not."""
+        fault = None
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            try:
+                if (files := self._read()) != self._files:
+                    self._take_up(files)
+                    log.info("the renewed certificate is in use")
+                fault = None
+            except UserError as error:
+                if fault != (fault := str(error)):
+                    log.warning("the old certificate stays: %s", error)
+
+    def _read(self) -> tuple[bytes, bytes]:
+        return read_settings_file(self._key), read_settings_file(self._chain)
+
+    def _take_up(self, files: tuple[bytes, bytes]) -> None:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        try:
+            context.load_cert_chain(self._chain, self._key, password="")
+            self.for_peers.load_verify_locations(self._chain)
+        except OSError as error:
+            unusable = isinstance(error, ssl.SSLError)
+            cause = "they are not an unencrypted pair in PEM" if unusable else error.strerror
+            raise UserError(f"cannot use {self._chain} and {self._key}: {cause}") from None
+        self._context, self._files = context, files
+        self._grpc = grpc.ssl_server_certificate_configuration([files])
 
 
 def trusting(authority: Path | None) -> ssl.SSLContext:

@@ -37,7 +37,7 @@ class Carrier:
         # Oldest first. Their bodies add up to the budget less `_free_bytes`.
         self._kept: OrderedDict[BranchKey, Kept] = OrderedDict()
         self._free_bytes = budget_bytes
-        self._planner = DrainPlanner(state, self._kept)
+        self._planner = DrainPlanner(state, self._kept if pool else None)
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
         state.on_node_change = self._wake.set

@@ -12,7 +12,8 @@ from kvhome.prompt.api import Api, Call
 
 POLL_SECONDS = 0.05
 # LMCache writes to the shared tier behind the request, so a very recent turn may not be there yet.
-WRITE_BEHIND_SECONDS = 0.5
+# It is asked again after each of these pauses.
+WRITE_BEHIND_SECONDS = 0.05, 0.1, 0.2, 0.4
 # /tokenize ignores these, and would give the ids of another prompt.
 UNTOKENIZED = re.compile(rb'"(reasoning_effort|documents|truncate_prompt_tokens|suffix)"\s*:')
 
@@ -53,9 +54,11 @@ class LMCache:
         request = await self._request(node, call)
         if request is None:
             return await self._warmup.load(node, call)
-        if (share := await self._prefetch(node, request)) < 1:
-            await asyncio.sleep(WRITE_BEHIND_SECONDS)
-            share = max(share, await self._prefetch(node, request))
+        share = await self._prefetch(node, request)
+        for seconds in WRITE_BEHIND_SECONDS:
+            if share < 1:
+                await asyncio.sleep(seconds)
+                share = max(share, await self._prefetch(node, request))
         return share
 
     async def hint(self, node: Node, call: Call) -> None:

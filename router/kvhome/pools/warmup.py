@@ -3,17 +3,10 @@
 import msgspec
 
 from kvhome.engines.client import EngineError, Engines
+from kvhome.engines.handoff import NOT_REPEATED
 from kvhome.engines.reading import ReplyReader
 from kvhome.placement.node import Node
 from kvhome.prompt.api import Api, Call
-
-# What would store a response, multiply the work, or clash with a limit of one token.
-NOT_REPEATED = frozenset(
-    {
-        *("store", "background", "n", "best_of", "use_beam_search", "min_tokens"),
-        *("max_completion_tokens", "request_id", "echo", "prompt_logprobs"),
-    }
-)
 
 
 def warmup_body(call: Call) -> bytes:

@@ -31,9 +31,13 @@ class Addressed(msgspec.Struct, kw_only=True):
     cache_salt: Id | None = None
 
 
+class MayHaveMessages(Addressed, kw_only=True):
+    messages: msgspec.Raw = NULL
+
+
 class Body(Addressed, kw_only=True):
-    model: ModelName
     stream: bool | None = None
+    stream_options: Json | None = None
     max_tokens: Any = None
     max_completion_tokens: Any = None
     max_output_tokens: Any = None

@@ -1,10 +1,6 @@
-"""The edits that the router makes to a body. Any other body reaches the engine byte for byte.
+"""Changing a body's fields. A body that needs no edit reaches the engine byte for byte."""
 
-They set a tenant's `cache_salt`, set the `model` to the name that one node knows it by, and remove
-fields that would control the engine.
-"""
-
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import msgspec
 
@@ -16,14 +12,14 @@ def tenant_salt(own_salt: str | None, key: Key) -> str:
     return key.within("salt", own_salt or "").state.hex()
 
 
-def with_field(data: bytes, name: str, value: str) -> bytes:
-    """For a field that is absent or null. It goes last, since of two equal keys the last counts."""
+def with_fields(data: bytes, added: Mapping[str, object]) -> bytes:
+    """For fields that are absent or null. They go last, since of two equal keys the last counts."""
     end = data.rindex(b"}")
     comma = b"," if data.find(b'"', 0, end) >= 0 else b""
-    return b"".join([memoryview(data)[:end], comma, msgspec.json.encode({name: value})[1:]])
+    return b"".join([memoryview(data)[:end], comma, msgspec.json.encode(added)[1:]])
 
 
-def edited(data: bytes, changed: Mapping[str, str], removed: Collection[str] = ()) -> bytes:
-    """The other fields' values keep their bytes."""
-    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
-    return msgspec.json.encode({k: v for k, v in fields.items() if k not in removed} | {**changed})
+def edited(data: bytes, changed: Mapping[str, object]) -> bytes:
+    """None removes a field. The other fields' values keep their bytes."""
+    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw]) | {**changed}
+    return msgspec.json.encode({name: value for name, value in fields.items() if value is not None})

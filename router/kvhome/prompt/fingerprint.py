@@ -96,6 +96,14 @@ class Fingerprint:
     previous_response: int = 0
     # Whether the engine's `prompt_tokens` will be the count of the very bytes that were hashed.
     countable: bool = True
+    # Whether it is one prompt, for one answer.
+    single: bool = True
+    # What an engine may render in a way that spoils the prefix, though the hashes do not show it:
+    # Claude Code's billing line, and the system messages after the system prompt.
+    has_billing_line: bool = field(default=False, compare=False)
+    late_system_messages: int = 0
+    # Of the volatile lines that were put at its end, which the next prompt will not have there.
+    moved_bytes: int = 0
 
     @property
     def size(self) -> int:
@@ -135,6 +143,7 @@ class Chain:
     answered_digest: bytes = b""
     answered_size: int = 0
     media_blocks: int = 0
+    late_system_messages: int = 0
 
     @classmethod
     def of_head(
@@ -158,7 +167,8 @@ class Chain:
 
     def add_message(self, message: Message) -> list[bytes]:
         """Returns the state before each of its pieces, and after the last."""
-        text, from_assistant = message
+        text, from_assistant, from_system = message
+        self.late_system_messages += from_system
         if from_assistant and not self.replying:
             self.answered_digest, self.answered_size = self.last_digest, self.sizes[-1]
             self.replies.append(0)
@@ -191,7 +201,7 @@ def fingerprint(
     previous = (body.previous_response_id or "") if isinstance(body, ResponsesBody) else ""
     # Not scoped by model, so that a conversation is known again after a change of model.
     dialogue = key.within("messages", body.cache_salt or "", previous).state
-    state = key.within("prompt", body.model, body.cache_salt or "", previous).state
+    state = key.within("prompt", body.model or "", body.cache_salt or "", previous).state
 
     marks = bookmarks(state, parts) if memo else {}
     known, found = memo.recall(marks) if memo else (0, None)
@@ -213,7 +223,7 @@ def fingerprint(
     plain = body.prompt if isinstance(body, CompletionsBody) else None
     is_open = bool(last.text) and (plain is not None or len(last.text) > PIECE_BYTES)
     return Fingerprint(
-        model=body.model,
+        model=body.model or "",
         hashes=chain.hashes,
         sizes=chain.sizes,
         head=chain.head,
@@ -229,17 +239,22 @@ def fingerprint(
         tokens=len(plain) if isinstance(plain, list) and plain and type(plain[0]) is int else None,
         previous_response=key.hash("response", previous) if previous else 0,
         countable=not (budget.media_blocks or previous) and _is_counted_as_sent(body),
+        single=_is_single(body),
+        has_billing_line=parts.has_billing_line,
+        late_system_messages=chain.late_system_messages,
     )
+
+
+def _is_single(body: Body) -> bool:
+    prompt = body.prompt if isinstance(body, CompletionsBody) else None
+    is_batch = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
+    return not is_batch and body.n in (None, 1) and body.best_of in (None, 1)
 
 
 def _is_counted_as_sent(body: Body) -> bool:
     """Whether the engine will count one prompt, once, whole, and in the model's own template."""
-    prompt = body.prompt if isinstance(body, CompletionsBody) else None
-    is_batch = isinstance(prompt, list) and len(prompt) > 1 and isinstance(prompt[0], str | list)
     return (
-        not is_batch
-        and body.n in (None, 1)
-        and body.best_of in (None, 1)
+        _is_single(body)
         and body.truncate_prompt_tokens is None
         and body.truncation in (None, "disabled")
         and body.chat_template is None

@@ -1,6 +1,7 @@
-"""All that the router needs to know of a request body, found in one go."""
+"""All that the router needs to know of a request body, and all its edits to it, in one go."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -11,13 +12,47 @@ from kvhome.prompt.body import (
     NO_CONTROLS,
     TOO_DEEP,
     Addressed,
+    Body,
+    ChatBody,
     ControlFields,
+    MayHaveMessages,
     ResponsesBody,
     decode,
 )
 from kvhome.prompt.client_id import ClientId, check_ids, client_id
+from kvhome.prompt.edits import edited, tenant_salt, with_fields
 from kvhome.prompt.fingerprint import Chain, Fingerprint, Key, fingerprint
+from kvhome.prompt.limits import Budget
 from kvhome.prompt.memo import Memo
+from kvhome.prompt.model_names import ModelNames
+from kvhome.prompt.rewrites import Draft, Rewrite, Rewrites
+
+NO_MODEL = "Invalid request body: `model` is required, since the fleet does not have just one."
+
+
+class Terms(NamedTuple):
+    """What the edits depend on, besides the request. By default there are none."""
+
+    controls: ControlFields = NO_CONTROLS
+    models: ModelNames = ModelNames()
+    rewrites: Rewrites = Rewrites()
+    salted: bool = False
+    # Whether a stream must report its usage, whatever the client asks.
+    needs_usage: bool = False
+
+
+AS_SENT = Terms()
+
+
+class Edited(NamedTuple):
+    # What the engine is to get, or None if that is the client's own bytes.
+    body: bytes | None = None
+    # As the client named it, and as the engine is to.
+    asked_model: str | None = None
+    model: str | None = None
+    rewrites: tuple[Rewrite, ...] = ()
+    # Whether the stream will have a usage event that the client did not ask for.
+    added_usage: bool = False
 
 
 class ParsedRequest(NamedTuple):
@@ -29,15 +64,7 @@ class ParsedRequest(NamedTuple):
     max_tokens: float | None
     # As the client sent it, before a tenant's salt is mixed in.
     cache_salt: str | None
-    fields_to_remove: tuple[str, ...] = ()
-
-
-class ParsedAddress(NamedTuple):
-    """Of a request with no prompt to remember."""
-
-    model: str | None
-    cache_salt: str | None
-    fields_to_remove: tuple[str, ...]
+    edited: Edited = Edited()
 
 
 def parse_request(
@@ -48,12 +75,21 @@ def parse_request(
     session_headers: Sequence[str],
     memo: Memo[Chain] | None = None,
     max_steps: float = inf,
-    controls: ControlFields = NO_CONTROLS,
+    terms: Terms = AS_SENT,
 ) -> ParsedRequest:
     check_ids(headers, session_headers)
-    body = decode(data, BODIES[api], controls)
+    body = decode(data, BODIES[api], terms.controls)
+    asked_model, changed = body.model, _changes(body, key, terms)
+    if not (model := terms.models.served(asked_model)):
+        raise Refusal(400, NO_MODEL)
+    has_usage = api in (Api.MESSAGES, Api.RESPONSES) or _asks_for_usage(body)
+    if added_usage := bool(terms.needs_usage and body.stream and not has_usage):
+        changed["stream_options"] = (body.stream_options or {}) | {"include_usage": True}
     try:
-        prompt = fingerprint(body, key, memo, max_steps)
+        body.model = terms.models.listed.get(model, model)
+        prompt, draft = rewritten(body, terms.rewrites, key, memo, max_steps)
+        body.model = asked_model
+        new_data = _applied(data, body, changed | (draft.changed if draft else {}))
     except RecursionError:
         raise Refusal(400, TOO_DEEP) from None
     limit = body.max_completion_tokens or body.max_output_tokens or body.max_tokens
@@ -64,10 +100,75 @@ def parse_request(
         stored=isinstance(body, ResponsesBody) and body.store is not False,
         max_tokens=min(limit, 2**31) if isinstance(limit, int | float) and limit > 0 else None,
         cache_salt=body.cache_salt,
-        fields_to_remove=controls.to_remove(body),
+        edited=Edited(
+            new_data, asked_model, model, tuple(draft.applied) if draft else (), added_usage
+        ),
     )
 
 
-def parse_address(data: bytes, controls: ControlFields = NO_CONTROLS) -> ParsedAddress:
-    body = decode(data, Addressed, controls)
-    return ParsedAddress(body.model, body.cache_salt, controls.to_remove(body))
+def parse_address(
+    counted_as: Api | None,
+    data: bytes,
+    key: Key,
+    memo: Memo[Chain] | None = None,
+    max_steps: float = inf,
+    terms: Terms = AS_SENT,
+) -> Edited:
+    """For a request with no prompt to remember. Messages to be counted get a turn's rewrites."""
+    body = decode(data, MayHaveMessages, terms.controls)
+    model = terms.models.served(body.model)
+    if counted_as and model and bytes(body.messages).startswith(b"["):
+        terms = terms._replace(needs_usage=False)
+        return parse_request(counted_as, data, {}, key, (), memo, max_steps, terms).edited
+    return Edited(_applied(data, body, _changes(body, key, terms)), body.model, model)
+
+
+def rewritten(
+    body: Body,
+    rewrites: Rewrites,
+    key: Key,
+    memo: Memo[Chain] | None = None,
+    max_steps: float = inf,
+) -> tuple[Fingerprint, Draft | None]:
+    """The fingerprint leaves out the volatile lines, so that the next turn extends this one.
+
+    It also shows cheaply whether there is a billing line or a late system message to look for.
+    """
+    if not isinstance(body, ChatBody | ResponsesBody):
+        return fingerprint(body, key, memo, max_steps), None
+    draft = Draft(body, Budget(max_steps))
+    if rewrites.tool_order:
+        draft.sort_tools()
+    if rewrites.volatile_lines:
+        draft.lift_lines(rewrites.volatile_lines)
+    prompt = fingerprint(draft.body, key, memo, max_steps)
+    if rewrites.system_messages and prompt.late_system_messages:
+        draft.fold_system_messages()
+        prompt = fingerprint(draft.body, key, memo, max_steps)
+    if rewrites.billing_line and prompt.has_billing_line:
+        draft.drop_billing_line()
+        prompt = replace(prompt, has_billing_line=False)
+    if moved_bytes := draft.append_lines():
+        prompt = replace(prompt, moved_bytes=moved_bytes)
+    return prompt, draft
+
+
+def _asks_for_usage(body: Body) -> bool:
+    return bool(body.stream_options and body.stream_options.get("include_usage") is True)
+
+
+def _changes(body: Addressed, key: Key, terms: Terms) -> dict[str, object]:
+    """Those that any request may need. None removes a field."""
+    changed: dict[str, object] = dict.fromkeys(terms.controls.to_remove(body))
+    if terms.salted:
+        changed["cache_salt"] = tenant_salt(body.cache_salt, key)
+    if (model := terms.models.served(body.model)) and model != body.model:
+        changed["model"] = model
+    return changed
+
+
+def _applied(data: bytes, body: Addressed, changed: Mapping[str, object]) -> bytes | None:
+    if not changed:
+        return None
+    all_new = all(getattr(body, name) is None for name in changed)
+    return with_fields(data, changed) if all_new else edited(data, changed)

@@ -22,6 +22,7 @@ from kvhome.prompt.body import (
     ResponsesBody,
     parse,
 )
+from kvhome.prompt.content import Content, with_texts_changed
 from kvhome.prompt.limits import MAX_ID_CHARACTERS, MAX_TOOLS, Budget
 
 # Of canonical text, for use until an engine has counted the tokens.
@@ -34,6 +35,7 @@ MEDIA_STEPS = 8
 
 IN_MESSAGE = " in a message"
 BILLING_HEADER = "x-anthropic-billing-header:"
+SYSTEM_ROLES = ("system", "developer")
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
 MEDIA_TYPES = (
     *("image", "image_url", "input_image", "image_embeds"),
@@ -52,6 +54,7 @@ Tools = Annotated[list[Json], msgspec.Meta(max_length=MAX_TOOLS)] | None
 class Message(NamedTuple):
     text: bytes
     from_assistant: bool = False
+    from_system: bool = False
 
 
 class Tool(NamedTuple):
@@ -73,11 +76,13 @@ class Outline(NamedTuple):
     tools: msgspec.Raw
     system: bytes
     messages: Sequence[msgspec.Raw | Message]
+    # `system` is without it.
+    has_billing_line: bool = False
 
 
 def split(body: Body) -> Parts:
     budget = Budget()
-    effort, tools, system, messages = outline(body, budget)
+    effort, tools, system, messages, _ = outline(body, budget)
     read = [read_message(message, budget) for message in messages]
     return Parts(effort, read_tools(tools, budget), system, read)
 
@@ -95,13 +100,23 @@ def outline(body: Body, budget: Budget | None = None) -> Outline:
 
     # Where a request has a field for the system prompt, its messages are all conversation.
     leading = [] if system or isinstance(items, str) else list(_instructions(items, budget))
-    system_text = b"\x1e".join(
-        [_system(each, budget) for each in ([system] if system else leading)]
-    )
+    given = [system] if system else leading
+    budget.spend(sum(len(each) for each in given if isinstance(each, list)))
+    contents = [without_billing_line(each) for each in given]
+    system_text = b"\x1e".join([_system(each, budget) for each in contents])
+    messages: Sequence[msgspec.Raw | Message]
     if isinstance(items, str):
-        question = _message({"role": "user", "content": items}, budget)
-        return Outline(_effort(body), body.tools, system_text, [question])
-    return Outline(_effort(body), body.tools, system_text, items[len(leading) :])
+        messages = [_message({"role": "user", "content": items}, budget)]
+    else:
+        messages = items[len(leading) :]
+    return Outline(_effort(body), body.tools, system_text, messages, contents != given)
+
+
+def without_billing_line(content: Content) -> Content:
+    """Claude Code starts its system prompt with one, which changes on every request."""
+    return with_texts_changed(
+        content, lambda text: text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
+    )
 
 
 def read_tools(tools: msgspec.Raw, budget: Budget) -> list[Tool]:
@@ -118,11 +133,15 @@ class _Role(msgspec.Struct):
     role: Any = None
 
 
+def role_of(message: msgspec.Raw) -> Any:
+    return parse(message, _Role, IN_MESSAGE).role
+
+
 def _instructions(messages: list[msgspec.Raw], budget: Budget) -> Iterator[Any]:
     """Developer messages after the first are context, which agents move about in the history."""
     for message in messages:
         budget.spend(OBJECT_STEPS)
-        if (role := parse(message, _Role, IN_MESSAGE).role) in ("system", "developer"):
+        if (role := role_of(message)) in SYSTEM_ROLES:
             yield parse(message, Json, IN_MESSAGE).get("content")
         if role != "system":
             return
@@ -168,21 +187,10 @@ def _tool(tool: Json, budget: Budget) -> Tool:
     return Tool(name, msgspec.json.encode({"name": name} | dict(rendered)))
 
 
-def _system(content: Any, budget: Budget) -> bytes:
-    """Without Claude Code's billing block, which changes on every request."""
-    if isinstance(content, list):
-        budget.spend(len(content))
-        content = [block for block in content if not _is_billing(block)]
-    elif isinstance(content, str) and content.startswith(BILLING_HEADER):
-        content = content.partition("\n")[2]
+def _system(content: Content, budget: Budget) -> bytes:
     out: list[bytes] = []
     _write_content(content, out, budget)
     return b"".join(out)
-
-
-def _is_billing(block: Any) -> bool:
-    text = block.get("text") if isinstance(block, dict) else None
-    return isinstance(text, str) and text.startswith(BILLING_HEADER)
 
 
 def _message(message: Json, budget: Budget) -> Message:
@@ -191,7 +199,7 @@ def _message(message: Json, budget: Budget) -> Message:
     by_model = role is None and isinstance(kind, str) and kind.endswith(("reasoning", "_call"))
     out = [b"\x1e"]
     _write_fields(message, out, budget)
-    return Message(b"".join(out), role == "assistant" or by_model)
+    return Message(b"".join(out), role == "assistant" or by_model, role in SYSTEM_ROLES)
 
 
 def _write_fields(block: Json, out: list[bytes], budget: Budget) -> None:

@@ -1,18 +1,17 @@
 """Reads a body on the event loop if that is quick, and otherwise in a second process."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from kvhome.engines.dialects import control_fields
 from kvhome.prompt.api import Api
 from kvhome.prompt.edits import edited
 from kvhome.prompt.fingerprint import Chain, Key
 from kvhome.prompt.limits import OutOfSteps, values_at_most
 from kvhome.prompt.memo import Memo
-from kvhome.prompt.parsed import ParsedAddress, ParsedRequest, parse_address, parse_request
+from kvhome.prompt.parsed import AS_SENT, Edited, ParsedRequest, Terms, parse_address, parse_request
 from kvhome.request.parser_process import ParserProcess
 
 # About a million tokens, which take a few milliseconds: less than copying them to another process.
@@ -35,17 +34,22 @@ class Parser:
         self._process = ParserProcess()
 
     async def parse(
-        self, api: Api, body: bytes, headers: dict[str, str], key: Key
+        self, api: Api, body: bytes, headers: dict[str, str], key: Key, terms: Terms = AS_SENT
     ) -> ParsedRequest:
-        read = partial(
-            parse_request,
-            api,
-            body,
-            headers,
-            key,
-            self._session_headers,
-            controls=control_fields(api),
-        )
+        read = partial(parse_request, api, body, headers, key, self._session_headers, terms=terms)
+        return await self._read(read, body, key)
+
+    async def address(
+        self, counted_as: Api | None, body: bytes, key: Key, terms: Terms = AS_SENT
+    ) -> Edited:
+        """For a request with no prompt to remember."""
+        read = partial(parse_address, counted_as, body, key, terms=terms)
+        return await self._read(read, body, key)
+
+    async def edit(self, body: bytes, changed: Mapping[str, object], key: Key) -> bytes:
+        return await self.run(partial(edited, body, changed), body, key)
+
+    async def _read(self, read: Callable[..., T], body: bytes, key: Key) -> T:
         if not _decodes_quickly(body):
             return await self._process.run(read, body, key)
         with suppress(OutOfSteps):
@@ -55,16 +59,7 @@ class Parser:
         self._memo.take_from(memo)
         return parsed
 
-    async def address(self, body: bytes, key: Key) -> ParsedAddress:
-        """For a request with no prompt to remember."""
-        return await self._run(partial(parse_address, body, control_fields()), body, key)
-
-    async def edit(
-        self, body: bytes, changed: Mapping[str, str], removed: Collection[str], key: Key
-    ) -> bytes:
-        return await self._run(partial(edited, body, changed, removed), body, key)
-
-    async def _run(self, work: Callable[[], T], body: bytes, tenant: Key) -> T:
+    async def run(self, work: Callable[[], T], body: bytes, tenant: Key) -> T:
         return work() if _decodes_quickly(body) else await self._process.run(work, body, tenant)
 
     def close(self) -> None:
@@ -82,8 +77,6 @@ def _decodes_quickly(body: bytes) -> bool:
     )
 
 
-def _with_new_memo(
-    read: Callable[[Memo[Chain]], ParsedRequest],
-) -> tuple[ParsedRequest, Memo[Chain]]:
+def _with_new_memo(read: Callable[[Memo[Chain]], T]) -> tuple[T, Memo[Chain]]:
     memo: Memo[Chain] = Memo()
     return read(memo), memo

@@ -7,7 +7,8 @@ from typing import Protocol, Self
 
 from kvhome.engines.connections import ConnectionLost, EngineError
 from kvhome.engines.reading import ReplyReader, fault_of
-from kvhome.errors import Refusal
+from kvhome.engines.reply_edits import Edit, ReplyEditor, hide_handoff, hide_usage, limit_cached
+from kvhome.errors import EngineRefusal, Refusal
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
 from kvhome.scheduling.request import Attempt
@@ -20,6 +21,17 @@ MAX_ERROR_BYTES = 1000
 
 # Writes a chunk to the client at once, or returns False if it would have to wait.
 Shortcut = Callable[[bytes], bool]
+
+STATUS_OF_FAULT = {Fault.UNREACHABLE: 503, Fault.BUSY: 503, Fault.TIMEOUT: 504}
+STATUS_OF_FAULT |= {Fault.INVALID: 400, Fault.TOO_LONG: 400}
+
+
+class NodeFailed(Refusal):
+    """An attempt has ended with no reply to pass on, or with half of one."""
+
+    def __init__(self, attempt: Attempt, fault: Fault) -> None:
+        message = f"Node {attempt.node.name} failed: {attempt.evidence}."
+        super().__init__(STATUS_OF_FAULT.get(fault, 502), message)
 
 
 class Upstream(Protocol):
@@ -44,16 +56,22 @@ class ResponseStream:
         self.attempt, self.status, self.headers = attempt, upstream.status, upstream.headers
         self.streamed = self.headers.get("content-type", "").startswith("text/event-stream")
         self._upstream, self._scheduler, self._on_output = upstream, scheduler, on_output
-        self._reader = ReplyReader(self.streamed) if attempt.decision and self._is_ok else None
-        self._may_store = bool(attempt.request.parsed and attempt.request.parsed.stored)
+        is_read = attempt.request.computes and self._is_ok
+        self._reader = ReplyReader(self.streamed) if is_read else None
+        self._editor = _editor_for(attempt, self.streamed, self._is_ok)
+        if self._editor:
+            self.headers = {k: v for k, v in self.headers.items() if k != "content-length"}
+        parsed = attempt.request.parsed
+        self._may_store = bool(parsed and parsed.stored and not attempt.is_prefill)
         self._held, self._ended = b"", False
 
     async def begin(self) -> None:
         """Reads ahead until it is known whether the node has taken the request."""
         self._held = await self._read()
         if self._is_undecided:
+            # A hand-off that is going to fail takes seconds to do so.
             with suppress(TimeoutError):
-                async with asyncio.timeout(HOLD_SECONDS):
+                async with asyncio.timeout(None if self.attempt.prefill else HOLD_SECONDS):
                     while self._is_undecided and len(self._held) < MAX_HELD_BYTES:
                         self._held += await self._read()
 
@@ -65,15 +83,21 @@ class ResponseStream:
         attempt, chunk, self._held = self.attempt, self._held, b""
         while chunk or (not self._ended and (chunk := await self._read())):
             if shortcut and attempt.has_output and self.streamed and self._reader:
-                self._upstream.shortcut, shortcut = _noting(shortcut, self._reader, attempt), None
-            attempt.awaiting_client = True
-            yield chunk
-            attempt.awaiting_client, chunk = False, b""
+                noting = _noting(shortcut, self._reader, self._editor, attempt)
+                self._upstream.shortcut, shortcut = noting, None
+            if chunk := self._editor.feed(chunk) if self._editor else chunk:
+                attempt.awaiting_client = True
+                yield chunk
+                attempt.awaiting_client, chunk = False, b""
+        if self._editor and (rest := self._editor.feed(b"")):
+            yield rest
 
     async def as_refusal(self) -> Refusal:
         """The engine's error, for an edge that cannot pass it on as it is."""
         said = self._held or await self._read()
-        return Refusal(self.status, said[:MAX_ERROR_BYTES].decode(errors="replace"))
+        if self._editor:
+            said = self._editor.feed(said) + self._editor.feed(b"")
+        return EngineRefusal(self.status, said[:MAX_ERROR_BYTES].decode(errors="replace"))
 
     def __enter__(self) -> Self:
         return self
@@ -127,7 +151,7 @@ class ResponseStream:
             return attempt.whole
         reader.finish()
         self._note_stored_response()
-        attempt.usage = reader.usage
+        attempt.usage, attempt.events = reader.usage, reader.events
         attempt.whole = not self.streamed or reader.ended or (reader.finished and not cut)
         if reader.fault:
             self._fail(reader.fault, "its answer ended with an error")
@@ -145,11 +169,22 @@ class ResponseStream:
             self._may_store = False
 
 
-def _noting(shortcut: Shortcut, reader: ReplyReader, attempt: Attempt) -> Shortcut:
+def _editor_for(attempt: Attempt, streamed: bool, is_ok: bool) -> ReplyEditor | None:
+    if attempt.is_prefill or not is_ok:
+        return ReplyEditor(streamed, b"bootstrap_", hide_handoff) if attempt.prefill else None
+    edits: list[Edit] = [hide_usage] if attempt.request.edited.added_usage and streamed else []
+    if attempt.prefill:
+        edits.append(lambda event: limit_cached(event, attempt.most_cached_tokens))
+    return ReplyEditor(streamed, b'_tokens"', *edits) if edits else None
+
+
+def _noting(
+    shortcut: Shortcut, reader: ReplyReader, editor: ReplyEditor | None, attempt: Attempt
+) -> Shortcut:
     keep = reader.keep
 
     def pass_on(chunk: bytes) -> bool:
-        if sent := shortcut(chunk):
+        if sent := (editor is None or editor.passes(chunk)) and shortcut(chunk):
             keep(chunk)
             attempt.chunks += 1
         return sent

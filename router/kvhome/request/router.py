@@ -6,6 +6,7 @@ engine, the edge calls `attempt` in place of `forward`, and reports how that wen
 
 import asyncio
 import logging
+import re
 import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -13,41 +14,40 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from kvhome.engines.client import Engines, added_headers, passed_headers
 from kvhome.engines.connections import EngineError, Reply
+from kvhome.engines.dialects import control_fields
 from kvhome.errors import Full, Refusal
+from kvhome.insight.names import client_of
 from kvhome.placement.decision import Reason
 from kvhome.placement.health import Fault
+from kvhome.placement.models import listing
 from kvhome.plumbing import clock
+from kvhome.pools import Pool
 from kvhome.pools.carrier import Carrier
 from kvhome.prompt.api import Api
-from kvhome.prompt.edits import tenant_salt, with_field
-from kvhome.prompt.parsed import ParsedAddress, ParsedRequest
+from kvhome.prompt.parsed import AS_SENT, Terms
+from kvhome.request.legs import Legs
 from kvhome.request.parser import Parser
-from kvhome.request.response import ResponseStream, Upstream
+from kvhome.request.response import NodeFailed, ResponseStream, Upstream
 from kvhome.request.routes import Goes, Route
 from kvhome.request.tenants import Tenants
 from kvhome.scheduling.request import Attempt, Request, Sender
 from kvhome.scheduling.scheduler import Scheduler
 
+if TYPE_CHECKING:  # it needs an extra
+    from kvhome.request.tracing import Tracing
+
 log = logging.getLogger(__name__)
 
 PRIORITY_HEADER = "x-kvhome-priority"
+TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 # The largest body at 5 Mbit/s.
 BODY_SECONDS = 120
-STATUS_OF_FAULT = {Fault.UNREACHABLE: 503, Fault.BUSY: 503, Fault.TIMEOUT: 504}
-STATUS_OF_FAULT |= {Fault.INVALID: 400, Fault.TOO_LONG: 400}
 # The picker's protocol keeps 503 for when there is no endpoint at all.
 GATEWAY_FULL_STATUS = 429
-
-
-class NodeFailed(Refusal):
-    """An attempt has ended with no reply to pass on, or with half of one."""
-
-    def __init__(self, attempt: Attempt, fault: Fault) -> None:
-        message = f"Node {attempt.node.name} failed: {attempt.evidence}."
-        super().__init__(STATUS_OF_FAULT.get(fault, 502), message)
 
 
 @dataclass(kw_only=True)
@@ -59,52 +59,79 @@ class Router:
     carrier: Carrier
     # Called once for each request that has had an attempt, when it ends.
     record: Callable[[Request], None]
+    # A pool that can tell when a prefix has reached a node.
+    asked_pool: Pool | None = None
+    tracing: "Tracing | None" = None
     refusals_by_status: Counter[int] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
         self._waiters: dict[Request, asyncio.Future[Attempt]] = {}
+        self._legs = Legs(self, self.asked_pool)
         self._alarm: asyncio.TimerHandle | None = None
         self.scheduler.set_alarm = self._set_alarm
 
     @contextmanager
     def admit(self, headers: dict[str, str], sender: Sender = Sender.ROUTER) -> Iterator[Request]:
         """Lasts as long as the request. However the block ends, all that it held is freed."""
-        request = None
         try:
             tenant = self.tenants.identify(headers)
-            request = Request(tenant, self.tenants.for_engines(headers), clock.now(), sender)
+        except Refusal as unknown:
+            self.count_refusal(unknown, Request(self.tenants.named(""), headers, clock.now()))
+            raise
+        request = Request(tenant, self.tenants.for_engines(headers), clock.now(), sender)
+        refusal = None
+        if self.tracing:
+            self.tracing.begin(request)
+        elif parent := headers.get("traceparent"):
+            request.trace_id = found[1] if (found := TRACEPARENT.match(parent)) else ""
+        try:
             request.batch = _asks_for_batch(headers) or tenant.batch
             self.scheduler.admission.enter(request, request.arrived_at)
-            try:
-                yield request
-            finally:
-                self.scheduler.close(request, clock.now())
-                if request.attempts:
-                    self.record(request)
-                    request.attempts = []  # a cycle would be left for the garbage collector
-        except Refusal as refusal:
-            if isinstance(refusal, Full) and sender is Sender.GATEWAY:
+            yield request
+        except Refusal as raised:
+            if isinstance(refusal := raised, Full) and sender is Sender.GATEWAY:
                 refusal.status = GATEWAY_FULL_STATUS
             # Its frames hold the body, and would until the garbage collector next came by.
             traceback.clear_frames(refusal.__traceback__)
-            self.count_refusal(refusal, headers.get("x-request-id", ""), request)
             raise
+        finally:
+            self.scheduler.close(request, clock.now())
+            if request.attempts:
+                self.record(request)
+            if refusal:
+                self.count_refusal(refusal, request)
+            if self.tracing:
+                self.tracing.end(request, refusal)
+            request.attempts, refusal = [], None  # cycles would be left for the garbage collector
 
-    def count_refusal(self, refusal: Refusal, request_id: str, request: Request | None) -> None:
+    def count_refusal(self, refusal: Refusal, request: Request) -> None:
         self.refusals_by_status[refusal.status] += 1
-        facts: dict[str, object] = {"request_id": request_id, "status": refusal.status}
-        if request and request.wait_reason:
-            waited = {
-                "wait_reason": request.wait_reason,
-                "wait_seconds": round(request.wait_seconds),
-            }
-            facts |= {"tenant": request.tenant.name, "batch": request.batch, **waited}
-        log.info("refused", extra=facts)
+        is_known = request.model in self.scheduler.state.model_names.listed
+        facts = request.log_facts() | {
+            "client": " ".join(client_of(request.headers.get("user-agent", ""))).strip(),
+            "route": request.route,
+            "model": request.model if is_known else None,  # any other is a client's own text
+            "status": refusal.status,
+            "why": refusal.loggable,
+            "wait_reason": request.wait_reason,
+            "wait_seconds": round(request.wait_seconds),
+        }
+        log.info("refused", extra={"facts": facts})
+
+    def models(self, request: Request, name: str) -> object:
+        """The answer to /v1/models, or to /v1/models/NAME."""
+        state, tenant = self.scheduler.state, request.tenant
+        names = state.model_names
+        return listing(
+            state.nodes.values(), names, lambda id: tenant.may_use(id, names.served(id)), name
+        )
 
     @asynccontextmanager
     async def uploading(self, request: Request) -> AsyncIterator[None]:
         """Lasts while the body arrives. A slow one is ended if its room is needed."""
         admission = self.scheduler.admission
+        if request.tenant.per_minute:
+            self.scheduler.quotas.check(request.tenant, clock.now())
         try:
             async with asyncio.timeout(BODY_SECONDS) as limit:
                 admission.uploading[request] = partial(_expire, limit)
@@ -123,35 +150,50 @@ class Router:
     async def read(self, request: Request, route: Route, body: bytes, query: str = "") -> None:
         """Finds what the request is to be placed by, and what the engine is to get."""
         request.method, request.path, request.query = route.method, route.path, query
+        request.route, request.computes = route.pattern, route.computes
         tenant = request.tenant
         if route.goes is Goes.TO_STORED_RESPONSE:
             request.stored_response = tenant.key.hash("response", route.name)
             return
-        found: ParsedRequest | ParsedAddress
-        if route.goes is Goes.BY_PROMPT:
-            found = await self.parser.parse(Api(route.path), body, request.headers, tenant.key)
-            request.parsed, request.stored_response = found, found.prompt.previous_response
-            request.model = found.prompt.model
+        forwarded = request.sender is not Sender.CLIENT
+        terms = Terms(
+            control_fields(route.api),
+            self.scheduler.state.model_names,
+            tenant.rewrites if forwarded else AS_SENT.rewrites,
+            salted=bool(tenant.name),
+            needs_usage=forwarded,
+        )
+        if route.goes is Goes.BY_PROMPT and route.api:
+            parsed = await self.parser.parse(route.api, body, request.headers, tenant.key, terms)
+            edited, request.stored_response = parsed.edited, parsed.prompt.previous_response
+            request.parsed = parsed._replace(edited=request.edited)
         else:
-            found = await self.parser.address(body, tenant.key)
-            request.model = found.model
-        if route.path == Api.RESPONSES.path:
+            edited = await self.parser.address(route.api, body, tenant.key, terms)
+        request.body, request.edited = edited.body or body, edited._replace(body=None)
+        request.model = request.model_in_body = edited.model
+        if not tenant.may_use(edited.asked_model, edited.model):
+            raise Refusal(
+                403, f"This tenant may use only these models: {', '.join(tenant.models)}."
+            )
+        if route.api is Api.RESPONSES:
             self._rule_out_lost_adapters(request)
-        salt = {"cache_salt": tenant_salt(found.cache_salt, tenant.key)} if tenant.name else {}
-        if found.fields_to_remove or (salt and found.cache_salt is not None):
-            body = await self.parser.edit(body, salt, found.fields_to_remove, tenant.key)
-        elif salt:
-            body = with_field(body, "cache_salt", salt["cache_salt"])
-        request.body, request.model_in_body = body, request.model
 
     @asynccontextmanager
     async def forward(self, request: Request) -> AsyncIterator[ResponseStream]:
         """Tries nodes until one answers, or until a node's refusal is to be the answer."""
         while True:
             try:
-                async with self.attempt(request) as attempt:
-                    with await self._send(attempt) as reply, self.reading(attempt, reply) as stream:
+                async with self.attempt(request) as attempt, self._legs.prefilled(attempt) as body:
+                    with (
+                        await self.send(attempt, body) as reply,
+                        self.reading(attempt, reply) as stream,
+                    ):
+                        del body  # which is freed at the first token
                         await stream.begin()
+                        if (
+                            attempt.fault is Fault.PREFILL
+                        ):  # its error may name the hand-off's hosts
+                            raise NodeFailed(attempt, attempt.fault)
                         if not (attempt.fault and self.scheduler.may_retry(request, clock.now())):
                             request.responded = True
                             yield stream
@@ -162,20 +204,28 @@ class Router:
 
     @asynccontextmanager
     async def attempt(self, request: Request, now: float | None = None) -> AsyncIterator[Attempt]:
-        """Waits for a node, and holds the attempt's load and its time limits while it lasts."""
+        """Waits for a node, and gets the request ready for it."""
+        attempt = self.scheduler.place(request, now or clock.now()) or await self._wait(request)
+        async with self.running(attempt):
+            name = attempt.node.model_names.get(request.model or "", request.model)
+            if name and name != request.model_in_body:
+                edit = self.parser.edit(request.body, {"model": name}, request.tenant.key)
+                request.body, request.model_in_body = await edit, name
+            if attempt.reason.moved and self.engines.may_act_for(request.headers):
+                self.carrier.hint(attempt.node, Api(request.path), request.body)
+            yield attempt
+
+    @asynccontextmanager
+    async def running(self, attempt: Attempt) -> AsyncIterator[None]:
+        """Holds the attempt's load and its time limits while it lasts."""
         scheduler, watched = self.scheduler, self.scheduler.deadlines.watched
-        attempt = scheduler.place(request, now or clock.now()) or await self._wait(request)
+        if self.tracing:
+            self.tracing.begin_attempt(attempt)
         try:
             async with asyncio.timeout(None) as limit:
-                if request.sender is not Sender.CLIENT:  # which need not tell us of any progress
+                if attempt.request.sender is not Sender.CLIENT:  # which need not tell of progress
                     watched[attempt] = partial(_expire, limit)
-                name = attempt.node.model_names.get(request.model or "", request.model)
-                if name and name != request.model_in_body:
-                    edit = self.parser.edit(request.body, {"model": name}, (), request.tenant.key)
-                    request.body, request.model_in_body = await edit, name
-                if attempt.reason.moved and self.engines.may_act_for(request.headers):
-                    self.carrier.hint(attempt.node, Api(request.path), request.body)
-                yield attempt
+                yield
         except EngineError as error:
             scheduler.record_fault(attempt, error.fault, str(error), clock.now())
             raise NodeFailed(attempt, error.fault) from None
@@ -186,12 +236,25 @@ class Router:
         finally:
             watched.pop(attempt, None)
             scheduler.finish(attempt, clock.now())
-            if attempt.fault in (Fault.ERROR, Fault.TIMEOUT, Fault.UNREACHABLE):
-                facts = {"request_id": request.id}
+            if attempt.fault in (Fault.ERROR, Fault.TIMEOUT, Fault.UNREACHABLE, Fault.PREFILL):
+                facts = {"facts": attempt.request.log_facts()}
                 log.warning("node %s failed: %s", attempt.node.name, attempt.evidence, extra=facts)
 
+    async def send(self, attempt: Attempt, body: bytes) -> Reply:
+        request = attempt.request
+        url = attempt.node.url + request.path + (request.query and f"?{request.query}")
+        headers = passed_headers(request.headers) | self.own_headers(attempt)
+        if attempt.prefill:
+            return await self.engines.send_once(url, headers, body, attempt.note_sent)
+        return await self.engines.send(request.method, url, headers, body)
+
+    def own_headers(self, attempt: Attempt) -> dict[str, str]:
+        headers = added_headers(attempt.node, attempt.decision)
+        return headers | self.tracing.headers(attempt) if self.tracing else headers
+
     def reading(self, attempt: Attempt, upstream: Upstream) -> ResponseStream:
-        return ResponseStream(attempt, upstream, self.scheduler, self.record_output)
+        on_output = (lambda *_: None) if attempt.is_prefill else self.record_output
+        return ResponseStream(attempt, upstream, self.scheduler, on_output)
 
     def record_output(self, attempt: Attempt, streamed: bool) -> None:
         """The engine has computed the prompt, so from now on a drain can carry its branch."""
@@ -211,12 +274,6 @@ class Router:
                 400, "SGLang ignores adapters on /v1/responses. Use another API for this model."
             )
         request.out_of_reach = lambda: unable
-
-    async def _send(self, attempt: Attempt) -> Reply:
-        request = attempt.request
-        url = attempt.node.url + request.path + (request.query and f"?{request.query}")
-        headers = passed_headers(request.headers) | added_headers(attempt.node, attempt.decision)
-        return await self.engines.send(request.method, url, headers, request.body)
 
     async def _wait(self, request: Request) -> Attempt:
         self._waiters[request] = asyncio.get_running_loop().create_future()

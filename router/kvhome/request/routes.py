@@ -20,31 +20,42 @@ class Route(NamedTuple):
     method: str
     path: str
     goes: Goes
+    # The API whose messages its body may hold, and whether an engine runs the model for it.
+    api: Api | None = None
+    computes: bool = False
     # The response or the model that the path names, if any.
     name: str = ""
 
+    @property
+    def pattern(self) -> str:
+        """Its path, without a client's own text."""
+        return self.path.replace(self.name, "{id}") if self.name else self.path
 
-BY_LOAD = (
-    *("/v1/embeddings", "/v1/messages/count_tokens", "/tokenize", "/detokenize"),
-    *("/v1/score", "/v1/rerank", "/v2/rerank"),
-)
+
+POOLING_PATHS = "/v1/embeddings", "/v1/score", "/v1/rerank", "/v2/rerank"
 # A path is a pattern, and its group is the name.
 ROUTES = (
-    *(Route("POST", api.path, Goes.BY_PROMPT) for api in Api),
-    *(Route("POST", path, Goes.BY_LOAD) for path in BY_LOAD),
+    *(Route("POST", api.path, Goes.BY_PROMPT, api, computes=True) for api in Api),
+    *(Route("POST", path, Goes.BY_LOAD, computes=True) for path in POOLING_PATHS),
+    Route("POST", "/v1/messages/count_tokens", Goes.BY_LOAD, Api.MESSAGES),
+    Route("POST", "/tokenize", Goes.BY_LOAD, Api.CHAT),
+    Route("POST", "/detokenize", Goes.BY_LOAD),
     Route("GET", r"/v1/responses/([\w-]+)", Goes.TO_STORED_RESPONSE),
     Route("POST", r"/v1/responses/([\w-]+)/cancel", Goes.TO_STORED_RESPONSE),
     Route("GET", "/v1/models(?:/(.+))?", Goes.NOWHERE),
     Route("HEAD", "/v1/models(?:/(.+))?", Goes.NOWHERE),
 )
+_PLAIN_POSTS = {each.path: each for each in ROUTES if each.goes in (Goes.BY_PROMPT, Goes.BY_LOAD)}
 _PATTERNS = [(re.compile(route.path, re.ASCII), route) for route in ROUTES]
 
 
 def find_route(method: str, path: str) -> Route:
     """`path` is as it was sent, still percent-encoded."""
+    if method == "POST" and path in _PLAIN_POSTS:
+        return _PLAIN_POSTS[path]
     for pattern, route in _PATTERNS:
         if route.method == method and (found := pattern.fullmatch(path)):
-            return Route(method, path, route.goes, unquote("".join(found.groups(""))))
+            return route._replace(path=path, name=unquote("".join(found.groups(""))))
     if (method, path) == ("GET", Api.RESPONSES.path):  # Codex falls back at once only on a 426
         raise Refusal(426, "WebSockets are not served. POST to this path.")
     raise Refusal(404, "There is no such route, or not with that method.")

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from kvhome.errors import Full, Refusal
 from kvhome.placement import health
 from kvhome.placement.decision import Decision, Placer, Reason
-from kvhome.placement.node import Node
+from kvhome.placement.node import Node, Role
 from kvhome.scheduling.queue import Queue, RoomFor, Wait
-from kvhome.scheduling.request import Choice, Request, WaitReason
+from kvhome.scheduling.request import Choice, Request, Sender, WaitReason
 from kvhome.scheduling.retries import RetryPolicy
 from kvhome.scheduling.room import Room
 
@@ -26,6 +26,7 @@ MAX_RETRY_SECONDS = 60
 # A refused request keeps its place but cannot be let in while it is away, so it is asked to stay
 # away only for this share of the time that it has waited.
 AWAY_SHARE = 0.1
+NO_PREFILL_NODE = "No prefill node can take the request, and SGLang's decode nodes cannot prefill."
 
 
 class Chooser:
@@ -44,6 +45,8 @@ class Chooser:
             return Wait(WaitReason.RESPONSE, response, heard_by, heard_by)
 
         excluded = {*request.out_of_reach(), *self._retries.ruled_out(request, self._nodes)}
+        if self._placer.handoff == "sglang" and request.parsed:
+            excluded.update(self._without_prefill(request))
         choice = self._best(request, excluded, now)
         if choice.reason is not Reason.HOME and self._retries.doubts(request, choice.node):
             doubted = {node for node in self._nodes if self._retries.doubts(request, node)}
@@ -81,6 +84,23 @@ class Chooser:
         fit = choice.node.health.usable and choice.node not in self._too_short(request, choice)
         return choice if fit else None
 
+    def _without_prefill(self, request: Request) -> Collection[Node]:
+        """SGLang's decode nodes, if no prefill node can help them. They cannot do it themselves."""
+        if request.sender is not Sender.ROUTER:
+            why = (
+                "With --handoff sglang a turn has two legs, which only HTTP and Generate can send."
+            )
+            raise Refusal(501, why)
+        failed = self._retries.failed_prefills(request)
+        serving = [node for node in self._nodes if node.serves(request.model)]
+        if any(
+            node.role is Role.PREFILL and node.in_service and node not in failed for node in serving
+        ):
+            return ()
+        if serving and not any(node.role is Role.BOTH for node in serving):
+            raise Refusal(503, NO_PREFILL_NODE)
+        return [node for node in serving if node.role is Role.DECODE]
+
     def _too_short(self, request: Request, choice: Choice) -> set[Node]:
         if not (request.parsed and choice.decision):
             return set()
@@ -116,8 +136,13 @@ class Chooser:
         longest = self._queue.longest_for(cause)
         if request.batch and longest:  # so that it gives up its room
             return Wait(WaitReason.ROOM, cause, math.inf, deadline)
-        has_home = home and home not in excluded and home.health.usable and not home.draining
-        if home and has_home and not self._room.has_outgrown(decision):
+        has_home = home and home not in excluded and home.health.usable
+        if (
+            home
+            and has_home
+            and home.keeps(decision.lineage.session)
+            and not self._room.has_outgrown(decision)
+        ):
             stays = choice.node is home
             if stays or (not longest and self._room.free_at(choice.node, decision, now) <= now):
                 return choice
@@ -174,7 +199,7 @@ class Chooser:
         """When the longest waiter's share of the fleet's time will have paid for its prefill."""
         model, chosen = decision.prompt.model, decision.chosen
         since = max(self._let_in_at.get(cause, 0.0), request.first_asked_at)
-        nodes = sum(node.health.usable and node.serves(model) for node in self._nodes)
+        nodes = sum(node.health.usable and node.holds_sessions_of(model) for node in self._nodes)
         lateness = (now - request.first_asked_at - LONG_SECONDS) / (TOO_LONG_SECONDS - LONG_SECONDS)
         share = LONGEST_WAITER_SHARE * (1 + (MAX_SHARE_FACTOR - 1) * min(1.0, max(0.0, lateness)))
         share *= max(1, nodes) / max(1, len(self._state.store.replicas))

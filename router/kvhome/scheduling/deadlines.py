@@ -1,5 +1,6 @@
 """Time limits on attempts. One sweep serves them all, so that an event costs no timer."""
 
+import math
 from collections.abc import Callable, Iterator
 
 from kvhome.placement.health import State
@@ -20,6 +21,8 @@ HUNG_SECONDS = 5
 HUNG_STREAM_SECONDS = 45
 # For a reply that is not streamed, since nothing shows until it is whole.
 MAX_OUTPUT_SECONDS = 3600
+# So long without a sweep shows that this process has stood still. A hand-off lasts for 30 s.
+STALL_SECONDS = 10
 
 
 class Deadlines:
@@ -29,8 +32,14 @@ class Deadlines:
         self.watched: dict[Attempt, Callable[[], None]] = {}
         # Of any attempt, for its first token, as of the last sweep.
         self.longest_wait_seconds = 0.0
+        self._swept_at, self._stalled_at = math.inf, 0.0
+
+    def has_stalled(self, since: float, now: float) -> bool:
+        return self._stalled_at > since or now - self._swept_at > STALL_SECONDS
 
     def overdue(self, now: float) -> Iterator[Attempt]:
+        self._stalled_at = now if self.has_stalled(now, now) else self._stalled_at
+        self._swept_at = now
         for attempt in self.watched:
             if attempt.chunks > attempt.chunks_seen:
                 attempt.chunks_seen, attempt.heard_at = attempt.chunks, now
@@ -41,6 +50,8 @@ class Deadlines:
         prefilled_by: dict[Node, float] = {}
         self.longest_wait_seconds = 0.0
         for attempt in list(self.watched):
+            if attempt.prefill and not (attempt.prefill.ended_at or attempt.has_output):
+                continue  # it waits for its first leg, which has time limits of its own
             deadline = attempt.heard_at + self._limits.idle_seconds if attempt.heard_at else 0.0
             if not attempt.has_output:
                 self.longest_wait_seconds = max(self.longest_wait_seconds, now - attempt.started_at)
@@ -59,6 +70,8 @@ class Deadlines:
     def _is_stranded(self, attempt: Attempt, now: float) -> bool:
         """Its node has been found hung since it was sent, and another one could serve it."""
         health, begun = attempt.node.health, attempt.request.responded
+        if attempt.prefill and not attempt.has_output and health.state is State.SILENT:
+            return True  # if it woke, it might answer from blocks that have since been freed
         quiet_seconds = now - max(health.since, health.heard_at)
         # A probe also goes unanswered behind a long prefill, so that alone is less certain.
         late = now - attempt.started_at > SLACK * _expected(attempt) and not begun
@@ -71,7 +84,7 @@ class Deadlines:
 
 
 def _expected(attempt: Attempt) -> float:
-    return attempt.decision.chosen.first_token_seconds if attempt.decision else 0.0
+    return attempt.reservation.chosen.first_token_seconds if attempt.decision else 0.0
 
 
 def _output_seconds(attempt: Attempt) -> float:

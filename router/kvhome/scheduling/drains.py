@@ -18,8 +18,11 @@ from kvhome.v1.state_pb2 import Branch, Copy, DrainReport
 DRAIN_SECONDS = 120.0
 # How often to look for spare capacity while a node drains.
 STEP_SECONDS = 0.1
-# After this share of a drain's time, carrying no longer waits for a node to be idle.
+# After this share of a drain's time, carrying no longer waits for a node to be idle. With no pool,
+# the sessions that are still active then leave at an even pace until the deadline.
 HURRY_SHARE = 0.5
+# With no pool, a session has gone quiet once it has been idle for this share of the drain's time.
+QUIET_SHARE = 0.25
 
 
 @dataclass
@@ -45,9 +48,13 @@ class Move(NamedTuple):
 class DrainPlanner:
     """Only the replica that served a branch's last turn carries it, so no leader is needed."""
 
-    def __init__(self, state: FleetState, kept: Mapping[BranchKey, object]) -> None:
-        """`kept` has the branches whose last request is at hand, the most recently active last."""
-        self._state, self._kept = state, kept
+    def __init__(self, state: FleetState, kept: Mapping[BranchKey, object] | None) -> None:
+        """`kept` has the branches whose last request is at hand, the most recently active last.
+
+        It is None if there is no pool to carry them through.
+        """
+        self._has_pool = kept is not None
+        self._state, self._kept = state, {} if kept is None else kept
         self._drains: dict[Node, _Drain] = {}
         # A new home takes one load at a time, and then rests for as long as that took, since a
         # burst makes its tail latency worse.
@@ -78,7 +85,7 @@ class DrainPlanner:
         for node, drain in self._drains.items():
             in_time = now < drain.deadline
             moves += self._start(node, drain, now) if in_time else []
-            pending = len(drain.waiting) + len(drain.loading) if in_time else 0
+            pending = self._pending(node, drain, now) if in_time else 0
             if not in_time or not (pending or self._others_pending(node)):
                 node.closed_for = drain.id
             reports[node.name] = DrainReport(
@@ -86,6 +93,7 @@ class DrainPlanner:
                 in_flight=node.ledger.in_flight,
                 pending=pending,
                 carried=drain.carried,
+                recomputed=node.recomputed,
                 closed=node.closed,
             )
         self._report(reports, now)
@@ -104,10 +112,18 @@ class DrainPlanner:
             for rates in self._state.rates.to_teach(move.model, move.home.name):
                 rates.learn_pool(0.0)
 
+    def _pending(self, node: Node, drain: _Drain, now: float) -> int:
+        if self._has_pool:
+            return len(drain.waiting) + len(drain.loading)
+        node.leaving_share = max(0.0, now - drain.hurry_at) / (drain.deadline - drain.hurry_at)
+        active = node.cache.since(now - QUIET_SHARE * node.state.drain_seconds)
+        return sum(bool(entry.at_home and self._ours(entry.key, node)) for entry in active)
+
     def _drain(self, node: Node, now: float) -> _Drain:
         drain, seconds = self._drains.get(node), node.state.drain_seconds
         if drain is not None and drain.id == node.state.drain:
             return drain
+        node.leaving_share, node.recomputed = 0.0, 0
         waiting = {key: None for key in self._kept if self._ours(key, node)}
         return _Drain(node.state.drain, now + seconds * HURRY_SHARE, now + seconds, waiting)
 
@@ -118,7 +134,7 @@ class DrainPlanner:
 
     def _start(self, node: Node, drain: _Drain, now: float) -> list[Move]:
         nodes, hurry = self._state.nodes.values(), now > drain.hurry_at
-        homes = [each for each in nodes if each.health.usable and not each.draining]
+        homes = [each for each in nodes if each.takes_sessions]
         spare = [each for each in homes if self._has_room(each, hurry, now)]
         sizes = dict(zip(homes, working_sets(homes, self._state.prefixes, now), strict=True))
         spare.sort(key=sizes.__getitem__)

@@ -1,9 +1,10 @@
 """One client request, and its attempts: each is one try on one node."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from kvhome.placement.decision import Decision, Reason
@@ -13,7 +14,9 @@ from kvhome.placement.node import Node
 from kvhome.placement.reservation import Reservation
 from kvhome.placement.usage import Usage
 from kvhome.prompt.fingerprint import Key
-from kvhome.prompt.parsed import ParsedRequest
+from kvhome.prompt.parsed import Edited, ParsedRequest
+from kvhome.prompt.parts import BYTES_PER_TOKEN
+from kvhome.prompt.rewrites import Rewrites
 
 
 class Tenant(NamedTuple):
@@ -24,6 +27,18 @@ class Tenant(NamedTuple):
     # Its share of the room when there is not enough, and whether all its work is batch.
     weight: float = 1.0
     batch: bool = False
+    # Its limits, by "requests" and "tokens".
+    per_minute: Mapping[str, int] = {}
+    # Names or patterns with `*`. Empty if it may use any.
+    models: tuple[str, ...] = ()
+    rewrites: Rewrites = Rewrites()
+    # Names the API key that a request came with.
+    key_id: str = ""
+
+    def may_use(self, *names: str | None) -> bool:
+        """A model that goes by these names."""
+        given = [name for name in names if name]
+        return not self.models or any(fnmatchcase(n, own) for n in given for own in self.models)
 
 
 class Sender(Enum):
@@ -70,6 +85,11 @@ class Request:
     body: bytes = field(default=b"", repr=False)
     # What it has of the replica's memory for bodies.
     body_bytes: int = 0
+    # Its path without any id in it, and whether an engine runs the model for it.
+    route: str = ""
+    computes: bool = False
+    # What was changed in it. The body that came of that is not kept here.
+    edited: Edited = Edited()  # noqa: RUF009
 
     # A request goes by its prompt, or else to the node that keeps the stored response with this
     # hash, or else to the least busy node that has its model.
@@ -89,10 +109,18 @@ class Request:
     wait_reason: WaitReason | None = None
     # Whether the client has been sent the start of a node's reply, after which there is no retry.
     responded: bool = False
+    # What has been taken from its tenant's tokens a minute.
+    charged_tokens: float = 0.0
+    trace_id: str = ""
 
     @property
     def id(self) -> str:
         return self.headers.get("x-request-id", "")
+
+    def log_facts(self) -> dict[str, object]:
+        """What every line of the log about it says."""
+        name, key_id = self.tenant.name, self.tenant.key_id
+        return {"request_id": self.id, "trace_id": self.trace_id, "tenant": name, "key_id": key_id}
 
 
 class Choice(NamedTuple):
@@ -110,8 +138,17 @@ class Attempt:
     decision: Decision | None
     reservation: Reservation
     started_at: float
+    ended_at: float = 0.0
+    # A split turn has two legs. The one that answers the client names the other, which comes first.
+    is_prefill: bool = False
+    prefill: "Attempt | None" = None
+    # Whether the second has been sent.
+    sent: bool = False
 
     usage: Usage = Usage()  # noqa: RUF009
+    # For an estimate, where no usage came: the events of its stream, and the size of its body.
+    events: int = 0
+    sent_bytes: int = 0
     has_output: bool = False
     whole: bool = False
     fault: Fault | None = None
@@ -127,13 +164,49 @@ class Attempt:
     # Whether it is the client that we wait for, and not the engine.
     awaiting_client: bool = False
 
+    def note_sent(self) -> None:
+        self.sent = True
+
+    @property
+    def most_cached_tokens(self) -> float:
+        """What a prefill node computed was not cached, whatever the decode node says."""
+        counts = self.prefill.usage if self.prefill else Usage()
+        return math.inf if counts.prompt_tokens is None else counts.cached_tokens or 0
+
+    @property
+    def shown_usage(self) -> Usage:
+        """As the client sees it."""
+        if self.prefill is None or self.usage.cached_tokens is None:
+            return self.usage
+        cached_tokens = int(min(self.usage.cached_tokens, self.most_cached_tokens))
+        return self.usage._replace(cached_tokens=cached_tokens)
+
+    def billed(self) -> tuple[Usage, bool]:
+        """The tokens that were served, and whether they are an estimate for want of a count."""
+        usage, decision = self.shown_usage, self.decision
+        if not (self.has_output and self.request.computes):
+            return Usage(), False
+        if usage.prompt_tokens is not None and (self.whole or not decision):
+            return usage, False
+        if decision is None:
+            return Usage(self.sent_bytes // BYTES_PER_TOKEN), True
+        prompt_tokens, cached_tokens = usage.prompt_tokens, usage.cached_tokens
+        if prompt_tokens is None:
+            prompt_tokens = round(decision.prompt_tokens)
+        if cached_tokens is None:
+            computed_by = self.prefill.decision if self.prefill else decision
+            expected = (computed_by or decision).chosen.cached_tokens
+            cached_tokens = min(prompt_tokens, round(expected))
+        # An engine sends about one token in each event.
+        return Usage(prompt_tokens, cached_tokens, usage.output_tokens or self.events), True
+
     @property
     def outcome(self) -> Outcome:
         if self.fault is None:
             return Outcome.COMPLETED if self.whole else Outcome.CANCELLED
         if self.has_output:
             return Outcome.CUT
-        if self.fault in (Fault.ERROR, Fault.TIMEOUT):
+        if self.fault in (Fault.ERROR, Fault.TIMEOUT, Fault.PREFILL):
             return Outcome.FAILED
         nodes_own = self.fault in (Fault.BUSY, Fault.UNREACHABLE)
         served_elsewhere = self.request.attempts[-1].has_output

@@ -40,6 +40,8 @@ class RetryPolicy:
     def record_failure(self, attempt: Attempt, working: bool, now: float) -> None:
         """`working` says that the attempt's node has other requests open."""
         request, node = attempt.request, attempt.node
+        if attempt.fault is Fault.PREFILL:
+            return
         attempt.node_barred_until = math.inf
         if attempt.fault is Fault.BUSY and node.health.usable:
             refusals = [each for each in request.attempts if each.node is node]
@@ -81,11 +83,25 @@ class RetryPolicy:
         fault, attempts = request.attempts[-1].fault, request.attempts
         if request.sender is not Sender.ROUTER or request.responded or fault is Fault.INVALID:
             return False
+        if fault is Fault.PREFILL:
+            legs = [each for each in attempts if each.is_prefill]
+            computed = sum(each.fault not in (Fault.UNREACHABLE, Fault.BUSY) for each in legs)
+            return computed < MAX_FAILURES
+        attempts = [each for each in attempts if not each.is_prefill]
         if fault in (Fault.ERROR, Fault.TIMEOUT):
             failures = sum(each.fault in (Fault.ERROR, Fault.TIMEOUT) for each in attempts)
             return failures < MAX_FAILURES and self._saved_retries >= 1
         final = (each for each in attempts if each.node_barred_until == math.inf)
         return sum(each.fault is not Fault.UNREACHABLE for each in final) < MAX_REFUSING_NODES
+
+    def allows_split(self, request: Request) -> bool:
+        """After a failed transfer, or a prefill node's error, the decode node does it all."""
+        harmless = None, Fault.UNREACHABLE, Fault.BUSY
+        legs = (each for each in request.attempts if each.is_prefill or each.fault is Fault.PREFILL)
+        return all(each.fault in harmless for each in legs)
+
+    def failed_prefills(self, request: Request) -> set[Node]:
+        return {each.node for each in request.attempts if each.is_prefill and each.fault}
 
     def record_retry(self, after: Attempt) -> None:
         self.retries += 1

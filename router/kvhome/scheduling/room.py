@@ -34,14 +34,14 @@ MIN_KEEPS_SHARE = 0.5
 
 class Room:
     def __init__(self, placer: Placer) -> None:
-        self._state, self._has_pool = placer.state, placer.has_pool
+        self._state, self._has_pool, self._handoff = placer.state, placer.has_pool, placer.handoff
         # By model, as of the last `review`: how long an idle session keeps its room.
         self.idle_seconds: dict[str, float] = {}
 
     def review(self) -> None:
         state, self.idle_seconds = self._state, {}
         for model in state.prefixes.pauses.keys() & state.rates.models.keys():
-            nodes = (node for node in state.nodes.values() if node.serves(model))
+            nodes = (node for node in state.nodes.values() if node.holds_sessions_of(model))
             capacities = [size for node in nodes if (size := node.cache.size_tokens) < math.inf]
             if not capacities:
                 continue
@@ -56,7 +56,7 @@ class Room:
         """To hold the working set and the waiting prompts, and to keep up with the prefill."""
         state = self._state
         nodes = [node for node in state.nodes.values() if node.serves(model)]
-        capacities = [node.cache.capacity_tokens for node in nodes]
+        capacities = [node.cache.capacity_tokens for node in nodes if node.holds_sessions_of(model)]
         tokens = sum(self.working_set_tokens(node, now) for node in nodes)
         tokens += round(state.waiting(model)[1] * state.rates.of(model).tokens_per_byte.value)
         for_room = tokens / (TARGET_USE * statistics.median_low(capacities or [math.inf]))
@@ -70,7 +70,7 @@ class Room:
     def limit_tokens(self, node: Node) -> float:
         """A stated size is believed once a miss has borne it out, or if none could."""
         cache = node.cache
-        borne_out = cache.has_evicted or self._has_pool or not node.reports_cached
+        borne_out = cache.has_evicted or self._has_pool or self._handoff or not node.reports_cached
         protected = borne_out and cache.keeps_share >= MIN_KEEPS_SHARE
         return FILL * cache.capacity_tokens if protected else math.inf
 
@@ -79,11 +79,13 @@ class Room:
         model = decision.prompt.model
         if not self.idle_seconds.get(model) or self._state.policy == "hash":
             return False
+        if self._handoff == "sglang":  # whose decode nodes keep no prefix to protect
+            return False
         new_tokens = decision.prompt_tokens - decision.chosen.local_tokens
         is_slight = (
             not batch and new_tokens <= self._state.prefixes.pauses[model].usual_growth_tokens
         )
-        nodes = (node for node in self._state.nodes.values() if node.serves(model))
+        nodes = (node for node in self._state.nodes.values() if node.holds_sessions_of(model))
         sizes = (node.cache.size_tokens for node in nodes if node.health.usable)
         return not is_slight and any(decision.prompt_tokens <= size for size in sizes)
 

@@ -8,16 +8,21 @@ import math
 from collections.abc import Callable
 
 from kvhome.errors import Full, Refusal
-from kvhome.placement.decision import Placer
+from kvhome.placement.decision import Placer, Reason
 from kvhome.placement.health import STUCK, Fault, State
 from kvhome.placement.lineage import identify
-from kvhome.placement.reservation import Reservation
+from kvhome.placement.node import Node, Role
+from kvhome.placement.prefix_match import inherited_size
+from kvhome.placement.reservation import PrefillReservation, Reservation
+from kvhome.placement.splitting import plan_split
 from kvhome.placement.store import next_version
+from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.scheduling.admission import Admission, Limits
-from kvhome.scheduling.choosing import MAX_RETRY_SECONDS, Chooser
+from kvhome.scheduling.choosing import MAX_RETRY_SECONDS, NO_PREFILL_NODE, Chooser
 from kvhome.scheduling.deadlines import Deadlines
 from kvhome.scheduling.quarantine import PromptQuarantine
 from kvhome.scheduling.queue import Queue, Wait
+from kvhome.scheduling.quotas import Quotas
 from kvhome.scheduling.request import Attempt, Choice, Request, Sender, WaitReason
 from kvhome.scheduling.retries import RetryPolicy
 from kvhome.scheduling.room import Room
@@ -35,7 +40,7 @@ class Scheduler:
     def __init__(self, placer: Placer, limits: Limits) -> None:
         self.placer, self.state = placer, placer.state
         self.admission, self.retries = Admission(limits), RetryPolicy()
-        self.quarantine = PromptQuarantine(self.state)
+        self.quarantine, self.quotas = PromptQuarantine(self.state), Quotas(self.state)
         self.deadlines = Deadlines(limits, self._has_better_node)
         self.queue, self.room = Queue(self.state.load), Room(placer)
         self._chooser = Chooser(placer, self.retries, self.queue, self.room)
@@ -54,6 +59,31 @@ class Scheduler:
         queue.add(request, answer, now)
         self._wake()
         return None
+
+    def split(self, attempt: Attempt, now: float) -> Attempt | None:
+        """The first leg, if another node should compute the prompt of an attempt not yet sent.
+
+        If that leg fails, ask again. The attempt keeps its room on its own node meanwhile.
+        """
+        request, decision = attempt.request, attempt.decision
+        if not (self.placer.handoff and decision and request.sender is Sender.ROUTER):
+            return None
+        able = [node for node in self.state.nodes.values() if self._may_prefill(request, node, now)]
+        split = plan_split(self.placer, decision, able, now)
+        if split or attempt.prefill:
+            attempt.reservation.expect(split.decode if split else decision.chosen, bool(split), now)
+        attempt.prefill, attempt.started_at = None, now
+        if split:
+            first = decision._replace(chosen=split.prefill)
+            held = PrefillReservation(self.placer, first, attempt.reservation, now)
+            attempt.prefill = Attempt(
+                request, first.node, attempt.reason, first, held, now, is_prefill=True
+            )
+            request.attempts.insert(-1, attempt.prefill)
+            first.node.health.record_dispatch(now)
+        elif self.placer.handoff == "sglang" and attempt.node.role is Role.DECODE:
+            raise Refusal(503, NO_PREFILL_NODE)
+        return attempt.prefill
 
     def locate(self, request: Request, now: float) -> Choice:
         """Where a request that may not wait would go. Nothing changes."""
@@ -89,17 +119,24 @@ class Scheduler:
             self.quarantine.record_success(attempt.decision.prompt.hashes[-1])
         attempt.node.health.record_success(attempt.started_at, now)
         self.retries.record_success(attempt, now)
-        self.admission.release_body(attempt.request)
+        if attempt.is_prefill:
+            attempt.request.attempts[-1].started_at = now
+        else:
+            self._count_move(attempt)
+            self.admission.release_body(attempt.request)
         self._wake()
 
     def record_fault(self, attempt: Attempt, fault: Fault, evidence: str, now: float) -> None:
         if attempt.fault:
             return
-        attempt.fault, attempt.evidence, attempt.failed_at = fault, evidence, now
         node, working = attempt.node, attempt.node.ledger.requests > 1
         if fault is Fault.ERROR and attempt.decision and not attempt.has_output:
             prompt = attempt.decision.prompt.hashes[-1]
             self.quarantine.record_failure(prompt, node, attempt.started_at, now)
+            if attempt.prefill:  # a transfer that fails shows as the decode node's error
+                fault, evidence = Fault.PREFILL, f"given a hand-off, {evidence}"
+                attempt.prefill.node.health.check_soon()
+        attempt.fault, attempt.evidence, attempt.failed_at = fault, evidence, now
         if fault is not Fault.INVALID:
             node.health.failed_path = attempt.request.path
         node.health.record_fault(fault, evidence, working, now)
@@ -114,6 +151,9 @@ class Scheduler:
 
     def finish(self, attempt: Attempt, now: float) -> None:
         """Frees the node's load, and corrects the map. A second call does nothing."""
+        if attempt.ended_at:
+            return
+        attempt.ended_at = now
         if attempt.has_output or (attempt.whole and not attempt.fault):
             from_engine = attempt.request.sender is not Sender.CLIENT
             attempt.reservation.settle(attempt.usage, now, from_engine)
@@ -129,8 +169,10 @@ class Scheduler:
             self.queue.remove(request, now)
             self._wake()
         kept = self._place_kept_for(request)
-        if request.attempts:
-            self.finish(request.attempts[-1], now)
+        for attempt in request.attempts:
+            self.finish(attempt, now)
+        if request.charged_tokens:
+            self.quotas.settle(request, _tokens_used(request), now)
         if request.attempts and request.attempts[-1].has_output:
             if kept and kept.waited_seconds:  # the same prompt, asked anew, starts at the back
                 self._keep_place(kept, 0.0, now)
@@ -147,6 +189,7 @@ class Scheduler:
             self.deadlines.watched.pop(attempt)()
         self.state.expire(now)
         self.quarantine.review(now)
+        self.quotas.tidy(now)
         self.room.review()
         self._wake()
 
@@ -157,6 +200,8 @@ class Scheduler:
         if (place := self._place_kept_for(request)) and place.waited_seconds:
             request.first_asked_at = place.used_at - place.waited_seconds
         self._admit(request, now)
+        if request.tenant.per_minute:
+            self.quotas.take(request, _tokens_expected(request), now)
         return self._chooser.choose(request, now, self._deadline(request))
 
     def _reconsider(self, request: Request, now: float, ended: list[Ended]) -> float | None:
@@ -193,7 +238,7 @@ class Scheduler:
             self.admission.check_new_session(request, now)
         patience = self._patience_seconds(request)
         if self.deadlines.longest_wait_seconds >= SEEN_SHARE * patience:
-            wait = self.placer.wait_seconds(request.model, now)
+            wait = self.placer.wait_seconds(parsed.prompt.model, now)
             if wait > patience:
                 retry_seconds = min(MAX_RETRY_SECONDS, math.ceil(wait - patience))
                 raise Full(
@@ -219,8 +264,21 @@ class Scheduler:
         if choice.decision:
             self.queue.record_service(request, choice.decision.prompt_tokens)
         choice.node.health.record_dispatch(now)
-        request.attempts.append(attempt := Attempt(request, *choice, reservation, now))
+        attempt = Attempt(request, *choice, reservation, now, sent_bytes=request.body_bytes)
+        request.attempts.append(attempt)
         return attempt
+
+    def _may_prefill(self, request: Request, node: Node, now: float) -> bool:
+        if self.placer.handoff == "sglang":  # where there is no other way
+            return node not in self.retries.failed_prefills(request)
+        failed = any(each.node is node and each.fault for each in request.attempts)
+        return not failed and node.health.paused_until <= now and self.retries.allows_split(request)
+
+    def _count_move(self, attempt: Attempt) -> None:
+        if attempt.reason is Reason.MOVED_DRAIN and attempt.decision and not self.placer.has_pool:
+            previous = attempt.decision.lineage.previous
+            if previous and (home := self.state.nodes.get(previous.copies[0].node)):
+                home.recomputed += 1
 
     def _time_out(self, attempt: Attempt, now: float) -> None:
         seconds = now - (attempt.heard_at if attempt.has_output else attempt.started_at)
@@ -256,3 +314,26 @@ class Scheduler:
         if self.queue and when < self._alarm_at:
             self._alarm_at = when
             self.set_alarm(when)
+
+
+def _tokens_expected(request: Request) -> float:
+    """Of its prompt, that the turn before did not have. Never 0, so that it is settled."""
+    if request.parsed and request.lineage:
+        prompt = request.parsed.prompt
+        return (
+            1 + (prompt.size - inherited_size(prompt, request.lineage.previous)) / BYTES_PER_TOKEN
+        )
+    return 1 + request.body_bytes / BYTES_PER_TOKEN if request.computes else 0
+
+
+def _tokens_used(request: Request) -> float:
+    """Uncached input and output. One that its client left in prefill has used what was expected."""
+    if not request.attempts:
+        return 0
+    last = request.attempts[-1]
+    if not last.has_output:
+        return 0 if last.fault else request.charged_tokens
+    prompt_tokens, cached_tokens, output_tokens, _ = last.billed()[0]
+    if cached_tokens is None:
+        cached_tokens = round(last.decision.chosen.cached_tokens) if last.decision else 0
+    return max(0, (prompt_tokens or 0) - cached_tokens) + (output_tokens or 0)

@@ -52,9 +52,9 @@ class Request(_message.Message):
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     COMMIT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """Required with `messages` and `token_ids`. A `json_body` names its own model."""
+    """For `messages` and `token_ids`, unless the fleet has only one. A `json_body` names its own."""
     json_body: _builtins.bytes
-    """The bytes of an HTTP API's request, which the engine gets unchanged."""
+    """The bytes of an HTTP API's request, which the engine gets as it would over HTTP."""
     api: Global___Api.ValueType
     """Which API `json_body` is for."""
     session_id: _builtins.str
@@ -171,7 +171,9 @@ class Decision(_message.Message):
     runner_up_cost_seconds: _builtins.float
     cache_salt: _builtins.str
     model: _builtins.str
-    """The `model` to set in the body, if this node knows it by another name, as SGLang does an adapter."""
+    """The `model` to set in the body, if this node knows it by another name: for an alias, or for
+    an adapter on SGLang.
+    """
     @_builtins.property
     def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For a gateway that forwards by itself: headers to set on the request, and, if there are

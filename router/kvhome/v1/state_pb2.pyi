@@ -352,6 +352,7 @@ class Worker(_message.Message):
     EVENTS_FAULT_FIELD_NUMBER: _builtins.int
     JOULES_PER_PREFILL_TOKEN_FIELD_NUMBER: _builtins.int
     JOULES_PER_OUTPUT_TOKEN_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     name: _builtins.str
     url: _builtins.str
@@ -367,6 +368,8 @@ class Worker(_message.Message):
     joules_per_prefill_token: _builtins.float
     """From the GPUs' energy counter; 0 with no meter."""
     joules_per_output_token: _builtins.float
+    role: _builtins.str
+    """`prefill` or `decode`, or empty for both."""
     def __init__(
         self,
         *,
@@ -379,10 +382,11 @@ class Worker(_message.Message):
         events_fault: _builtins.str = ...,
         joules_per_prefill_token: _builtins.float = ...,
         joules_per_output_token: _builtins.float = ...,
+        role: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events_fault", b"events_fault", "joules_per_output_token", b"joules_per_output_token", "joules_per_prefill_token", b"joules_per_prefill_token", "leaving", b"leaving", "name", b"name", "pool_address", b"pool_address", "uid", b"uid", "url", b"url", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events_fault", b"events_fault", "joules_per_output_token", b"joules_per_output_token", "joules_per_prefill_token", b"joules_per_prefill_token", "leaving", b"leaving", "name", b"name", "pool_address", b"pool_address", "role", b"role", "uid", b"uid", "url", b"url", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -402,6 +406,7 @@ class NodeState(_message.Message):
     DRAIN_SECONDS_FIELD_NUMBER: _builtins.int
     UID_FIELD_NUMBER: _builtins.int
     LEFT_AT_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     name: _builtins.str
     epoch: _builtins.int
@@ -416,6 +421,8 @@ class NodeState(_message.Message):
     """Tells apart pods that have had this name."""
     left_at: _builtins.float
     """When the node left the fleet, or 0."""
+    held: _builtins.bool
+    """Whether the drain outlasts a restart of the engine."""
     def __init__(
         self,
         *,
@@ -427,10 +434,11 @@ class NodeState(_message.Message):
         drain_seconds: _builtins.float = ...,
         uid: _builtins.str = ...,
         left_at: _builtins.float = ...,
+        held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "drain_seconds", b"drain_seconds", "epoch", b"epoch", "left_at", b"left_at", "name", b"name", "started_at", b"started_at", "uid", b"uid", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "drain_seconds", b"drain_seconds", "epoch", b"epoch", "held", b"held", "left_at", b"left_at", "name", b"name", "started_at", b"started_at", "uid", b"uid", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -543,6 +551,27 @@ class Replica(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class QuotasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___Quota: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___Quota | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     ADMIN_URL_FIELD_NUMBER: _builtins.int
@@ -554,6 +583,7 @@ class Replica(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     WAITING_BYTES_FIELD_NUMBER: _builtins.int
     LONGEST_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    QUOTAS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     id: _builtins.str
     admin_url: _builtins.str
@@ -587,6 +617,10 @@ class Replica(_message.Message):
     def longest_wait_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By model, for how long the longest interactive one has waited."""
 
+    @_builtins.property
+    def quotas(self) -> _containers.MessageMap[_builtins.int, Global___Quota]:
+        """By a hash of a tenant and of what is limited, for tenants that have been active lately."""
+
     def __init__(
         self,
         *,
@@ -601,14 +635,44 @@ class Replica(_message.Message):
         waiting: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         waiting_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         longest_wait_seconds: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        quotas: _abc.Mapping[_builtins.int, Global___Quota] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "bystanders", b"bystanders", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "longest_wait_seconds", b"longest_wait_seconds", "prefills", b"prefills", "suspects", b"suspects", "version", b"version", "waiting", b"waiting", "waiting_bytes", b"waiting_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "bystanders", b"bystanders", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "longest_wait_seconds", b"longest_wait_seconds", "prefills", b"prefills", "quotas", b"quotas", "suspects", b"suspects", "version", b"version", "waiting", b"waiting", "waiting_bytes", b"waiting_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Replica: _TypeAlias = Replica  # noqa: Y015
+
+@_typing.final
+class Quota(_message.Message):
+    """One replica's count of a tenant's requests or tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    LEFT_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Unique within its replica. A new one counts from zero."""
+    used: _builtins.float
+    left: _builtins.float
+    """Of the whole cluster's allowance, as this replica sees it."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        used: _builtins.float = ...,
+        left: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "left", b"left", "used", b"used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Quota: _TypeAlias = Quota  # noqa: Y015
 
 @_typing.final
 class Prefill(_message.Message):
@@ -738,13 +802,16 @@ class DrainReport(_message.Message):
     PENDING_FIELD_NUMBER: _builtins.int
     CARRIED_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
+    RECOMPUTED_FIELD_NUMBER: _builtins.int
     drain: _builtins.int
     in_flight: _builtins.int
     pending: _builtins.int
-    """Branches that it has yet to carry, and has carried."""
+    """Branches that it has yet to carry, or with no pool that are still active; and those carried."""
     carried: _builtins.int
     closed: _builtins.bool
     """It sends the node nothing more."""
+    recomputed: _builtins.int
+    """With no pool, the branches that have gone on elsewhere."""
     def __init__(
         self,
         *,
@@ -753,10 +820,11 @@ class DrainReport(_message.Message):
         pending: _builtins.int = ...,
         carried: _builtins.int = ...,
         closed: _builtins.bool = ...,
+        recomputed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "closed", b"closed", "drain", b"drain", "in_flight", b"in_flight", "pending", b"pending"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["carried", b"carried", "closed", b"closed", "drain", b"drain", "in_flight", b"in_flight", "pending", b"pending", "recomputed", b"recomputed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

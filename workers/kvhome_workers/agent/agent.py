@@ -11,6 +11,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from kvhome.edge.grpc_server import options
 from kvhome.engines.client import Engines
 from kvhome.errors import UserError
+from kvhome.placement.node import Role
 from kvhome.plumbing.address import Address
 from kvhome.plumbing.tasks import Loops, in_background
 from kvhome.pools import Pool
@@ -58,11 +59,14 @@ async def running(settings: WorkerSettings) -> AsyncIterator[Agent]:
         status = health.aio.HealthServicer()
         await status.set("", health_pb2.HealthCheckResponse.NOT_SERVING)
         health_pb2_grpc.add_HealthServicer_to_server(status, server)
-        address = _bind(server, Address.parse(settings.listen), settings.grpc_server_credentials())
+        certificate = settings.certificate()
+        tls = certificate.for_grpc if certificate else None
+        address = _bind(server, Address.parse(settings.listen), tls)
         await server.start()
         stack.push_async_callback(server.stop, 0)
 
         worker = Worker(name=node.name, url=settings.advertised()[0])
+        worker.role = "" if settings.role is Role.BOTH else settings.role
         worker.pool_address = str(Address(pool_host, address.port)) if pool_host else ""
         registration = Registration(access, settings.cluster, secret, worker)
         watch = EngineWatch(node, engines, registration, sources, meter)
@@ -78,6 +82,8 @@ async def running(settings: WorkerSettings) -> AsyncIterator[Agent]:
         stack.push_async_callback(loops.stop)
         loops.start(registration.run())
         loops.start(watch.run())
+        if certificate:
+            loops.start(certificate.run())
         yield Agent(node.name, address, registration, watch, loops)
 
 

@@ -7,11 +7,11 @@ from typing import Literal
 from cyclopts import Parameter
 from cyclopts.types import NonNegativeFloat
 
-from kvhome.app.settings import base_url
+from kvhome.app.node_option import base_url
 from kvhome.cluster.etcd import Access
 from kvhome.cluster.settings import NAME, EtcdSettings, Secret
 from kvhome.errors import UserError
-from kvhome.placement.node import Node
+from kvhome.placement.node import Node, Role
 from kvhome.plumbing.address import Address
 from kvhome.plumbing.tls import TlsSettings
 from kvhome_workers.agent.sources import Source
@@ -28,6 +28,8 @@ class WorkerSettings(TlsSettings, EtcdSettings):
     """The engine, as routers reach it, if that differs."""
     name: str | None = None
     """The routers' name for the node, if it is not the advertised `HOST:PORT`."""
+    role: Role = Role.BOTH
+    """What the engine does in a fleet that splits prefill from decode."""
     engine_key: Secret = field(default=None, repr=False)
     """The engine's API key, for pool loads."""
     events: tuple[str, ...] = ()

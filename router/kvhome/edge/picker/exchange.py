@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from kvhome.edge.labels import REQUEST_ID, labels
 from kvhome.edge.picker.endpoints import endpoint_of, fallback_for, is_at, outside
 from kvhome.edge.picker.gateway import Gateway, GatewayReply
-from kvhome.engines.client import added_headers, passed_headers
+from kvhome.engines.client import passed_headers
 from kvhome.errors import Refusal
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
@@ -23,7 +23,7 @@ async def exchange(router: Router, gateway: Gateway, request: Request, with_fall
     async with router.attempt(request) as attempt:
         fallback = fallback_for(attempt, scheduler.placer) if with_fallback else None
         endpoints = (endpoint_of(node) for node in (attempt.node, fallback) if node)
-        await _send(gateway, attempt, ",".join(filter(None, endpoints)))
+        await _send(router, gateway, attempt, ",".join(filter(None, endpoints)))
         reply = await gateway.read_response_head()
         if reply.served is None or is_at(attempt.node, reply.served):
             return await _pass_on(router, gateway, attempt, reply)
@@ -45,13 +45,13 @@ async def exchange(router: Router, gateway: Gateway, request: Request, with_fall
         return await _pass_on(router, gateway, second, reply)
 
 
-async def _send(gateway: Gateway, attempt: Attempt, endpoints: str) -> None:
+async def _send(router: Router, gateway: Gateway, attempt: Attempt, endpoints: str) -> None:
     headers, body = attempt.request.headers, attempt.request.body
     # Set anew, since a gateway passes on every copy of a header that the client repeats.
     ours = {name: value for name, value in headers.items() if name in ("authorization", REQUEST_ID)}
     if body:
         ours |= {"content-type": "application/json", "content-length": str(len(body))}
-    ours |= added_headers(attempt.node, attempt.decision)
+    ours |= router.own_headers(attempt)
     await gateway.send_request(endpoints, passed_headers(headers), ours, body)
 
 

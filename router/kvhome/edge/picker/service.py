@@ -8,12 +8,11 @@ import grpc
 
 from kvhome.edge.body import read_body
 from kvhome.edge.grpc_reading import Context
-from kvhome.edge.http_errors import error_body, error_event, error_headers
+from kvhome.edge.http_errors import error_body, error_event
 from kvhome.edge.labels import REQUEST_ID, request_id
 from kvhome.edge.picker.exchange import exchange
 from kvhome.edge.picker.gateway import Gateway, Gone
 from kvhome.errors import Refusal
-from kvhome.placement.candidates import listed_models
 from kvhome.request.router import Router
 from kvhome.request.routes import Goes, find_route
 from kvhome.scheduling.request import Sender
@@ -45,7 +44,9 @@ class PickerService:
         except Refusal:  # its first message could not be read
             code = grpc.StatusCode.INVALID_ARGUMENT
         except Exception:  # gRPC would log its text and send it, and that may quote a prompt
-            log.exception("the picker failed", extra={"request_id": label.get(REQUEST_ID)})
+            log.exception(
+                "the picker failed", extra={"facts": {"request_id": label.get(REQUEST_ID)}}
+            )
             code = grpc.StatusCode.INTERNAL
         # A stream that ends well tells Envoy to go on without us, and so unchecked.
         with suppress(grpc.aio.BaseError):
@@ -57,9 +58,7 @@ class PickerService:
         router, route = self._router, find_route(gateway.method, gateway.path)
         with router.admit(gateway.headers | label, Sender.GATEWAY) as request:
             if route.goes is Goes.NOWHERE:
-                return await gateway.answer(
-                    200, label, listed_models(router.scheduler.state, route.name)
-                )
+                return await gateway.answer(200, label, router.models(request, route.name))
             chunks = gateway.chunks("request")
             await router.read(request, route, await read_body(chunks, router, request))
             request.max_wait_seconds = max(
@@ -71,6 +70,4 @@ class PickerService:
 async def _refuse(gateway: Gateway, refusal: Refusal, label: dict[str, str]) -> None:
     if gateway.streaming:
         await gateway.send_chunk("response", error_event(gateway.path, refusal))
-    await gateway.answer(
-        refusal.status, label | error_headers(refusal), error_body(gateway.path, refusal)
-    )
+    await gateway.answer(refusal.status, label | refusal.headers, error_body(gateway.path, refusal))

@@ -1,0 +1,39 @@
+"""Where a request's time went."""
+
+from kvhome.insight.record import EarlierAttempt, Spent
+from kvhome.placement.rates import Rates
+from kvhome.scheduling.request import Attempt
+
+
+def time_spent(attempt: Attempt, rates: Rates) -> Spent | None:
+    """Only the first token and the end are seen. Learned rates divide the time up to the first."""
+    decision, usage, reservation = attempt.decision, attempt.usage, attempt.reservation
+    if decision is None or not attempt.has_output:
+        return None
+    chosen, seconds = reservation.chosen, attempt.ended_at - reservation.sent_at
+    tokens = usage.prompt_tokens or decision.prompt_tokens
+    cached = chosen.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
+    # What a prefill node has computed comes to this one as a load.
+    computed_from = chosen.cached_tokens if attempt.prefill else cached
+    computing = rates.prefill_seconds(computed_from, tokens) + rates.overhead_seconds.value
+    loading, decoding = chosen.load_seconds, 0.0
+    if first_token_at := reservation.first_token_at:
+        measured_decoding = attempt.ended_at - first_token_at
+    else:
+        measured_decoding = 0.0
+        decoding = (usage.output_tokens or 0) * rates.output_seconds_per_token.value
+    unseen, expected = seconds - measured_decoding, computing + loading + decoding
+    # With nothing ahead of it, all of the time was its own.
+    scale = min(unseen / expected, 1.0 if chosen.backlog_seconds else float("inf"))
+    return Spent(
+        behind_seconds=max(0.0, unseen - expected * scale),
+        loading_seconds=loading * scale,
+        computing_seconds=computing * scale,
+        decoding_seconds=measured_decoding + decoding * scale,
+    )
+
+
+def earlier(attempt: Attempt) -> EarlierAttempt:
+    seconds = attempt.ended_at - attempt.reservation.sent_at
+    facts = attempt.node.name, attempt.outcome, seconds, attempt.evidence
+    return EarlierAttempt(*facts, attempt.is_prefill)

@@ -1,0 +1,39 @@
+"""The text in a message's content, which on every API is a string or a list of blocks."""
+
+from collections.abc import Callable
+from typing import Any
+
+# As the client sent it, and so perhaps neither of those.
+Content = Any
+
+
+def text_of(content: Content) -> str:
+    blocks = content if isinstance(content, list) else [content]
+    return "\n".join(filter(None, map(_own_text, blocks)))
+
+
+def with_texts_changed(content: Content, change: Callable[[str], str]) -> Content:
+    """A block whose text is all taken away goes, since Messages refuses an empty one."""
+    if not isinstance(content, list):
+        return change(content) if isinstance(content, str) else content
+    blocks = []
+    for block in content:
+        if not (old := _own_text(block)) or (new := change(old)) == old:
+            blocks.append(block)
+        elif new:
+            blocks.append(block | {"text": new} if isinstance(block, dict) else new)
+    return blocks
+
+
+def with_text(content: Content, text: str, block_type: str) -> Content:
+    """With the text at its end, or None if it cannot hold any."""
+    if isinstance(content, list):
+        return [*content, {"type": block_type, "text": text}]
+    if isinstance(content, str | None):
+        return f"{content}\n\n{text}" if content else text
+    return None
+
+
+def _own_text(block: Any) -> str:
+    text = block.get("text") if isinstance(block, dict) else block
+    return text if isinstance(text, str) else ""

@@ -1,0 +1,32 @@
+"""What the model's name in a request stands for."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+
+class ModelNames(NamedTuple):
+    # From a name or a pattern with `*`, in the operator's order.
+    aliases: Mapping[str, str] = {}
+    # Every name that an engine lists, with the one under which its prefixes are kept. That differs
+    # where engines serve one model under several names.
+    listed: Mapping[str, str] = {}
+    # Each adapter's base model.
+    parents: Mapping[str, str] = {}
+    # For a request that names none, if the fleet has only one.
+    only: str | None = None
+
+    def served(self, asked: str | None) -> str | None:
+        """The name to give an engine. A pattern never hides a model that an engine lists."""
+        if not asked:
+            return self.only
+        if asked in self.listed or asked in self.aliases:
+            return self.aliases.get(asked, asked)
+        return next((to for name, to in self.aliases.items() if fnmatchcase(asked, name)), asked)
+
+    def bases(self, asked: str) -> tuple[str, ...]:
+        """The other names that it stands for, nearest first: an alias's model, then its base."""
+        served = self.served(asked) or asked
+        parent = self.parents.get(served, served)
+        names = dict.fromkeys([asked, served, parent, self.listed.get(parent, parent)])
+        return tuple(names)[1:]

@@ -1,0 +1,46 @@
+"""Tenants' requests and tokens a minute, as a client sees them."""
+
+import pytest
+
+from harness.processes import until
+from tests.support.edges import EDGES
+from tests.support.fleet import Conversation, idle
+
+KEY = {"x-api-key": "k"}
+
+
+def limited(tmp_path, limit):
+    (path := tmp_path / "tenants.yaml").write_text(f"a: {{keys: k, {limit}}}\nb: {{keys: other}}")
+    return {"tenants": path, "picker_listen": "127.0.0.1:0"}
+
+
+@pytest.mark.parametrize("edge", EDGES)
+async def test_past_the_limit_is_a_429_for_that_tenant_alone(fleet, tmp_path, edge):
+    await fleet.engine()
+    edge = EDGES[edge](fleet, await fleet.router(**limited(tmp_path, "requests-per-minute: 2")))
+    assert [(await edge.say(Conversation(), KEY)).status for _ in range(3)] == [200, 200, 429]
+    assert (await edge.say(Conversation(), {"x-api-key": "other"})).status == 200
+
+
+async def test_another_replica_refuses_too_and_says_for_how_long(fleet, tmp_path, etcd):
+    await fleet.engine()
+    settings = limited(tmp_path, "requests-per-minute: 1") | {"etcd": etcd.endpoint}
+    one, other = await fleet.router(**settings), await fleet.router(**settings)
+    await until(lambda: len(one.state.store.replicas) == 2)
+    await fleet.say(one, conversation := Conversation(), KEY)
+    await until(lambda: other.state.store.replicas[one.state.replica].quotas)
+    headers = (await fleet.post(other, conversation.path, conversation.body(), KEY)).headers
+    assert 0 < int(headers["retry-after"]) <= 60
+    assert headers["x-ratelimit-reset-requests"] == headers["retry-after"] + "s"
+    assert [headers[f"x-ratelimit-{x}-requests"] for x in ("limit", "remaining")] == ["1", "0"]
+
+
+async def test_cached_tokens_are_free_and_output_is_not(fleet, tmp_path):
+    await fleet.engine(speed=2000)
+    router = await fleet.router(**limited(tmp_path, "tokens-per-minute: 600"))
+    conversation = Conversation(system="rule " * 250, turn_bytes=20)
+    assert sum([(await fleet.say(router, conversation, KEY)).tokens for _ in range(3)]) > 600
+    await fleet.say(router, conversation, KEY, max_tokens=1000)
+    await until(lambda: idle(router))
+    refused = await fleet.post(router, conversation.path, conversation.next_body(), KEY)
+    assert (refused.status, b"600 tokens a minute" in refused.body) == (429, True)
