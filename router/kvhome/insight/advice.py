@@ -81,7 +81,7 @@ REPAIR_ADVICE = {
     Rewrite.BILLING_LINE: "Take --keep-billing-line away, or have the gateway drop that line.",
     Rewrite.TOOL_ORDER: "Give kvhome serve --rewrite tool-order.",
     Rewrite.SYSTEM_MESSAGES: "Give kvhome serve --rewrite system-messages.",
-    Rewrite.VOLATILE_LINE: "Give kvhome serve --volatile-line, with the pattern from kvhome explain.",
+    Rewrite.VOLATILE_LINE: "Give kvhome serve --volatile-line: kvhome explain prints the pattern.",
 }
 WHY_MOVED = {
     "moved-busy": ", as its home was busy",
