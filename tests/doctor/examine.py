@@ -3,6 +3,7 @@
 from kvhome.admin.client import LOCAL
 from kvhome.app.settings import Settings
 from kvhome.doctor.examination import examine
+from kvhome.doctor.progress import Progress
 
 
 class Findings(list):
@@ -20,4 +21,6 @@ class Findings(list):
 async def examined(fleet, admin=LOCAL, **settings):
     nodes = tuple(f"{engine.url},pool={engine.url}" for engine in fleet.engines.values())
     settings = Settings(**{"node": nodes} | settings)
-    return Findings([finding async for finding in examine(settings, admin)])
+    return Findings(
+        [finding async for finding in examine(settings, admin, Progress(lambda step: None))]
+    )

@@ -1,7 +1,10 @@
 import json
 
-from harness.processes import free_port, kvhome
+from harness.processes import free_port, kvhome, until
 from kvhome.admin.client import Admin
+from kvhome.doctor.progress import Progress
+from kvhome.doctor.sampling import MEASURED_NODES
+from kvhome.plumbing.tasks import in_background
 from kvhome_workers.simulated.pool import SharedPool
 from tests.doctor.examine import examined
 
@@ -18,6 +21,7 @@ async def test_serves_own_file_leads_to_the_router_and_its_fleet(fleet, tmp_path
     passed = [each for each in json.loads(done.stdout)["findings"] if each["verdict"] == "ok"]
     assert {e["subject"] for e in passed if e["check"] == "prefix-caching"} == set(fleet.engines)
     assert "pool" in [each["check"] for each in passed]
+    assert all(f"measuring the cache of {name}" in done.stderr for name in fleet.engines)
 
 
 async def test_a_failure_exits_with_1_and_an_engines_words_stay_text(fleet):
@@ -41,3 +45,23 @@ async def test_a_draining_node_is_sent_no_prompt(fleet):
     found = await examined(fleet, admin, node=())
     assert found.only("prefix-caching", "ok").subject == staying.name
     assert not leaving.seen
+
+
+async def test_a_node_whose_drain_is_held_is_always_measured_and_takes_the_long_prompt(fleet):
+    *_, held = await fleet.add_engines(3 * MEASURED_NODES, max_model_len=2048)
+    admin = Admin(admin=str((await fleet.router()).admin))
+    await admin.call("PUT", f"nodes/{held.name}/drain?hold=true", dict)
+    found = await examined(fleet, admin, node=())
+    for check in ("prefix-caching", "billing-line", "system-messages", "queueing"):
+        assert found.of(check)[0].subject == held.name
+    assert len(found.of("prefix-caching")) == MEASURED_NODES
+
+
+async def test_a_slow_step_is_told_of_again_and_again(monkeypatch):
+    monkeypatch.setattr("kvhome.doctor.progress.REMINDER_SECONDS", 0.01)
+    told = []
+    progress = Progress(told.append)
+    async with in_background(progress.remind()):
+        progress.begin("measuring")
+        await until(lambda: len(told) > 2)
+    assert told[0] == "measuring" and told[2].startswith("still measuring, after ")

@@ -5,7 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
-from kvhome.doctor.examination import MEASURED_NODES
+from kvhome.doctor.sampling import MEASURED_NODES
 from kvhome_workers.simulated.pool import SharedPool
 from tests.doctor.examine import examined
 from tests.support.fleet import Conversation
@@ -136,5 +136,7 @@ async def test_few_nodes_get_prompts_and_each_fits_with_room_to_spare(fleet, set
     assert "fail" not in [finding.verdict for finding in await examined(fleet)]
     assert sum(bool(engine.seen) for engine in engines) == MEASURED_NODES
     bodies = [json.loads(seen.body) for engine in engines for seen in engine.seen]
-    assert {body["max_tokens"] for body in bodies} == {1}
-    assert max(len(body["prompt"]) for body in bodies) <= 4 * most_tokens
+    assert {body["max_tokens"] for body in bodies if "input" not in body} == {1}
+    assert {body["max_output_tokens"] for body in bodies if "input" in body} == {16}
+    prompts = [body.get("prompt") or str(body.get("messages") or body["input"]) for body in bodies]
+    assert max(map(len, prompts)) <= 4 * most_tokens

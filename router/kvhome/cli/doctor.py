@@ -13,7 +13,10 @@ from kvhome.cli.config_file import SOURCES
 from kvhome.cli.tables import Page, counted
 from kvhome.doctor.examination import examine
 from kvhome.doctor.finding import Finding
+from kvhome.doctor.progress import Progress
+from kvhome.insight.names import printable
 from kvhome.plumbing.address import Address
+from kvhome.plumbing.tasks import in_background
 
 STYLES = {"ok": "", "skip": "dim", "warn": "yellow", "fail": "bold red"}
 VERDICT_COLUMNS = 6
@@ -31,7 +34,8 @@ async def _doctor(
 ) -> None:
     """Measure the engines, the pool and etcd, and say what to change.
 
-    It takes the settings of `kvhome serve`, and exits with 1 if a check fails.
+    It takes the settings of `kvhome serve`, and exits with 1 if a check fails. Its progress goes
+    to stderr.
 
     Example: `kvhome doctor --config kvhome.yaml`
 
@@ -50,11 +54,12 @@ async def _doctor(
         admin_token=settings.admin_token,
         admin_ca=admin_ca or settings.tls_ca,
     )
-    page, findings = Page(), []
-    async for finding in examine(settings, router):
-        findings.append(finding)
-        if not json:
-            _show(page, finding)
+    page, progress, findings = Page(), Progress(_tell), []
+    async with in_background(progress.remind()):
+        async for finding in examine(settings, router, progress):
+            findings.append(finding)
+            if not json:
+                _show(page, finding)
 
     verdicts = Counter(finding.verdict for finding in findings)
     if json:
@@ -71,6 +76,10 @@ def _own_admin_url(settings: Settings) -> str:
     host, port = Address.parse(settings.admin_listen)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"{'https' if settings.tls_cert else 'http'}://{Address(host, port)}"
+
+
+def _tell(step: str) -> None:
+    print(f"{'...':{VERDICT_COLUMNS}}{printable(step)}", file=sys.stderr, flush=True)
 
 
 def _show(page: Page, finding: Finding) -> None:

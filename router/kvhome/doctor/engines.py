@@ -11,10 +11,12 @@ from kvhome.doctor.finding import Finding
 from kvhome.engines.client import EngineError, Engines
 from kvhome.engines.dialect import EngineMetrics
 from kvhome.engines.metrics import parse_metrics
-from kvhome.engines.models import list_models
+from kvhome.engines.models import about, dialect_of, list_models
+from kvhome.engines.sglang import SGLANG
 from kvhome.fleet.ranks import settle_numbering
+from kvhome.placement.decision import Handoff
 from kvhome.placement.learning import MIN_TELLING_TOKENS
-from kvhome.placement.node import Node
+from kvhome.placement.node import Node, Role
 
 ANSWER_SECONDS = 10
 # Assumed of an engine that does not say.
@@ -22,7 +24,7 @@ SMALL_CONTEXT_TOKENS = 2048
 CACHING_ADVICE = "Give vLLM --enable-prefix-caching, or take --disable-radix-cache from SGLang."
 
 
-@dataclass
+@dataclass(eq=False)
 class Engine:
     """One that answers, as it describes itself."""
 
@@ -30,9 +32,14 @@ class Engine:
     model: str
     context_tokens: int
     metrics: EngineMetrics
+    dialect: str
+    # The one half of a turn that it was started for, if it cannot do the other.
+    started_as: Role | None = None
 
 
-async def meet(client: Engines, node: Node, has_key: bool) -> Engine | Finding:
+async def meet(
+    client: Engines, node: Node, has_key: bool, handoff: Handoff | None
+) -> Engine | Finding:
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
             await client.read(f"{node.url}/health")
@@ -52,7 +59,7 @@ async def meet(client: Engines, node: Node, has_key: bool) -> Engine | Finding:
     with suppress(EngineError, TimeoutError):
         async with asyncio.timeout(ANSWER_SECONDS):
             metrics = parse_metrics(await client.read(f"{node.url}/metrics"))
-    if unavailable := metrics.why_unavailable(None):
+    if unavailable := metrics.why_unavailable(handoff):
         found, _, advice = unavailable.partition(": ")
         return Finding(
             "engines",
@@ -64,11 +71,26 @@ async def meet(client: Engines, node: Node, has_key: bool) -> Engine | Finding:
     node.cache.stated_tokens, node.max_tokens = metrics.cache_tokens, metrics.context_tokens
     # Each rank has a cache of its own, so a prompt and its repeat must go to the same one.
     node.rank = min(metrics.ranks) if len(metrics.ranks) > 1 else None
+    tokens, dialect = node.context_tokens(model), dialect_of(node.models[model])
+    context_tokens = SMALL_CONTEXT_TOKENS if tokens == math.inf else int(tokens)
+    engine = Engine(node, model, context_tokens, metrics, dialect.name, metrics.role)
     with suppress(TimeoutError):
         async with asyncio.timeout(ANSWER_SECONDS):
-            await settle_numbering(client, [node])
-    tokens = node.context_tokens(model)
-    return Engine(node, model, SMALL_CONTEXT_TOKENS if tokens == math.inf else int(tokens), metrics)
+            node.version, node.bootstrap_port = await about(client, node.url, node.models)
+            if dialect is SGLANG and not engine.started_as:
+                engine.started_as = await _disaggregation_mode(client, node)
+            if not engine.started_as:  # since this may send a plain prompt
+                await settle_numbering(client, [node])
+    return engine
+
+
+async def _disaggregation_mode(client: Engines, node: Node) -> Role | None:
+    """SGLang states it here even when its metrics are off."""
+    with suppress(EngineError):
+        info = await client.read_json(node.url + SGLANG.info_path, dict[str, object])
+        if (mode := info.get("disaggregation_mode")) in (Role.PREFILL, Role.DECODE):
+            return Role(mode)
+    return None
 
 
 def check_descriptions(engines: Sequence[Engine]) -> Iterator[Finding]:

@@ -1,39 +1,39 @@
 """All the checks in order: those that cost nothing on every node, and the rest on a few."""
 
 import asyncio
-import random
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from kvhome.admin.client import Admin
 from kvhome.app.settings import Settings
-from kvhome.doctor.caching import Caching, check_caching, measure_caching
 from kvhome.doctor.engines import Engine, check_descriptions, meet
 from kvhome.doctor.etcd import EtcdChecks
-from kvhome.doctor.finding import Check, Finding
+from kvhome.doctor.finding import Finding
 from kvhome.doctor.fleet import Fleet, attach, check_workers, is_named, named_fleet, routers_fleet
-from kvhome.doctor.pool import check_pool
-from kvhome.doctor.probe import Probe
-from kvhome.doctor.queueing import check_queueing
-from kvhome.engines.client import EngineError, Engines
+from kvhome.doctor.measuring import Measuring
+from kvhome.doctor.progress import Progress
+from kvhome.doctor.roles import check_roles, settle_role
+from kvhome.doctor.sampling import draw
+from kvhome.engines.client import Engines
 from kvhome.errors import UserError
 from kvhome.placement.node import Node
+from kvhome.prompt.fingerprint import Key
+from kvhome.prompt.rewrites import Rewrites
+from kvhome.request.tenants import Tenants
 
-# Prompts go to so many nodes of each of so many models, drawn by lot, and to one at a time.
-MEASURED_NODES = 4
-MEASURED_MODELS = 3
 MET_AT_ONCE = 32
 
 
-async def examine(settings: Settings, admin: Admin) -> AsyncIterator[Finding]:
+async def examine(settings: Settings, admin: Admin, progress: Progress) -> AsyncIterator[Finding]:
     access = settings.etcd_access(needs_secret=False)
     if is_named(settings):
         fleet = named_fleet(settings)
     else:
+        progress.begin("asking the router for its fleet")
         try:
             fleet = await routers_fleet(admin)
         except UserError as error:
-            fleet = Fleet([], settings.pool)
+            fleet = Fleet([], settings.pool, settings.handoff)
             yield Finding("fleet", "fail", "", str(error), "Or name the engines with --node.")
         else:
             if not fleet.nodes:
@@ -44,6 +44,7 @@ async def examine(settings: Settings, admin: Admin) -> AsyncIterator[Finding]:
         advice = "Run doctor where the router runs, with its --etcd settings."
         yield Finding("etcd", "fail", "", f"the router cannot reach it: {fleet.etcd_fault}", advice)
     if access:
+        progress.begin("checking etcd")
         async for finding in (etcd := EtcdChecks(settings, access)).run():
             yield finding
         attach(etcd.workers, fleet.nodes)
@@ -52,75 +53,54 @@ async def examine(settings: Settings, admin: Admin) -> AsyncIterator[Finding]:
     for finding in check_workers(fleet.nodes):
         yield finding
 
-    client = Engines(settings.engine_key, settings.client_context())
+    rewrites_by_tenant = {"": settings.rewrites()}
     try:
-        async for finding in _check_engines(
-            client, fleet.nodes, replace(settings, pool=fleet.pool)
-        ):
+        rewrites_by_tenant = _rewrites_by_tenant(settings)
+    except UserError as error:
+        yield Finding("fleet", "warn", "", str(error), "Tenants' own rewrites are not considered.")
+
+    client = Engines(settings.engine_key, settings.client_context())
+    settings = replace(settings, pool=fleet.pool, handoff=fleet.handoff)
+    try:
+        measuring = Measuring(client, settings, rewrites_by_tenant, progress)
+        async for finding in _check_engines(fleet.nodes, measuring):
             yield finding
     finally:
         await client.close()
 
 
-async def _check_engines(
-    client: Engines, nodes: Sequence[Node], settings: Settings
-) -> AsyncIterator[Finding]:
+def _rewrites_by_tenant(settings: Settings) -> dict[str, Rewrites]:
+    """A gateway may name tenants that the file does not. Those have the empty name here."""
+    header = settings.tenant_header
+    tenants = Tenants(Key(), settings.tenants, header, None, settings.rewrites())
+    return {
+        each.name: each.rewrites for each in tenants.known() + [tenants.named("")] * bool(header)
+    }
+
+
+async def _check_engines(nodes: Sequence[Node], measuring: Measuring) -> AsyncIterator[Finding]:
+    client, handoff = measuring.client, measuring.settings.handoff
+    has_key = bool(measuring.settings.engine_key)
     by_model: dict[str, list[Engine]] = {}
     for start in range(0, len(nodes), MET_AT_ONCE):
-        batch, has_key = nodes[start : start + MET_AT_ONCE], bool(settings.engine_key)
-        for met in await asyncio.gather(*(meet(client, node, has_key) for node in batch)):
-            if isinstance(met, Finding):
-                yield met
-            else:
+        batch = nodes[start : start + MET_AT_ONCE]
+        measuring.progress.begin(
+            f"asking {start + len(batch)} of {len(nodes)} engines how they are"
+        )
+        for met in await asyncio.gather(*(meet(client, node, has_key, handoff) for node in batch)):
+            finding = met if isinstance(met, Finding) else settle_role(met, handoff)
+            if finding:
+                yield finding
+            if isinstance(met, Engine) and not (finding and finding.verdict == "fail"):
                 by_model.setdefault(met.model, []).append(met)
 
-    drawn = random.sample(sorted(by_model), min(MEASURED_MODELS, len(by_model)))
+    drawn = draw(by_model)
     for model, engines in by_model.items():
-        fit = [e for e in engines if e.metrics.prefix_caching is not False and not e.node.draining]
-        measured = random.sample(fit, min(MEASURED_NODES, len(fit))) if model in drawn else []
-        measured.sort(key=lambda engine: engine.node.name)
+        measured = drawn.get(model, [])
         yield Finding(
             "engines", "ok", model, f"{len(engines)} answering, {len(measured)} to measure"
         )
-        for finding in check_descriptions(engines):
+        for finding in (*check_descriptions(engines), *check_roles(engines, handoff)):
             yield finding
-        async for finding in _measure(client, measured, settings):
+        async for finding in measuring.run(measured):
             yield finding
-
-
-async def _measure(
-    client: Engines, engines: Sequence[Engine], settings: Settings
-) -> AsyncIterator[Finding]:
-    """These serve one model."""
-    usable: list[Caching] = []
-    for engine in engines:
-        try:
-            caching = await measure_caching(Probe(client, engine))
-        except EngineError as error:
-            yield _broken("engines", engine.node.name, error)
-            continue
-        for finding in check_caching(caching):
-            yield finding
-        usable += [caching] if caching.works is not False else []
-
-    random.shuffle(usable)
-    try:
-        if usable:
-            yield await check_queueing(usable[0])
-    except EngineError as error:
-        yield _broken("queueing", usable[0].probe.name, error)
-    try:
-        if len(usable) > 1:
-            source, target = sorted(usable[:2], key=lambda caching: caching.reports)
-            async for finding in check_pool(
-                source, target, settings.pool, settings.pool_client(client)
-            ):
-                yield finding
-        elif engines and settings.pool != "none":
-            yield Finding("pool", "skip", engines[0].model, "it takes two engines that cache")
-    except EngineError as error:
-        yield _broken("pool", engines[0].model, error)
-
-
-def _broken(check: Check, subject: str, error: EngineError) -> Finding:
-    return Finding(check, "fail", subject, f"a prompt failed: {error}", "See the engine's log.")

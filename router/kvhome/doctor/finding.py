@@ -7,9 +7,13 @@ import msgspec
 Check = Literal[
     "fleet",
     "engines",
+    "roles",
     "block-size",
     "prefix-caching",
     "cached-tokens",
+    "handoff",
+    "billing-line",
+    "system-messages",
     "queueing",
     "pool",
     "workers",
@@ -18,12 +22,13 @@ Check = Literal[
     "etcd-quota",
     "etcd-compaction",
 ]
+# With `warn` kvhome works, but worse than it could. `skip` is for what could not be measured.
+Verdict = Literal["ok", "skip", "warn", "fail"]
 
 
 class Finding(msgspec.Struct):
     check: Check
-    # With `warn` kvhome works, but worse than it could. `skip` is for what could not be measured.
-    verdict: Literal["ok", "skip", "warn", "fail"]
+    verdict: Verdict
     # A node or an etcd member, or empty for all of them.
     subject: str
     found: str

@@ -8,6 +8,7 @@ from kvhome.admin.fleet_view import FleetView, NodeView
 from kvhome.app.settings import Settings
 from kvhome.doctor.finding import Finding
 from kvhome.fleet.workers import as_worker_of
+from kvhome.placement.decision import Handoff
 from kvhome.placement.node import Node
 from kvhome.pools import PoolKind
 from kvhome.v1.state_pb2 import NodeState, Worker
@@ -17,6 +18,7 @@ class Fleet(NamedTuple):
     # One for each engine, however many ranks it has.
     nodes: list[Node]
     pool: PoolKind
+    handoff: Handoff | None
     # Why the router that was asked cannot reach etcd, if it cannot.
     etcd_fault: str | None = None
 
@@ -27,14 +29,17 @@ def is_named(settings: Settings) -> bool:
 
 
 def named_fleet(settings: Settings) -> Fleet:
-    nodes = [Node(each.name, each.url, each.pool_url) for each in settings.members()]
-    return Fleet(nodes, settings.pool)
+    nodes = [
+        Node(each.name, each.url, each.pool_url, each.role, each.weight)
+        for each in settings.members()
+    ]
+    return Fleet(nodes, settings.pool, settings.handoff)
 
 
 async def routers_fleet(admin: Admin) -> Fleet:
     view = await admin.call("GET", "nodes", FleetView)
     engines = {node.url: _engine(node) for node in view.nodes}
-    return Fleet(list(engines.values()), view.pool, view.etcd_fault)
+    return Fleet(list(engines.values()), view.pool, view.handoff, view.etcd_fault)
 
 
 def attach(workers: Iterable[Worker], nodes: Iterable[Node]) -> None:
@@ -55,8 +60,8 @@ def check_workers(nodes: Iterable[Node]) -> Iterator[Finding]:
 
 
 def _engine(view: NodeView) -> Node:
-    node = Node(view.name.partition("@")[0], view.url, view.pool_url)
-    node.state = NodeState(drain=int(view.drain is not None))
+    node = Node(view.name.partition("@")[0], view.url, view.pool_url, view.role, view.weight)
+    node.state = NodeState(drain=1, held=view.drain.held) if view.drain else NodeState()
     if view.events_fault is not None:
         node.worker = Worker(events_fault=view.events_fault, pool_address=view.pool_address or "")
     return node

@@ -34,7 +34,7 @@ async def check_pool(
         if (shared := target.was_hit(sample)) or kind == "none":
             break
 
-    found = f"a prompt computed on one {_outcome(sample, target)}"
+    found = f"a prompt computed on one {what_it_took(sample, target)}"
     if kind == "none" and shared:
         advice = "They share a pool that kvhome does not use. Set --pool lmcache or --pool warmup."
         yield Finding("pool", "warn", pair, found, advice)
@@ -65,17 +65,19 @@ async def _check_load(
     return Finding("pool", "ok", name, found)
 
 
+def prompt_for_both(source: Caching, target: Caching) -> Call:
+    """A new one, that fits either."""
+    return min(source.probe.usual_prompt(), target.probe.usual_prompt(), key=lambda c: len(c.body))
+
+
 async def _computed_on(source: Caching, target: Caching, wait_seconds: float) -> Call:
-    """A new prompt that fits both."""
-    prompt = min(
-        source.probe.usual_prompt(), target.probe.usual_prompt(), key=lambda c: len(c.body)
-    )
+    prompt = prompt_for_both(source, target)
     await source.probe.ask(prompt)
     await asyncio.sleep(wait_seconds)
     return prompt
 
 
-def _outcome(sample: Sample, target: Caching) -> str:
+def what_it_took(sample: Sample, target: Caching) -> str:
     said = f"took {duration(sample.seconds)} on the other (cold: {duration(target.cold.seconds)})"
     if target.reports:
         said += f" with {sample.cached_tokens or 0:,} of {sample.prompt_tokens:,} tokens cached"
