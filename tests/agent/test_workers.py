@@ -103,3 +103,12 @@ def test_new_pod_is_not_drained_for_the_ended_worker_of_the_last():
     router.membership.offer("kubernetes", [Member("a", URL, uid="new")])
     router.sees()
     assert not router.nodes["a"].draining
+
+
+def test_a_role_that_the_settings_overrule_is_logged_once(caplog):
+    router = Router(join=True)
+    router.membership.offer("settings", [Member("a", URL)])
+    for _ in range(2):
+        router.sees(worker(role="prefill"))
+    assert router.nodes["a"].role == "both"
+    assert caplog.text.count("worker a has --role prefill") == 1

@@ -24,6 +24,11 @@ class ApiServer:
     def __init__(self):
         self.slices, self.asked, self.status = {}, [], 200
         self._watches = []
+        # The pods' metadata by name, and the queries that have asked for pods.
+        self.pods, self.asked_for_pods, self.pods_status = {}, [], 200
+
+    def label(self, name, labels=None, uid=None):
+        self.pods[name] = {"name": name, "uid": uid or f"uid-{name}", "labels": labels}
 
     def put(self, listing):
         kind = "MODIFIED" if listing["metadata"]["name"] in self.slices else "ADDED"
@@ -42,8 +47,16 @@ class ApiServer:
         app = web.Application()
         path = "/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"
         app.router.add_get(path, self._answer)
+        app.router.add_get("/api/v1/namespaces/{namespace}/pods", self._list_pods)
         self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         self.url = f"http://{await listen(self.runner, Address('127.0.0.1', 0))}"
+
+    async def _list_pods(self, request):
+        assert "as=PartialObjectMetadataList" in request.headers["accept"]
+        self.asked_for_pods.append(only := request.query.get("fieldSelector"))
+        pods = [p for name, p in self.pods.items() if only in (None, f"metadata.name={name}")]
+        listing = {"items": [{"metadata": each} for each in pods] or None}
+        return web.json_response(listing, status=self.pods_status)
 
     async def _answer(self, request):
         self.asked.append((request.match_info["namespace"], request.query["labelSelector"]))

@@ -16,18 +16,18 @@ EXPIRED = {"kind": "Status", "metadata": {}, "status": "Failure", "reason": "Exp
 
 
 @asynccontextmanager
-async def following(service="vllm"):
+async def following(service="vllm", with_roles=False):
     state = FleetState("replica")
-    discovery = Discovery(service, Membership(state), None)
+    discovery = Discovery(service, Membership(state), None, with_roles)
     async with in_background(discovery.run()) as running:
         await until(lambda: discovery.ready.is_set() or running.done())
         yield discovery, state.nodes
         assert not running.done(), running.exception()
 
 
-async def start_fails(service="vllm"):
+async def start_fails(service="vllm", with_roles=False):
     with pytest.raises(UserError) as raised:
-        await Discovery(service, Membership(FleetState("replica")), None).run()
+        await Discovery(service, Membership(FleetState("replica")), None, with_roles).run()
     return str(raised.value)
 
 
@@ -112,3 +112,71 @@ async def test_a_bad_kubeconfig_is_named_and_not_quoted(tmp_path, monkeypatch, t
     monkeypatch.setenv("KUBECONFIG", str(path))
     said = await start_fails()
     assert "kubeconfig" in said.lower() and "hunter2" not in said
+
+
+async def test_with_no_hand_off_pods_are_never_read(api):
+    api.label("a", {"kvhome.io/role": "prefill"})
+    api.put(endpoint_slice(A))
+    async with following() as (_, nodes):
+        assert nodes["a"].role == "both" and not api.asked_for_pods
+
+
+@pytest.mark.parametrize(
+    ("labels", "role"),
+    [
+        (None, "both"),
+        ({"kvhome.io/role": "prefill"}, "prefill"),
+        ({"llm-d.ai/role": "decode"}, "decode"),
+        ({"llm-d.ai/role": "prefill-decode"}, "both"),
+        ({"llm-d.ai/role": "prefill", "kvhome.io/role": "decode"}, "decode"),
+    ],
+)
+async def test_a_label_gives_the_role(api, labels, role):
+    api.label("a", labels)
+    api.put(endpoint_slice(A))
+    async with following(with_roles=True) as (_, nodes):
+        assert nodes["a"].role == role
+
+
+async def test_a_pod_whose_label_is_no_role_stays_out_until_that_is_corrected(api, caplog):
+    api.label("a", {"kvhome.io/role": "prefil"})
+    api.put(endpoint_slice(A))
+    async with following(with_roles=True) as (_, nodes):
+        api.send(None)
+        await until(lambda: len(api.asked) == 4)
+        assert not nodes
+        api.label("a", {"kvhome.io/role": "prefill"})
+        api.send(None)
+        assert (await until(lambda: nodes.get("a"))).role == "prefill"
+    assert caplog.text.count("pod a is left out of the fleet: its label kvhome.io/role=prefil") == 1
+
+
+async def test_while_labels_cannot_be_read_no_pod_joins_and_drains_still_start(api):
+    api.label("a")
+    api.put(endpoint_slice(A))
+    async with following(with_roles=True) as (discovery, nodes):
+        api.label("b", {"kvhome.io/role": "prefill"})
+        api.pods_status = 503
+        api.put(endpoint_slice(pod("a", "192.0.2.1", terminating=True), B))
+        await until(lambda: discovery.fault)
+        assert list(nodes) == ["a"] and nodes["a"].draining
+        assert api.asked_for_pods[1] == "metadata.name=b"
+        api.pods_status = 200
+        assert (await until(lambda: nodes.get("b"))).role == "prefill"
+
+
+async def test_a_new_pod_does_not_take_the_role_of_the_last_with_its_name(api):
+    api.label("a", {"kvhome.io/role": "decode"})
+    api.put(endpoint_slice(A))
+    async with following(with_roles=True) as (_, nodes):
+        api.put(endpoint_slice(pod("a", "192.0.2.1", uid="new")))
+        await until(lambda: len(api.asked_for_pods) == 2)
+        assert not nodes
+        api.label("a", {"kvhome.io/role": "prefill"}, uid="new")
+        api.put(endpoint_slice(pod("a", "192.0.2.1", uid="new")))
+        assert (await until(lambda: nodes.get("a"))).role == "prefill"
+
+
+async def test_a_hand_off_with_no_right_to_list_pods_stops_the_start(api):
+    api.pods_status = 403
+    assert "`list` on `pods`" in await start_fails(with_roles=True)

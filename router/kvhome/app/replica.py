@@ -92,7 +92,9 @@ class Replica:
         if service := settings.kubernetes_service:
             with needing_extra("kubernetes", "--kubernetes-service"):
                 from kvhome.fleet.kubernetes import Discovery
-            self._discovery = discovery = Discovery(service, self.membership, settings.pool_port)
+            self._discovery = discovery = Discovery(
+                service, self.membership, settings.pool_port, with_roles=bool(settings.handoff)
+            )
             meaning = "1 while the watch of EndpointSlices is current."
             metrics.gauges["kubernetes_up"] = meaning, lambda: discovery.fault is None
         self.registry.register(metrics)

@@ -29,6 +29,7 @@ class Metadata(Struct, rename="camel"):
     name: str = ""
     uid: str = ""
     resource_version: str = ""
+    labels: dict[str, str] | None = None
 
 
 class Conditions(Struct):

@@ -4,18 +4,20 @@ import asyncio
 import logging
 import os
 import random
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
 import yaml
 from kubernetes_asyncio import config
-from kubernetes_asyncio.client import ApiClient, Configuration, DiscoveryV1Api
+from kubernetes_asyncio.client import ApiClient, Configuration
 
 from kvhome.errors import UserError
 from kvhome.fleet.endpoint_slices import Metadata, Service, Slice, members
 from kvhome.fleet.membership import Member, Membership
+from kvhome.fleet.pod_roles import PodRoles
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,34 @@ OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 WATCH_SECONDS = 60
 ANSWER_SECONDS = 10
 RETRY_SECONDS = 1
+
+
+class _Resource(NamedTuple):
+    path: str
+    media_type: str
+    # What a Role must allow, to read it.
+    rights: str
+
+
+SLICES = _Resource(
+    "/apis/discovery.k8s.io/v1/namespaces/{}/endpointslices",
+    "application/json",
+    "`list` and `watch` on `endpointslices` of `discovery.k8s.io`",
+)
+# Only their metadata is asked for, which is far smaller and holds none of their variables.
+PODS = _Resource(
+    "/api/v1/namespaces/{}/pods",
+    "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+    "`list` on `pods`, since with --handoff their labels give their roles",
+)
+
+
+class _Pod(msgspec.Struct):
+    metadata: Metadata
+
+
+class _Pods(msgspec.Struct):
+    items: list[_Pod] | None = None
 
 
 class _Listing(msgspec.Struct):
@@ -42,12 +72,11 @@ class Discovery:
     One Service's slices are small, and this leaves one way to recover from everything.
     """
 
-    def __init__(self, service: str, membership: Membership, pool_port: int | None) -> None:
-        self._service, self._membership, self._pool_port = (
-            Service.parse(service),
-            membership,
-            pool_port,
-        )
+    def __init__(
+        self, service: str, membership: Membership, pool_port: int | None, with_roles: bool = False
+    ) -> None:
+        self._service, self._membership = Service.parse(service), membership
+        self._pool_port, self._roles = pool_port, PodRoles() if with_roles else None
         self._members: list[Member] = []
         self.ready = asyncio.Event()
         # Why the fleet may be out of date, or None while it is being watched.
@@ -70,18 +99,18 @@ class Discovery:
         client, own_namespace = await _connect()
         namespace = self._service.namespace or own_namespace
         async with client:
-            async with await self._ask(client, namespace, ANSWER_SECONDS) as reply:
+            of_service = {"labelSelector": f"kubernetes.io/service-name={self._service.name}"}
+            async with await _ask(client, SLICES, namespace, ANSWER_SECONDS, of_service) as reply:
                 listing = msgspec.json.decode(await reply.read(), type=_Listing)
             slices = {item.metadata.name: item for item in listing.items}
-            self._offer(slices)
-            watch = await self._ask(
-                client,
-                namespace,
-                WATCH_SECONDS + ANSWER_SECONDS,
-                watch=True,
-                resource_version=listing.metadata.resource_version,
-                timeout_seconds=WATCH_SECONDS,
-            )
+            self._take_in(slices)
+            await self._read_roles(client, namespace, self._members)
+            query = of_service | {
+                "watch": "true",
+                "resourceVersion": listing.metadata.resource_version,
+                "timeoutSeconds": str(WATCH_SECONDS),
+            }
+            watch = await _ask(client, SLICES, namespace, WATCH_SECONDS + ANSWER_SECONDS, query)
             if not slices and not self.ready.is_set():
                 log.warning("no Service %s/%s has endpoints yet", namespace, self._service.name)
             if self.fault:
@@ -89,45 +118,66 @@ class Discovery:
             self.fault = None
             self.ready.set()
             async with watch:
-                await self._apply(watch, slices)
+                async for _ in _changes(watch, slices):
+                    self._take_in(slices)
+                    if self._roles and (unread := self._roles.unread(self._members)):
+                        await self._read_roles(client, namespace, unread)
 
-    async def _apply(self, watch: aiohttp.ClientResponse, slices: dict[str, Slice]) -> None:
-        async for line in watch.content:
-            event = msgspec.json.decode(line, type=_Event)
-            if event.type == "ERROR":  # the version that it started from has expired
-                return
-            if event.type == "DELETED":
-                slices.pop(event.object.metadata.name, None)
-            elif event.type != "BOOKMARK":
-                slices[event.object.metadata.name] = event.object
-            self._offer(slices)
-
-    def _offer(self, slices: dict[str, Slice]) -> None:
+    def _take_in(self, slices: dict[str, Slice]) -> None:
+        """This waits for no labels, so that a pod's drain starts even if they cannot be read."""
         self._members = members(slices.values(), self._service, self._pool_port, self._members)
-        self._membership.offer("kubernetes", self._members)
+        self._offer()
 
-    async def _ask(
-        self, client: ApiClient, namespace: str, seconds: float, **query: Any
-    ) -> aiohttp.ClientResponse:
-        # The library's own models take milliseconds of the event loop for each slice.
-        reply: Any = await DiscoveryV1Api(client).list_namespaced_endpoint_slice(
-            namespace,
-            label_selector=f"kubernetes.io/service-name={self._service.name}",
-            _preload_content=False,
-            _request_timeout=seconds,
-            **query,
+    def _offer(self) -> None:
+        known = self._roles.known(self._members) if self._roles else self._members
+        self._membership.offer("kubernetes", known)
+
+    async def _read_roles(self, client: ApiClient, namespace: str, of: Sequence[Member]) -> None:
+        if self._roles:
+            query = {"fieldSelector": f"metadata.name={of[0].name}"} if len(of) == 1 else {}
+            async with await _ask(client, PODS, namespace, ANSWER_SECONDS, query) as reply:
+                pods = msgspec.json.decode(await reply.read(), type=_Pods).items or []
+            self._roles.read((pod.metadata for pod in pods), self._members)
+            self._offer()
+
+
+async def _changes(watch: aiohttp.ClientResponse, slices: dict[str, Slice]) -> AsyncIterator[None]:
+    """Yields each time that it has brought the slices up to date."""
+    async for line in watch.content:
+        event = msgspec.json.decode(line, type=_Event)
+        if event.type == "ERROR":  # the version that it started from has expired
+            return
+        if event.type == "DELETED":
+            slices.pop(event.object.metadata.name, None)
+        elif event.type != "BOOKMARK":
+            slices[event.object.metadata.name] = event.object
+        yield
+
+
+async def _ask(
+    client: ApiClient, resource: _Resource, namespace: str, seconds: float, query: dict[str, str]
+) -> aiohttp.ClientResponse:
+    # The library's own models take milliseconds of the event loop for each slice.
+    reply: Any = await client.call_api(
+        resource.path.format(namespace),
+        "GET",
+        query_params=list(query.items()),
+        header_params={"Accept": resource.media_type},
+        auth_settings=["BearerToken"],
+        _preload_content=False,
+        _request_timeout=seconds,
+    )
+    assert isinstance(reply, aiohttp.ClientResponse)
+    if reply.status == 401:
+        raise UserError("Kubernetes does not accept this router's credentials")
+    if reply.status == 403:
+        raise UserError(
+            f"Kubernetes does not let this router read namespace {namespace}: give it a Role "
+            f"there with {resource.rights}"
         )
-        assert isinstance(reply, aiohttp.ClientResponse)
-        if reply.status == 401:
-            raise UserError("Kubernetes does not accept this router's credentials")
-        if reply.status == 403:
-            raise UserError(
-                f"Kubernetes does not let this router read namespace {namespace}: give it a Role "
-                "there with `list` and `watch` on `endpointslices` of `discovery.k8s.io`"
-            )
-        if reply.status != 200:
-            raise aiohttp.ClientError(f"the API server answered {reply.status} {reply.reason}")
-        return reply
+    if reply.status != 200:
+        raise aiohttp.ClientError(f"the API server answered {reply.status} {reply.reason}")
+    return reply
 
 
 async def _connect() -> tuple[ApiClient, str]:

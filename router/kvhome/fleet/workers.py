@@ -1,6 +1,7 @@
 """Ties the records of the agents beside the engines to the fleet's nodes."""
 
 import asyncio
+import logging
 import time
 from typing import TypeVar
 
@@ -8,6 +9,8 @@ from kvhome.fleet.membership import Member, Membership
 from kvhome.placement.node import Role
 from kvhome.placement.state import FleetState
 from kvhome.v1.state_pb2 import Worker
+
+log = logging.getLogger(__name__)
 
 REFRESH_SECONDS = 0.25
 # Long enough for a crashed agent to be started again, or for etcd to be restored.
@@ -24,6 +27,8 @@ class Workers:
         # By name, with when each was last in etcd. Those that have vanished come first.
         self._known: dict[str, tuple[Worker, float]] = {}
         self._offered: list[Member] = []
+        # The workers whose node has another role than theirs, from another source.
+        self._overruled: set[str] = set()
 
     async def run(self) -> None:
         while True:
@@ -36,9 +41,11 @@ class Workers:
         self._remember(now)
         offers = [offer for source, offer in self._membership.offers.items() if source != "workers"]
         theirs = _by_name_and_url([member for offer in offers for member in offer])
-        offered = []
+        offered, overruled = [], {}
         for worker, _ in self._known.values():
             if member := theirs.get(worker.name) or theirs.get(worker.url):
+                if worker.role and worker.role != member.role:
+                    overruled[worker.name] = worker.role, member.role
                 if worker.leaving and self._speaks_for(worker, member):
                     offered.append(member._replace(leaving=True))
             elif self._join:
@@ -48,6 +55,10 @@ class Workers:
         if offered != self._offered:
             self._offered = offered
             self._membership.offer("workers", offered)
+        for name in overruled.keys() - self._overruled:
+            said = "worker %s has --role %s, but --node or its pod's label makes the node %s"
+            log.warning(said, name, *overruled[name])
+        self._overruled = set(overruled)
         self._attach()
 
     def _remember(self, now: float) -> None:
