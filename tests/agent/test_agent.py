@@ -7,6 +7,7 @@ from aiohttp import web
 
 from harness.processes import KVHOME, Process, until
 from kvhome.errors import UserError
+from kvhome.plumbing.tasks import in_background
 from kvhome.v1.state_pb2 import DrainReport, NodeState, Replica
 from kvhome_workers.agent import leaving
 from kvhome_workers.agent.watch import NO_EVENTS, SILENT
@@ -209,5 +210,43 @@ def test_drain_waits_for_every_replica_on_every_rank_and_no_other_node():
         Replica(id="half", drains={"a@0": done}),
         Replica(id="old", drains={"a@0": done, "a@1": DrainReport(drain=5, closed=True)}),
     ]
-    assert leaving.progress_of("a", records) == (True, 8, ("half", "old"))
+    assert leaving.progress_of("a", records) == leaving.Progress(True, 8, ("half", "old"))
     assert not leaving.progress_of("a", records[:3]).begun
+
+
+async def test_roles_from_workers_split_a_cold_turn(fleet, etcd):
+    router = await fleet.router(etcd=etcd.endpoint, workers=True, handoff="nixl")
+    prefill, decode = await fleet.add_engines(2, handoff="nixl")
+    worker = *KVHOME, "worker", "--listen=127.0.0.1:0", f"--etcd={etcd.endpoint}"
+    environment = {"KVHOME_SECRET": SECRET}
+    with (
+        Process(*worker, f"--engine={prefill.url}", "--role=prefill", env=environment),
+        Process(*worker, f"--engine={decode.url}", "--role=decode", env=environment),
+    ):
+        for engine in (prefill, decode):
+            await worker_of(router, engine)
+        reply = await fleet.say(router, Conversation(system="Be brief. " * 4000))
+    assert reply.node == decode.name
+    await until(lambda: prefill.handoff.counters.pulled == 1)
+
+
+async def test_with_no_pool_it_waits_for_live_sessions_and_says_so(
+    fleet, etcd, start_agent, monkeypatch, caplog
+):
+    monkeypatch.setattr(leaving, "TELL_SECONDS", 0)
+    caplog.set_level("INFO")
+    await fleet.add_engines(2)
+    router, conversation = await fleet.router(etcd=etcd.endpoint), Conversation(turn_bytes=4000)
+    home = fleet.engines[(await fleet.say(router, conversation)).node]
+    agent = await start_agent(home)
+    await worker_of(router, home)
+    async with in_background(agent.drain(600)) as draining:
+        await until(lambda: "(live sessions: 1, requests in flight: 0)" in caplog.text)
+        assert (await fleet.say(router, conversation)).node == home.name
+        assert not draining.done()
+
+
+def test_sessions_that_went_cold_are_counted_in_the_outcome():
+    report = DrainReport(drain=7, closed=True, recomputed=3)
+    records = [NodeState(name="a", drain=7), Replica(id="one", drains={"a": report})]
+    assert leaving.progress_of("a", records).outcome.endswith("computed again elsewhere: 3")

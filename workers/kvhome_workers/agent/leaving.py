@@ -1,6 +1,7 @@
 """Having the routers drain the node, and waiting until all of them say that they have."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -11,7 +12,11 @@ from kvhome.placement.store import Record
 from kvhome.v1.state_pb2 import DrainReport, NodeState, Replica
 from kvhome_workers.agent.registration import Registration
 
+log = logging.getLogger(__name__)
+
 POLL_SECONDS = 0.2
+# A drain can take minutes, so the log says this often what it is waiting for.
+TELL_SECONDS = 15
 # A router begins in a fraction of this, even one that has to connect to etcd again first.
 BEGIN_SECONDS = 10
 
@@ -21,6 +26,23 @@ class Progress(NamedTuple):
     carried: int = 0
     # Replicas that have requests on the node, sessions to carry, or may yet send it something.
     waiting_for: tuple[str, ...] = ()
+    # Sessions that have gone on elsewhere with no pool to carry them.
+    recomputed: int = 0
+    # Sessions that are yet to be carried, or with no pool to go quiet.
+    pending: int = 0
+    in_flight: int = 0
+
+    @property
+    def outcome(self) -> str:
+        cold = f", computed again elsewhere: {self.recomputed}" if self.recomputed else ""
+        return f"sessions carried: {self.carried}{cold}"
+
+    @property
+    def obstacle(self) -> str:
+        if not self.begun:
+            return "waiting for a router to begin"
+        left = f"live sessions: {self.pending}, requests in flight: {self.in_flight}"
+        return f"waiting for {', '.join(self.waiting_for)} ({left})"
 
 
 def progress_of(name: str, records: Iterable[Record]) -> Progress:
@@ -32,21 +54,28 @@ def progress_of(name: str, records: Iterable[Record]) -> Progress:
             replicas.append(record)
         elif isinstance(record, NodeState) and record.name.partition("@")[0] == name:
             drains |= {record.name: record.drain} if record.drain and not record.left_at else {}
-    carried, waiting_for = 0, set()
+    reports, waiting_for = [], set()
     for replica in replicas:
         for node, drain in drains.items():
             report = replica.drains.get(node, DrainReport())
-            carried += report.carried if report.drain == drain else 0
+            reports += [report] if report.drain == drain else []
             if report.drain != drain or report.in_flight or report.pending or not report.closed:
                 waiting_for.add(replica.id)
     # With no replica, as just after etcd was restored, nobody has vouched for anything.
-    return Progress(bool(drains and replicas), carried, tuple(sorted(waiting_for)))
+    return Progress(
+        begun=bool(drains and replicas),
+        carried=sum(report.carried for report in reports),
+        waiting_for=tuple(sorted(waiting_for)),
+        recomputed=sum(report.recomputed for report in reports),
+        pending=sum(report.pending for report in reports),
+        in_flight=sum(report.in_flight for report in reports),
+    )
 
 
 async def leave(registration: Registration, name: str, seconds: float) -> str:
     """Says why the engine is safe to stop, or raises `UserError` if that is not known."""
     registration.update(leaving=True)
-    started = hopeful_at = time.monotonic()
+    started = hopeful_at = told_at = time.monotonic()
     while True:
         try:
             records = await registration.read(f"nodes/{name}")
@@ -55,12 +84,15 @@ async def leave(registration: Registration, name: str, seconds: float) -> str:
             hopeful_at, obstacle = time.monotonic(), f"etcd: {error}"
         else:
             if progress.begun and not progress.waiting_for:
-                return f"sessions carried: {progress.carried}"
+                return progress.outcome
             if progress.begun:
                 hopeful_at = time.monotonic()
             elif time.monotonic() - hopeful_at > BEGIN_SECONDS:
                 raise UserError(f"no router drains a node named {name}: is that their name for it?")
-            obstacle = f"waiting for {', '.join(progress.waiting_for) or 'a router to begin'}"
+            obstacle = progress.obstacle
         if time.monotonic() - started > seconds:
             raise UserError(f"{name} is not known to be safe to stop: {obstacle}")
+        if time.monotonic() - told_at > TELL_SECONDS:
+            told_at = time.monotonic()
+            log.info("still draining %s: %s", name, obstacle)
         await asyncio.sleep(POLL_SECONDS)

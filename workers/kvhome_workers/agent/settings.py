@@ -29,7 +29,8 @@ class WorkerSettings(TlsSettings, EtcdSettings):
     name: str | None = None
     """The routers' name for the node, if it is not the advertised `HOST:PORT`."""
     role: Role = Role.BOTH
-    """What the engine does in a fleet that splits prefill from decode."""
+    """What the engine does in a fleet that splits prefill from decode. For a node that `--node`
+    or Kubernetes gives the routers, the role is set there instead."""
     engine_key: Secret = field(default=None, repr=False)
     """The engine's API key, for pool loads."""
     events: tuple[str, ...] = ()
@@ -44,7 +45,8 @@ class WorkerSettings(TlsSettings, EtcdSettings):
     gpus: str | None = None
     """The GPUs whose energy is this engine's: `all`, or indices or UUIDs with commas between."""
     drain_seconds: NonNegativeFloat = 600
-    """How long to wait for the node's drain after SIGTERM."""
+    """How long to wait for the node's drain after SIGTERM. With no pool, routers go on sending it
+    its live sessions' turns for up to 120 s, so allow that and the longest reply."""
 
     def access(self) -> Access:
         if (access := self.etcd_access()) is None:
