@@ -5,12 +5,14 @@ FROM ${BASE} AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/kvhome \
- && /opt/kvhome/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes,picker,worker]' \
+ && /opt/kvhome/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes,picker,tracing,worker]' \
  && /opt/kvhome/bin/pip uninstall --yes pip
 
 FROM ${BASE}
 COPY --from=build /opt/kvhome /opt/kvhome
-ENV PATH=/opt/kvhome/bin:$PATH PYTHONUNBUFFERED=1
+# A router with no etcd keeps its drains here. A new volume takes its owner from this folder.
+RUN install --directory --owner=10001 --group=10001 /var/lib/state
+ENV PATH=/opt/kvhome/bin:$PATH PYTHONUNBUFFERED=1 XDG_STATE_HOME=/var/lib/state
 USER 10001:10001
 EXPOSE 8080 9090 50051
 ENTRYPOINT ["kvhome"]

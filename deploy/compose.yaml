@@ -37,10 +37,12 @@ services:
     <<: *router
     environment: {<<: *secrets, KVHOME_ADVERTISE_HOST: router-1}
     ports: ["127.0.0.1:8080:8080", "127.0.0.1:50051:50051", "127.0.0.1:9090:9090"]
+    volumes: [router-1:/var/lib/state]
   router-2:
     <<: *router
     environment: {<<: *secrets, KVHOME_ADVERTISE_HOST: router-2}
     ports: ["127.0.0.1:8081:8080", "127.0.0.1:50052:50051", "127.0.0.1:9091:9090"]
+    volumes: [router-2:/var/lib/state]
   engines:
     <<: *kvhome
     command: [sim-engine, --listen=0.0.0.0:8000, --count=4, --pool, --speed=10]
@@ -55,6 +57,11 @@ services:
     # Routers publish what they know again when etcd comes back empty.
     tmpfs: [/var/lib/etcd]
     networks: [state]
+
+# With --etcd taken away, each router keeps its drains in its own.
+volumes:
+  router-1:
+  router-2:
 
 networks:
   # etcd asks for no password, so only the routers are on its network.

@@ -1,5 +1,6 @@
 import base64
 import json
+import re
 import ssl
 import subprocess
 
@@ -8,6 +9,9 @@ import yaml
 
 from harness.programs import ROOT, program
 from kvhome.admin.price_file import load_prices
+from kvhome.app.reload import RELOADED
+from kvhome.app.settings import traces_are_wanted
+from kvhome.scheduling.drains import DRAIN_SECONDS
 from tests.kubernetes.commands import parse
 
 HELM = program("helm", "kubernetes-helm")
@@ -18,7 +22,15 @@ ENGINE_AUTOSCALING = {
     "deployment": "vllm",
     "model": 'a "b"',
     "prometheus": "http://prometheus:9090",
+    "ranksPerPod": 2,
+    "prefill": {"deployment": "vllm.prefill", "backlogSeconds": 0.75},
 }
+SERVICE_SETTINGS = {
+    "model-alias": ["claude-*=qwen"],
+    "rewrite": ["tool-order", "system-messages"],
+    "volatile_line": ["^Today's date is {{ a, b }}"],
+}
+WITHOUT_ETCD = {"etcd": {"enabled": False}, "router": {"replicas": 1}}
 EVERYTHING = {
     "engines": {"workers": True},
     "settings": {"max-requests": 2_000_000, "session_header": ["x-chat", "x-{{ run }}"]},
@@ -30,7 +42,8 @@ EVERYTHING = {
     "engineAutoscaling": ENGINE_AUTOSCALING,
     "monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True, "labels": {"a": "b"}},
     "inferencePool": {"enabled": True, "gatewayPeers": GATEWAY},
-    "simulated": {"enabled": True, "poolClaim": "pool"},
+    "tracing": {"endpoint": "http://collector:4318", "sampleRatio": 0.1},
+    "simulated": {"enabled": True, "poolClaim": "pool", "prefillReplicas": 1},
     "loadtest": {"enabled": True},
 }
 
@@ -50,6 +63,10 @@ def render(values, release="kvhome"):
 
 def container(workload):
     return workload["spec"]["template"]["spec"]["containers"][0]
+
+
+def variables(objects):
+    return {e["name"]: e.get("value") for e in container(objects["Deployment/kvhome"])["env"]}
 
 
 def files(secret):
@@ -134,9 +151,78 @@ def test_the_trials_commands_are_accepted(everything):
     assert parse(["loadtest", *container(everything["Job/kvhome-loadtest-1"])["args"]])
 
 
-def test_the_examples_values_are_accepted(tmp_path):
-    values = yaml.safe_load((ROOT / "deploy/examples/values.yaml").read_text())
-    assert settings_of(render(values), tmp_path).pool == "grpc"
+@pytest.mark.parametrize(
+    ("file", "setting", "value"),
+    [("values.yaml", "pool", "grpc"), ("prefill-decode-values.yaml", "handoff", "nixl")],
+)
+def test_the_examples_values_are_accepted(tmp_path, file, setting, value):
+    values = yaml.safe_load((ROOT / "deploy/examples" / file).read_text())
+    assert getattr(settings_of(render(values), tmp_path), setting) == value
+
+
+def test_only_routers_with_a_hand_off_may_list_pods(defaults):
+    def rights(objects):
+        return {each["resources"][0]: each["verbs"] for each in objects["Role/kvhome.llm"]["rules"]}
+
+    assert rights(defaults) == {"endpointslices": ["list", "watch"]}
+    split = render({"settings": {"handoff": "sglang"}})
+    assert rights(split) == rights(defaults) | {"pods": ["list"]}
+
+
+def test_aliases_rewrites_and_origins_arrive_and_only_origins_replace_routers(defaults, tmp_path):
+    def pods(objects):
+        return objects["Deployment/kvhome"]["spec"]["template"]
+
+    assert {key.replace("-", "_") for key in SERVICE_SETTINGS} <= set(RELOADED)
+    assert pods(render({"settings": SERVICE_SETTINGS})) == pods(defaults)
+    objects = render({"settings": SERVICE_SETTINGS | {"allow-origin": "*"}})
+    assert pods(objects) != pods(defaults)
+    settings = settings_of(objects, tmp_path)
+    assert settings.aliases() == {"claude-*": "qwen"} and settings.allow_origin == ("*",)
+    assert settings.rewrites().tool_order and settings.rewrites().system_messages
+    assert list(settings.volatile_line) == SERVICE_SETTINGS["volatile_line"]
+
+
+def test_an_endpoint_turns_tracing_on(defaults, everything):
+    assert not traces_are_wanted(variables(defaults))
+    assert traces_are_wanted(variables(everything))
+    assert variables(everything)["OTEL_TRACES_SAMPLER_ARG"] == "0.1"
+
+
+@pytest.mark.parametrize(("claim", "kind"), [("", "emptyDir"), ("a", "persistentVolumeClaim")])
+def test_a_router_with_no_etcd_has_a_volume_for_its_drains(tmp_path, claim, kind):
+    objects = render(WITHOUT_ETCD | {"router": {"replicas": 1, "stateClaim": claim}})
+    assert not [name for name in objects if "etcd" in name]
+    assert not settings_of(objects, tmp_path).etcd_access()
+    pod, folder = objects["Deployment/kvhome"]["spec"]["template"]["spec"], variables(objects)
+    mounts = {each["mountPath"]: each for each in pod["containers"][0]["volumeMounts"]}
+    mount = mounts[folder["XDG_STATE_HOME"]]
+    assert not mount.get("readOnly")
+    assert kind in next(each for each in pod["volumes"] if each["name"] == mount["name"])
+
+
+def test_the_trials_roles_are_labelled_and_hand_off_through_the_pool(everything, tmp_path):
+    assert settings_of(everything, tmp_path).handoff == "pool"
+    selector = everything["Service/kvhome-simulated"]["spec"]["selector"]
+    for name, role in {"simulated": "decode", "prefill": "prefill"}.items():
+        labels = everything[f"Deployment/kvhome-{name}"]["spec"]["template"]["metadata"]["labels"]
+        assert labels["kvhome.io/role"] == role and selector.items() <= labels.items()
+
+
+def test_with_no_pool_a_simulated_engine_outlasts_its_drain():
+    engines = render({"simulated": {"enabled": True}})["Deployment/kvhome-simulated"]
+    hook = container(engines)["lifecycle"]["preStop"]["sleep"]["seconds"]
+    grace = engines["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+    assert grace > hook > DRAIN_SECONDS
+
+
+def test_prefill_engines_scale_on_their_own_backlog(everything):
+    spec = everything["ScaledObject/kvhome-prefill"]["spec"]
+    trigger = spec["triggers"][0]["metadata"]
+    assert (spec["scaleTargetRef"]["name"], trigger["threshold"]) == ("vllm.prefill", "1.5")
+    nodes = json.loads(re.search(r'kvhome_node_backlog_seconds.*node=~(".*")', trigger["query"])[1])
+    assert re.fullmatch(nodes, "vllm.prefill-6d4b9c-x2k8p@1")
+    assert not re.fullmatch(nodes, "vllm.prefill-big-6d4b9c-x2k8p")
 
 
 def test_the_monitor_selects_only_the_admin_service_and_has_its_token(everything):
@@ -219,6 +305,13 @@ def test_the_longest_release_name_gives_names_that_kubernetes_takes():
         ({"engines": {"service": ""}}, "no engines"),
         ({"settings": {"engine-key": "k"}}, "set KVHOME_ENGINE_KEY from a Secret"),
         ({"settings": {"admin_listen": ":1"}}, "set by the chart"),
+        ({"settings": {"handoff": "mooncake"}}, "handoff"),
+        ({"settings": {"rewrite": ["tools"]}}, "rewrite"),
+        ({"settings": {"model-alias": {"claude-*": "qwen"}}}, "model-alias"),
+        ({"tracing": {"endpoint": "collector:4318"}}, "endpoint"),
+        ({"etcd": {"enabled": False}}, "router.replicas=1"),
+        ({"simulated": {"enabled": True, "prefillReplicas": 1}}, "simulated.poolClaim"),
+        ({"engineAutoscaling": ENGINE_AUTOSCALING}, "needs settings.handoff"),
         ({"etcd": {"clientSecret": "client"}}, "go together"),
         ({"autoscaling": {"enabled": True, "maxReplicas": 1}}, "below router.replicas"),
         ({"engineAutoscaling": {"enabled": True}}, "engineAutoscaling"),

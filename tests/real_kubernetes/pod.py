@@ -54,6 +54,9 @@ class Pod:
         running = self._running.get(container)
         return self.output.get(container, "") + (running.output if running else "")
 
+    def crash(self, container):
+        self._running[container].kill()
+
     async def execute(self, container, *command):
         """As `kubectl exec` does. Returns the exit status and the output."""
         container = next(each for each in self.spec["containers"] if each["name"] == container)

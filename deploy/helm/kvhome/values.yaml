@@ -12,13 +12,20 @@ engines:
   # Also route to engines that only a worker agent has registered, such as those outside the cluster.
   workers: false
 
-# Any other setting of `kvhome serve`, as in its YAML file. For example `pool: warmup`.
+# Any other setting of `kvhome serve`, as in its YAML file. For example:
+#   pool: warmup
+#   handoff: nixl    # The routers may then list pods, whose label kvhome.io/role gives their roles.
+#   model-alias: ["claude-*=Qwen/Qwen3-8B"]
+#   rewrite: [tool-order, system-messages]
+#   volatile-line: ["^Today's date is "]
+#   allow-origin: ["https://chat.example.com"]
 settings: {}
 # The content of the `--prices` file.
 prices: {}
-# A Secret whose `tenants.yaml` is the `--tenants` file.
+# A Secret whose `tenants.yaml` is the `--tenants` file: keys, rates, models and rewrites.
 tenantsSecret: ""
 # A Secret with `tls.crt` and `tls.key`. With it every port of the routers speaks TLS.
+# A renewed certificate is taken up with no restart.
 tlsSecret: ""
 # A Secret with KVHOME_SECRET and KVHOME_ADMIN_TOKEN, in place of the one that the chart generates.
 existingSecret: ""
@@ -30,6 +37,8 @@ router:
   resources:
     requests: {cpu: "1", memory: 1Gi}
     limits: {memory: 4Gi}
+  # With no etcd: a ReadWriteMany claim, on which drains outlast the pod and not only its container.
+  stateClaim: ""
   # For example KVHOME_ENGINE_KEY, from a Secret.
   env: []
   volumes: []
@@ -37,6 +46,15 @@ router:
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
+
+# OpenTelemetry spans. Any other OTEL_* variable goes in `router.env`.
+tracing:
+  # A collector's URL, such as http://collector:4318. Empty for no spans.
+  endpoint: ""
+  # Or grpc.
+  protocol: http/protobuf
+  # Of the requests that arrive with no trace of their own, the share that is traced.
+  sampleRatio: 1
 
 service:
   type: ClusterIP
@@ -58,8 +76,17 @@ engineAutoscaling:
   maxReplicas: 8
   # Data-parallel ranks in a pod, each of which is a node.
   ranksPerPod: 1
+  # With `settings.handoff`, `deployment` is that of the decode engines, and this scales the others.
+  prefill:
+    deployment: ""
+    minReplicas: 1
+    maxReplicas: 8
+    # The queued prefill that each rank should have, on average.
+    backlogSeconds: 1
 
 etcd:
+  # One router can do without, and then forgets where sessions are when it restarts.
+  enabled: true
   # An outside etcd, as HOST:PORT or https://HOST:PORT. With none the chart runs three members.
   endpoints: []
   # Secrets with `ca.crt`, `tls.crt` and `tls.key`: what the routers show to etcd, and what the
@@ -108,8 +135,11 @@ simulated:
   args: [--speed=10]
   # A ReadWriteMany claim. With it the engines share a KV pool, and their sessions are carried.
   poolClaim: ""
-  # How long an engine stays up once it is told to stop.
-  drainSeconds: 20
+  # Prefill engines, which hand prompts to the others through that pool.
+  prefillReplicas: 0
+  # How long an engine stays up once it is told to stop. 0 means 20 s with a pool, and otherwise
+  # 140 s, since a drain then serves live sessions for up to 120 s.
+  drainSeconds: 0
 
 # Runs `kvhome loadtest` against the routers, once for each install or upgrade.
 loadtest:

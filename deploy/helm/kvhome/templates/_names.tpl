@@ -26,6 +26,15 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- contains "/" $service | ternary (splitList "/" $service | first) .Release.Namespace -}}
 {{- end -}}
 
+{{/* Empty if no turn is split. Simulated engines in different pods hand off only through a pool. */}}
+{{- define "kvhome.handoff" -}}
+{{- if and .Values.simulated.enabled .Values.simulated.prefillReplicas -}}
+pool
+{{- else -}}
+{{- .Values.settings.handoff | default "" -}}
+{{- end -}}
+{{- end -}}
+
 {{/* The members' host names, with spaces between. */}}
 {{- define "kvhome.etcdHosts" -}}
 {{- $set := print (include "kvhome.name" .) "-etcd" -}}
@@ -37,14 +46,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- range include "kvhome.etcdHosts" . | splitList " " -}}
 {{- $own = append $own (printf "https://%s:2379" .) -}}
 {{- end -}}
-{{- .Values.etcd.endpoints | default $own | join "," -}}
+{{- if .Values.etcd.enabled }}{{ .Values.etcd.endpoints | default $own | join "," }}{{ end -}}
 {{- end -}}
 
-{{/* Empty for an outside etcd that asks for no certificate. */}}
+{{/* Empty for no etcd, and for an outside etcd that asks for no certificate. */}}
 {{- define "kvhome.etcdClientSecret" -}}
 {{- if .Values.etcd.endpoints -}}
 {{- .Values.etcd.clientSecret -}}
-{{- else -}}
+{{- else if .Values.etcd.enabled -}}
 {{- .Values.etcd.clientSecret | default (print (include "kvhome.name" .) "-etcd-client") -}}
 {{- end -}}
 {{- end -}}

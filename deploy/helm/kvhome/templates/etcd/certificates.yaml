@@ -3,7 +3,7 @@
 {{- if and (not $etcd.endpoints) (ne (empty $etcd.clientSecret) (empty $etcd.memberSecret)) }}
 {{- fail "etcd.clientSecret and etcd.memberSecret go together, unless etcd.endpoints is set" }}
 {{- end }}
-{{- if not (or $etcd.endpoints $etcd.memberSecret) }}
+{{- if and $etcd.enabled (not (or $etcd.endpoints $etcd.memberSecret)) }}
 {{- $name := print (include "kvhome.name" .) "-etcd" }}
 {{- $data := dict }}
 {{- range list "client" "member" }}

@@ -1,4 +1,4 @@
-{{- if not .Values.etcd.endpoints }}
+{{- if and .Values.etcd.enabled (not .Values.etcd.endpoints) }}
 {{- $name := print (include "kvhome.name" .) "-etcd" }}
 {{- $etcd := list . "etcd" }}
 {{- $host := printf "$(POD_NAME).%s.%s.svc" $name .Release.Namespace }}

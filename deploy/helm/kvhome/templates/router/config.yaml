@@ -2,6 +2,10 @@
 {{- if not (or (include "kvhome.engineService" .) .Values.engines.workers .Values.settings.node) }}
 {{- fail "no engines: set engines.service, engines.workers, settings.node or simulated.enabled" }}
 {{- end }}
+{{- $several := or (gt (int .Values.router.replicas) 1) .Values.autoscaling.enabled }}
+{{- if and (not .Values.etcd.enabled) (or $several .Values.engines.workers .Values.etcd.endpoints) }}
+{{- fail "etcd.enabled=false takes router.replicas=1, and no autoscaling, engines.workers or etcd.endpoints" }}
+{{- end }}
 {{- range $key, $_ := .Values.settings }}
 {{- $flag := replace "_" "-" $key }}
 {{- if has $flag (list "secret" "admin-token" "engine-key" "etcd-password") }}

@@ -4,6 +4,11 @@
 {{- $scheme := .Values.tlsSecret | empty | ternary "HTTP" "HTTPS" }}
 {{- /* Proxies go on sending new requests for a moment after a pod is told to stop. */}}
 {{- $lingerSeconds := 10 }}
+{{- /* A running router reads these again, so a change in them replaces no pod. */}}
+{{- $readAtStart := .Values.settings }}
+{{- range list "model-alias" "rewrite" "volatile-line" "keep-billing-line" }}
+{{- $readAtStart = omit $readAtStart . (replace "-" "_" .) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -21,7 +26,7 @@ spec:
     metadata:
       labels: {{- include "kvhome.labels" $router | nindent 8 }}
       annotations:
-        checksum/settings: {{ toJson .Values.settings | sha256sum | quote }}
+        checksum/settings: {{ toJson $readAtStart | sha256sum | quote }}
         {{- range $key, $value := .Values.router.podAnnotations }}
         {{ quote $key }}: {{ quote $value }}
         {{- end }}
@@ -42,7 +47,9 @@ spec:
             - --admin-listen=0.0.0.0:9090
             - --advertise-host=$(POD_IP)
             - --shutdown-seconds={{ int .Values.router.shutdownSeconds }}
-            - {{ print "--etcd=" (include "kvhome.etcdEndpoints" .) | quote }}
+            {{- with include "kvhome.etcdEndpoints" . }}
+            - {{ print "--etcd=" . | quote }}
+            {{- end }}
             {{- if $etcdSecret }}
             - --etcd-ca=/run/kvhome/etcd/ca.crt
             - --etcd-cert=/run/kvhome/etcd/tls.crt
@@ -57,6 +64,9 @@ spec:
             {{- if and .Values.simulated.enabled .Values.simulated.poolClaim }}
             - --pool=lmcache
             - --pool-port=8000
+            {{- end }}
+            {{- with include "kvhome.handoff" . }}
+            - --handoff={{ . }}
             {{- end }}
             {{- if .Values.inferencePool.enabled }}
             - --picker-listen=0.0.0.0:9002
@@ -76,6 +86,15 @@ spec:
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            {{- if not .Values.etcd.enabled }}
+            - {name: XDG_STATE_HOME, value: /var/lib/state}
+            {{- end }}
+            {{- with .Values.tracing.endpoint }}
+            - {name: OTEL_EXPORTER_OTLP_ENDPOINT, value: {{ quote . }}}
+            - {name: OTEL_EXPORTER_OTLP_PROTOCOL, value: {{ quote $.Values.tracing.protocol }}}
+            - {name: OTEL_TRACES_SAMPLER, value: parentbased_traceidratio}
+            - {name: OTEL_TRACES_SAMPLER_ARG, value: {{ quote $.Values.tracing.sampleRatio }}}
+            {{- end }}
             {{- with .Values.router.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -107,6 +126,10 @@ spec:
           resources: {{ toJson .Values.router.resources }}
           volumeMounts:
             - {name: config, mountPath: /run/kvhome/config, readOnly: true}
+            {{- if not .Values.etcd.enabled }}
+            - {name: state, mountPath: /var/lib/state}
+            {{- end }}
+            {{- /* With no subPath, so that the kubelet passes on a renewed certificate. */}}
             {{- $secrets := dict "etcd" $etcdSecret "tenants" .Values.tenantsSecret "tls" .Values.tlsSecret }}
             {{- range $volume, $secret := $secrets }}
             {{- if $secret }}
@@ -118,6 +141,13 @@ spec:
             {{- end }}
       volumes:
         - {name: config, configMap: {name: {{ $name }}}}
+        {{- if not .Values.etcd.enabled }}
+        {{- with .Values.router.stateClaim }}
+        - {name: state, persistentVolumeClaim: {claimName: {{ quote . }}}}
+        {{- else }}
+        - {name: state, emptyDir: {}}
+        {{- end }}
+        {{- end }}
         {{- range $volume, $secret := $secrets }}
         {{- if $secret }}
         - {name: {{ $volume }}, secret: {secretName: {{ quote $secret }}}}

@@ -1,6 +1,14 @@
 {{- if .Values.simulated.enabled }}
 {{- $name := include "kvhome.engineService" . }}
 {{- $simulated := list . "simulated" }}
+{{- $drainSeconds := .Values.simulated.drainSeconds | default (.Values.simulated.poolClaim | empty | ternary 140 20) }}
+{{- $replicasByRole := dict "both" .Values.simulated.replicas }}
+{{- with .Values.simulated.prefillReplicas }}
+{{- $replicasByRole = dict "prefill" . "decode" $.Values.simulated.replicas }}
+{{- if or (not $.Values.simulated.poolClaim) (ne ($.Values.settings.handoff | default "pool") "pool") }}
+{{- fail "simulated.prefillReplicas hand off through a pool: set simulated.poolClaim, and no other settings.handoff" }}
+{{- end }}
+{{- end }}
 apiVersion: v1
 kind: Service
 metadata:
@@ -11,36 +19,43 @@ spec:
   selector: {{- include "kvhome.selector" $simulated | nindent 4 }}
   ports:
     - {name: http, port: 8000}
+{{- range $role, $replicas := $replicasByRole }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ $name }}
+  name: {{ eq $role "prefill" | ternary (print (include "kvhome.name" $) "-prefill") $name }}
   labels: {{- include "kvhome.labels" $simulated | nindent 4 }}
 spec:
-  replicas: {{ .Values.simulated.replicas }}
+  replicas: {{ $replicas }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
     matchLabels: {{- include "kvhome.selector" $simulated | nindent 6 }}
+      {{- if eq $role "prefill" }}
+      kvhome.io/role: prefill
+      {{- end }}
   template:
     metadata:
       labels: {{- include "kvhome.labels" $simulated | nindent 8 }}
+        {{- if ne $role "both" }}
+        kvhome.io/role: {{ $role }}
+        {{- end }}
     spec:
-      {{- include "kvhome.pod" . | nindent 6 }}
+      {{- include "kvhome.pod" $ | nindent 6 }}
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: {{ add .Values.simulated.drainSeconds 10 }}
+      terminationGracePeriodSeconds: {{ add $drainSeconds 10 }}
       containers:
         - name: engine
-          {{- include "kvhome.image" . | nindent 10 }}
-          {{- include "kvhome.container" . | nindent 10 }}
+          {{- include "kvhome.image" $ | nindent 10 }}
+          {{- include "kvhome.container" $ | nindent 10 }}
           command: [kvhome, sim-engine]
           args:
             - --listen=0.0.0.0:8000
-            {{- if .Values.simulated.poolClaim }}
+            {{- if $.Values.simulated.poolClaim }}
             - --pool-dir=/var/lib/pool
             {{- end }}
-            {{- range .Values.simulated.args }}
+            {{- range $.Values.simulated.args }}
             - {{ quote . }}
             {{- end }}
           ports:
@@ -51,13 +66,14 @@ spec:
             timeoutSeconds: 5
           lifecycle:
             preStop:
-              sleep: {seconds: {{ .Values.simulated.drainSeconds }}}
+              sleep: {seconds: {{ $drainSeconds }}}
           resources:
             requests: {cpu: 100m, memory: 256Mi}
-          {{- with .Values.simulated.poolClaim }}
+          {{- with $.Values.simulated.poolClaim }}
           volumeMounts:
             - {name: pool, mountPath: /var/lib/pool}
       volumes:
         - {name: pool, persistentVolumeClaim: {claimName: {{ quote . }}}}
           {{- end }}
+{{- end }}
 {{- end }}

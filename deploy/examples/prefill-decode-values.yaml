@@ -1,0 +1,5 @@
+# The routers for vllm-prefill-decode.yaml.
+engines:
+  service: vllm:http
+settings:
+  handoff: nixl
