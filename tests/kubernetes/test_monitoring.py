@@ -6,6 +6,7 @@ import re
 
 import pytest
 import yaml
+from aiohttp import web
 
 from harness.processes import Process, free_port, until
 from harness.programs import ROOT, program
@@ -25,6 +26,8 @@ PANELS = [
     for target in panel["targets"]
 ]
 SELECTORS = set(re.findall(r"kvhome_\w+(?:\{.*?\})?", " ".join(ALERTS.values())))
+# These have no series until a request has gone wrong.
+OF_FAULTS = {each for each in SELECTORS if re.search("failed|rejected", each)}
 
 
 @pytest.fixture
@@ -76,8 +79,8 @@ async def eventually(read, expected, meanwhile=None):
 async def test_every_query_finds_data_and_alerts_fire_only_on_faults(fleet, etcd, api, scraped):
     router, engine, ask = scraped
 
-    async def empty():
-        return [query for query in [*PANELS, *SELECTORS] if not await ask(query)]
+    async def empty(queries=(*PANELS, *SELECTORS - OF_FAULTS)):
+        return [query for query in queries if not await ask(query)]
 
     async def firing():
         return {name for name, query in ALERTS.items() if await ask(query)}
@@ -97,12 +100,36 @@ async def test_every_query_finds_data_and_alerts_fire_only_on_faults(fleet, etcd
     await eventually(empty, [], talk_and_break_a_prefix)
     assert await firing() == set()
 
+    async def erring(request, handler):
+        """Its health checks and the router's probes pass, so it stays in the fleet."""
+        if request.method == "POST" and b"Be brief." in await request.read():
+            return web.Response(status=500)
+        return await handler(request)
+
+    async def are_failing():
+        return {"KvhomeNodeFails", "KvhomeTurnsFail"} <= await firing()
+
+    await fleet.post(router, "/v1/chat/completions", Conversation(max_tokens=-1).next_body())
+    engine.meddle = erring
+    await eventually(are_failing, True, fail)
+    await eventually(lambda: empty(OF_FAULTS), [])
+
     await engine.__aexit__(None, None, None)
     etcd.kill()
     api.status = 503
     api.send(None)
     faults = {"NoEngine", "EngineDown", "RequestsFail", "EtcdDown", "DiscoveryDown"}
+    faults |= {"ModelHasNoNode", "NodeFails", "TurnsFail"}
     await eventually(firing, {f"Kvhome{fault}" for fault in faults}, fail)
+
+    api.status, api.slices = 200, {}
+    await until(lambda: not router.state.nodes)
+
+    async def pod_is_forgotten():
+        return not await ask("kvhome_node_up")
+
+    await eventually(pod_is_forgotten, True)
+    assert "KvhomeModelHasNoNode" in await firing()
 
     await fleet.stop(router)
     await until(lambda: ask(ALERTS["KvhomeNoRouter"]))

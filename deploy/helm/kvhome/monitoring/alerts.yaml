@@ -16,6 +16,47 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No engine can take a new session. `kvhome nodes` says why.
+      # A router that starts after a model's last pod has gone has no series for it. So the past
+      # day says which models there should be.
+      - alert: KvhomeModelHasNoNode
+        expr: |
+          max by (namespace, job, model) (max_over_time(kvhome_nodes_serving[1d])) > 0
+          and on (namespace, job) kvhome_open_requests
+          unless max by (namespace, job, model) (kvhome_nodes_serving) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No node can serve {{ $labels.model }}. `kvhome nodes` says why."
+      # A turn that an engine rejects as invalid counts as failed, but is its client's fault.
+      - alert: KvhomeTurnsFail
+        expr: |
+          sum by (namespace, job) (rate(kvhome_turns_total{outcome="failed"}[5m]))
+          - (
+            sum by (namespace, job) (rate(kvhome_attempts_total{outcome="rejected"}[5m]))
+            or 0 * count by (namespace, job) (kvhome_open_requests)
+          )
+          > 0.02 * sum by (namespace, job) (rate(kvhome_turns_total[5m]))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: More than one turn in 50 fails or is cut. The routers' logs name the nodes.
+      - alert: KvhomeNodeFails
+        expr: |
+          sum by (namespace, job, node) (rate(kvhome_attempts_total{outcome=~"failed|cut"}[5m]))
+          > 0.05 * sum by (namespace, job, node) (rate(kvhome_attempts_total[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} fails more than one attempt in 20. See its engine's log."
+      - alert: KvhomeFirstTokenSlow
+        expr: |
+          histogram_quantile(
+            0.95, sum by (namespace, job, le) (rate(kvhome_first_token_seconds_bucket[5m]))
+          ) > 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: More than one turn in 20 waits over 10 s for its first token. `kvhome request ID` says why.
       - alert: KvhomeRequestsFail
         expr: |
           sum by (namespace, job) (rate(kvhome_refusals_total{status=~"5.."}[5m]))
