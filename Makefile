@@ -11,7 +11,7 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/python -m harness.programs etcd grpcurl helm:kubernetes-helm prometheus docker-compose
-	$(BIN)/python -m tests.picker.envoy
+	$(BIN)/python -m harness.envoy
 	$(BIN)/pytest --numprocesses 3
 
 test-etcd: .venv/installed-dev

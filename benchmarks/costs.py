@@ -3,11 +3,11 @@
 import asyncio
 import random
 from collections import defaultdict
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from statistics import fmean, quantiles
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from benchmarks.entrants import SMG
 from benchmarks.mock.client import connect
@@ -19,19 +19,27 @@ from harness.etcd import Member
 ENGINES = 4
 PROMPT_BYTES = 400_000
 PACED, BRIEF = Pace(events=300, gap_seconds=0.01), Pace(events=2, gap_seconds=0.001)
+ONE = Pace(events=1, gap_seconds=0)
 STREAMS = 32
 MEMORY_SESSIONS = 1000
 # By default the peers forget all but 64M characters, which is about 200 of these sessions.
 KEEP_ALL = f"--max-tree-size {2**30}"
 PEER_FLAGS = {"smg": f"{SMG} {KEEP_ALL}", "sglang-router": f"--policy cache_aware {KEEP_ALL}"}
-NO_ETCD = "kvhome without etcd"
+# What a router does behind its replies, such as writing to etcd or a log, is done by then.
+SETTLE_SECONDS = 0.3
+
+Shape = Literal["follow-up", "first", "small"]
+# Each with its title, its size, and how many of it make a round.
+SHAPES: dict[Shape, tuple[str, int, int]] = {
+    "follow-up": ("CPU for a 400 KB follow-up with a short reply, ms", PROMPT_BYTES, 96),
+    "first": ("CPU for a 400 KB prompt seen for the first time, ms", PROMPT_BYTES, 96),
+    "small": ("CPU for a 1 KB request, ms", 1000, 1000),
+}
 
 
 class Row(NamedTuple):
     title: str
     by_router: dict[str, float]
-    # The most that kvhome aims to cost, over the cheaper peer.
-    target: float | None = None
     is_cost: bool = True
 
 
@@ -43,12 +51,12 @@ class Bench:
 
 
 @asynccontextmanager
-async def _bench(names: Sequence[str], pace: Pace, pool: str = "warmup") -> AsyncIterator[Bench]:
+async def _bench(names: Sequence[str], pace: Pace) -> AsyncIterator[Bench]:
     async with Member() as etcd, mock_engines(ENGINES, pace) as urls, AsyncExitStack() as stack:
         routers: dict[str, Router] = {
             name: Peer(name, urls, *PEER_FLAGS[name].split())
             if name in PEER_FLAGS
-            else Kvhome(urls, f"--pool={pool}", *[f"--etcd={etcd.endpoint}"] * (name != NO_ETCD))
+            else Kvhome(urls, f"--etcd={etcd.endpoint}")
             for name in names
         }
         for name, router in routers.items():
@@ -59,31 +67,54 @@ async def _bench(names: Sequence[str], pace: Pace, pool: str = "warmup") -> Asyn
 
 async def cpu(names: Sequence[str], rounds: int) -> list[Row]:
     """In a round, each router in turn serves the next turn of every conversation."""
+    conversations = {name: [Conversation(PROMPT_BYTES) for _ in range(STREAMS)] for name in names}
+
+    async def play(name: str, url: str) -> list[bool]:
+        bodies = [conversation.next_body() for conversation in conversations[name]]
+        return await asyncio.gather(*(_turn(url, body, PACED) for body in bodies))
+
+    title = "CPU for a whole turn, 400 KB in and 300 events out, ms"
+    return await _cpu_rows(title, names, PACED, rounds, play, follow_ups=True)
+
+
+async def short_replies(names: Sequence[str], rounds: int, shape: Shape) -> list[Row]:
+    """The same, for requests that are answered with one event."""
+    title, size_bytes, count = SHAPES[shape]
+    kept = {name: [Conversation(size_bytes) for _ in range(STREAMS)] for name in names}
+
+    async def play(name: str, url: str) -> list[bool]:
+        if shape == "follow-up":
+            turns = [await play_one_turn(url, kept[name], ONE) for _ in range(count // STREAMS)]
+            return [warm for turn in turns for warm in turn]
+        return await play_one_turn(url, [Conversation(size_bytes) for _ in range(count)], ONE)
+
+    return await _cpu_rows(title, names, ONE, rounds, play, follow_ups=shape == "follow-up")
+
+
+async def _cpu_rows(
+    title: str,
+    names: Sequence[str],
+    pace: Pace,
+    rounds: int,
+    play: Callable[[str, str], Awaitable[list[bool]]],
+    follow_ups: bool,
+) -> list[Row]:
     spent: dict[str, float] = defaultdict(float)
     warm: dict[str, list[bool]] = defaultdict(list)
-    running = [*names, NO_ETCD] if "kvhome" in names else names
-    conversations = {name: [Conversation(PROMPT_BYTES) for _ in range(STREAMS)] for name in running}
-    async with _bench(running, PACED) as bench:
+    async with _bench(names, pace) as bench:
         for measured in [False] + [True] * rounds:
             for name, router in bench.routers.items():
-                bodies = [conversation.next_body() for conversation in conversations[name]]
                 before, etcd_before = cpu_seconds(router.process), cpu_seconds(bench.etcd.process)
-                hits = await asyncio.gather(*(_turn(router.url, body, PACED) for body in bodies))
+                hits = await play(name, router.url)
+                await asyncio.sleep(SETTLE_SECONDS)
                 if measured:
                     spent[name] += cpu_seconds(router.process) - before
                     spent[f"etcd {name}"] += cpu_seconds(bench.etcd.process) - etcd_before
                     warm[name] += hits
-    turn_ms = {name: seconds * 1e3 / rounds / STREAMS for name, seconds in spent.items()}
-    alone = {name: turn_ms[name] for name in names}
-    return [
-        Row("CPU for a turn, ms", alone, 1.0),
-        Row("... with etcd's", _with_etcd(alone, turn_ms.get("etcd kvhome", 0.0))),
-        Row(
-            "... run without etcd",
-            {name: turn_ms[NO_ETCD if name == "kvhome" else name] for name in names},
-        ),
-        _stayed_home({name: warm[name] for name in names}),
-    ]
+    each_ms = {name: spent[name] * 1e3 / len(warm[name]) for name in names}
+    etcd_ms = spent["etcd kvhome"] * 1e3 / max(1, len(warm["kvhome"]))
+    rows = [Row(title, each_ms), Row("... with etcd's", _with_etcd(each_ms, etcd_ms))]
+    return rows + [_stayed_home({name: warm[name] for name in names})] * follow_ups
 
 
 async def first_token(names: Sequence[str], size_bytes: int, samples: int) -> list[Row]:
@@ -106,7 +137,6 @@ async def first_token(names: Sequence[str], size_bytes: int, samples: int) -> li
         Row(
             f"Added first-token time at {size}, p{p}, ms (direct: {cuts['direct'][p - 1]:.2f})",
             {name: cuts[name][p - 1] - cuts["direct"][p - 1] for name in names},
-            0.7,
         )
         for p in (50, 99)
     ]
@@ -115,7 +145,7 @@ async def first_token(names: Sequence[str], size_bytes: int, samples: int) -> li
 async def memory(names: Sequence[str]) -> list[Row]:
     """Two turns of each session. The second shows whether the router still knows its home."""
     resident, warm = {}, {}
-    async with _bench(names, BRIEF, pool="none") as bench:
+    async with _bench(names, BRIEF) as bench:
         for name, router in bench.routers.items():
             conversations = [Conversation(PROMPT_BYTES) for _ in range(MEMORY_SESSIONS)]
             await play_one_turn(router.url, conversations)
@@ -124,7 +154,7 @@ async def memory(names: Sequence[str]) -> list[Row]:
             resident[name] = resident_mb(router.process)
         etcd_mb = resident_mb(bench.etcd.process)
     return [
-        Row(f"Memory for {MEMORY_SESSIONS:,} sessions, MB", resident, 0.4),
+        Row(f"Memory for {MEMORY_SESSIONS:,} sessions, MB", resident),
         Row("... with etcd's", _with_etcd(resident, etcd_mb)),
         _stayed_home(warm),
     ]

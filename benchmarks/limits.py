@@ -31,7 +31,6 @@ class Figure(NamedTuple):
     title: str
     value: float
     unit: str = ""
-    at_most: float | None = None
 
 
 def _router(engines: list[str], member: Member) -> Kvhome:
@@ -51,7 +50,7 @@ async def idle() -> list[Figure]:
             before = cpu_seconds(router.process)
             await asyncio.sleep(IDLE_SECONDS)
             share = (cpu_seconds(router.process) - before) / IDLE_SECONDS
-    return [Figure(f"Idle CPU with {NODES} nodes", share * 100, "% of a core", 5)]
+    return [Figure(f"Idle CPU with {NODES} nodes", share * 100, "% of a core")]
 
 
 async def writes() -> list[Figure]:
@@ -72,7 +71,7 @@ async def writes() -> list[Figure]:
             puts += sum(not key.startswith((b"replicas/", b"end")) for key in keys)
             if b"end" in keys:
                 break
-    return [Figure("etcd writes for a follow-up turn", puts / PLAYED_SESSIONS / FOLLOW_UPS, "", 3)]
+    return [Figure("etcd writes for a follow-up turn", puts / PLAYED_SESSIONS / FOLLOW_UPS)]
 
 
 async def streams(count: int) -> list[Figure]:
@@ -116,8 +115,8 @@ async def sessions(count: int) -> list[Figure]:
             ready_seconds, megabytes = perf_counter() - began, resident_mb(router.process)
             assert await router.metric("kvhome_branches") == count, "ready, but not loaded"
         figures = [
-            Figure(f"Start of a replica, {count:,} live sessions", ready_seconds, "s", 10),
-            Figure("... its memory", megabytes, "MB", 600),
+            Figure(f"Start of a replica, {count:,} live sessions", ready_seconds, "s"),
+            Figure("... its memory", megabytes, "MB"),
             Figure("... etcd's keys a session", len(originals) / PLAYED_SESSIONS),
             Figure("... etcd's database a session", (await etcd.space()).used_bytes / count, "B"),
             Figure("... etcd's memory", resident_mb(member.process), "MB"),
@@ -139,7 +138,7 @@ async def sessions(count: int) -> list[Figure]:
             for name, work in (("loading", load), ("expiry", expire)):
                 ours, direct = await _stalls_ms(work(), router.url, urls[0])
                 title = f"... longest stall of a stream during {name} (direct: {direct:.0f} ms)"
-                figures.append(Figure(title, ours, "ms", 50))
+                figures.append(Figure(title, ours, "ms"))
     return figures
 
 

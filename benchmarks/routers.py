@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -64,13 +65,23 @@ class Router(ABC):
 
 
 class Kvhome(Router):
+    def __init__(self, engines: Sequence[str], *flags: str, roles: Sequence[str] = ()) -> None:
+        super().__init__(engines, *flags)
+        self.grpc_address, self._roles = (
+            f"{HOST}:{free_port()}",
+            dict(zip(engines, roles, strict=False)),
+        )
+
     def launch(self) -> Process:
         return Process(
             *(*KVHOME, "serve", *self.flags),
-            *(f"--node={url},pool={url}" for url in self.engines),
+            *(
+                f"--node={url},pool={url},role={self._roles.get(url, 'both')}"
+                for url in self.engines
+            ),
             f"--listen={HOST}:{self.port}",
             f"--admin-listen={HOST}:{self.admin_port}",
-            f"--grpc-listen={HOST}:0",
+            f"--grpc-listen={self.grpc_address}",
             env={"KVHOME_SECRET": SECRET},
         )
 
@@ -129,7 +140,8 @@ class Peer(Router):
 
 
 def cpu_seconds(process: Process) -> float:
-    return sum(sum(each.cpu_times()[:2]) for each in _tree(process))
+    """User and system time, by each process's own clock. Its count of ticks is too coarse."""
+    return sum(time.clock_gettime(~each.pid << 3 | 2) for each in _tree(process))
 
 
 def resident_mb(process: Process) -> float:

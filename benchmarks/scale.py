@@ -27,7 +27,7 @@ def main(*, measure: Sequence[Measure] = (), sessions: int = 100_000, streams: i
         "writes": limits.writes,
     }
     figures = [figure for each in measure or measures for figure in uvloop.run(measures[each]())]
-    report = table(["Measure", "Figure", "Target"], map(_cells, figures))
+    report = table(["Measure", "Figure"], map(_cells, figures))
     report += f"\n\nLive, on {machine()}."
     print(report)
     if not measure:
@@ -35,9 +35,8 @@ def main(*, measure: Sequence[Measure] = (), sessions: int = 100_000, streams: i
 
 
 def _cells(figure: limits.Figure) -> list[str]:
-    title, value, unit, at_most = figure
-    verdict = f"{at_most}: {'met' if value <= at_most else 'missed'}" if at_most else ""
-    return [title, f"{value:,.{1 if value < 100 else 0}f} {unit}".strip(), verdict]
+    title, value, unit = figure
+    return [title, f"{value:,.{1 if value < 100 else 0}f} {unit}".strip()]
 
 
 if __name__ == "__main__":

@@ -34,20 +34,21 @@ class Connection:
         head = await self.reader.readuntil(b"\r\n\r\n")
         if not head.startswith(b"HTTP/1.1 200"):
             raise ConnectionError(head.decode())
-        chunks, longest_gap = [await self._chunk()], 0.0
+        chunks, longest_gap = [await read_chunk(self.reader)], 0.0
         first = last = perf_counter()
         while chunks[-1]:
-            chunks.append(await self._chunk())
+            chunks.append(await read_chunk(self.reader))
             now = perf_counter()
             longest_gap, last = max(longest_gap, now - last), now
         stream = b"".join(chunks)
-        if stream.count(b'"delta"') != events or not stream.endswith(b"[DONE]\n\n"):
+        if stream.count(b" word") != events or not stream.endswith(b"[DONE]\n\n"):
             raise ConnectionError(f"the reply is not whole: it ends {stream[-200:]!r}")
         return Timed(first - sent, longest_gap, b'"cached_tokens":0}' not in stream)
 
-    async def _chunk(self) -> bytes:
-        size = int(await self.reader.readuntil(b"\r\n"), 16)
-        return (await self.reader.readexactly(size + 2))[:-2]
+
+async def read_chunk(reader: asyncio.StreamReader) -> bytes:
+    size = int(await reader.readuntil(b"\r\n"), 16)
+    return (await reader.readexactly(size + 2))[:-2]
 
 
 @asynccontextmanager

@@ -22,11 +22,13 @@ WORDS = (
 class Conversation:
     def __init__(self, size_bytes: int) -> None:
         self._tag = f"task-{secrets.token_hex(8)}".encode()
-        self._exchanges = max(0, size_bytes - len(_opening())) // len(_exchange(0))
+        # One that is too small for an agent's tools is a plain question.
+        self._opening = _opening() if size_bytes > len(_opening()) else _question(size_bytes)
+        self._exchanges = max(0, size_bytes - len(self._opening)) // len(_exchange(0))
 
     def next_body(self) -> bytes:
         """The first is about `size_bytes` long. Each later one adds a tool call and its result."""
-        parts = [_opening(), *map(_exchange, range(self._exchanges)), b"]}"]
+        parts = [self._opening, *map(_exchange, range(self._exchanges)), b"]}"]
         self._exchanges += 1
         return b"".join(parts).replace(TAG, self._tag)
 
@@ -48,6 +50,12 @@ def _opening() -> bytes:
         {"role": "user", "content": _text(RESULT_BYTES, "user")},
     ]
     return _encode(_request(messages, tools=tools)).removesuffix(b"]}")
+
+
+@cache
+def _question(size_bytes: int) -> bytes:
+    messages = [{"role": "user", "content": _text(size_bytes - 200, "question")}]
+    return _encode(_request(messages)).removesuffix(b"]}")
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Answers every chat request at once with paced events in vLLM's format, without parsing it."""
+"""Answers every request at once with paced events, without parsing it."""
 
 import asyncio
 import json
@@ -6,16 +6,20 @@ import re
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import uvloop
 
+from benchmarks.mock.client import read_chunk
 from benchmarks.mock.conversation import MODEL
+from benchmarks.mock.formats import FORMATS, Format, whole
 from harness.processes import Process, free_port
 
 LENGTH = re.compile(rb"\r\ncontent-length: *(\d+)", re.IGNORECASE)
 TAG = re.compile(rb"task-[0-9a-f]{16}")
 BYTES_PER_TOKEN = 4
+# The small fields of a request are this near one of its ends.
+FIELDS_WITHIN_BYTES = 300
 STREAM = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 PAGE = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b"
 PAGES = {
@@ -39,24 +43,6 @@ async def mock_engines(count: int, pace: Pace) -> AsyncIterator[list[str]]:
         yield [f"http://127.0.0.1:{port}" for port in ports]
 
 
-def _chunk(data: bytes) -> bytes:
-    return b"%x\r\n%b\r\n" % (len(data), data)
-
-
-def _event(**fields: Any) -> bytes:
-    head = {"id": f"chatcmpl-{'0' * 32}", "object": "chat.completion.chunk", "created": 1767225600}
-    event = json.dumps(head | {"model": MODEL} | fields, separators=(",", ":"))
-    return _chunk(f"data: {event}\n\n".encode())
-
-
-def _token(finish_reason: str | None) -> bytes:
-    choice = {"index": 0, "delta": {"content": " word"}, "logprobs": None}
-    return _event(choices=[choice | {"finish_reason": finish_reason}])
-
-
-TOKEN, LAST_TOKEN, DONE = _token(None), _token("stop"), _chunk(b"data: [DONE]\n\n") + _chunk(b"")
-
-
 class _Engine:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
@@ -66,34 +52,39 @@ class _Engine:
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while not (head := await reader.readuntil(b"\r\n\r\n")).startswith(b"PRI"):  # HTTP/2
-                length, path = LENGTH.search(head), head.split(b" ", 2)[1]
-                body = await reader.readexactly(int(length[1]) if length else 0)
-                if path == b"/v1/chat/completions":
-                    await self._stream(body, writer)
+                path, body = head.split(b" ", 2)[1], await _body(head, reader)
+                if path.decode() in FORMATS:
+                    await self._answer(FORMATS[path.decode()], body, writer)
                 else:
                     page = json.dumps(PAGES.get(path, {})).encode()
                     status = b"200 OK" if path in PAGES else b"404 Not Found"
                     writer.write(PAGE % (status, len(page), page))
         writer.close()
 
-    async def _stream(self, body: bytes, writer: asyncio.StreamWriter) -> None:
+    async def _answer(self, format: Format, body: bytes, writer: asyncio.StreamWriter) -> None:
+        events, gap_seconds = self._pace
+        tag, tokens = next(TAG.finditer(body))[0], len(body) // BYTES_PER_TOKEN
+        usage = format.usage(tokens, self._held.get(tag, 0), events)
+        self._held[tag], ends = tokens, body[:FIELDS_WITHIN_BYTES] + body[-FIELDS_WITHIN_BYTES:]
+        if b'"stream":true' not in ends:
+            page = whole(usage, " word" * events, hands_off=b"do_remote_decode" in ends)
+            return writer.write(PAGE % (b"200 OK", len(page), page))
         writer.write(STREAM)
-        for token in [TOKEN] * (self._pace.events - 1) + [LAST_TOKEN]:
-            writer.write(token)
-            await asyncio.sleep(self._pace.gap_seconds)
+        for _ in range(events):
+            writer.write(format.token)
+            await asyncio.sleep(gap_seconds)
             if writer.is_closing():
                 raise ConnectionResetError
-        writer.write(_event(choices=[], usage=self._usage(body)) + DONE)
+        return writer.write(format.ending(usage))
 
-    def _usage(self, body: bytes) -> dict[str, Any]:
-        tag, tokens = next(TAG.finditer(body))[0], len(body) // BYTES_PER_TOKEN
-        cached, self._held[tag] = self._held.get(tag, 0), tokens
-        return {
-            "prompt_tokens": tokens,
-            "total_tokens": tokens + self._pace.events,
-            "completion_tokens": self._pace.events,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        }
+
+async def _body(head: bytes, reader: asyncio.StreamReader) -> bytes:
+    if b"chunked" not in head:
+        return await reader.readexactly(int(found[1]) if (found := LENGTH.search(head)) else 0)
+    chunks = [await read_chunk(reader)]
+    while chunks[-1]:
+        chunks.append(await read_chunk(reader))
+    return b"".join(chunks)
 
 
 async def _serve(pace: Pace, ports: list[str]) -> None:

@@ -166,8 +166,8 @@ async def test_a_compressed_body_is_passed_on_plain(fleet, router):
     assert (reply.status, seen(fleet)[0].body) == (200, body)
     broken = await fleet.post(router, PATHS["chat"], body, {"content-encoding": "gzip"})
     assert broken.status == 400
-    unknown = await fleet.post(router, PATHS["chat"], body, {"content-encoding": "zstd"})
-    assert unknown.status in (400, 415)  # by whether Python has zstd
+    unknown = await fleet.post(router, PATHS["chat"], body, {"content-encoding": "br"})
+    assert unknown.status == 415
     assert b"HTTP" not in unknown.body
 
 

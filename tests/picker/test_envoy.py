@@ -10,8 +10,8 @@ import openai
 import pytest
 from aiohttp import web
 
+from harness.envoy import DESTINATION, by_header, by_metadata, envoy
 from harness.processes import until
-from tests.picker.envoy import DESTINATION, by_header, by_metadata, envoy
 from tests.support.fleet import PATHS, Conversation, idle, state_of, take_down, words
 
 PICKER = {"picker_listen": "127.0.0.1:0"}
@@ -39,7 +39,7 @@ async def test_multi_turn_streams_stay_home_and_hit_the_cache(fleet, pool):
             ]
         return replies
 
-    async with envoy(replica, pool(engines)) as gateway:
+    async with envoy(replica.picker.port, pool(engines)) as gateway:
         chats = [Conversation(turn_bytes=4000, **WITH_USAGE) for _ in range(6)]
         others = [Conversation(api, turn_bytes=4000, stream=True) for api in PATHS]
         played = [await play(conversation) for conversation in chats + others]
@@ -69,7 +69,7 @@ async def test_the_engine_gets_a_large_body_salted_and_none_of_the_clients_contr
         *(("x-data-parallel-rank", "1"), ("x-session-id", "a"), ("x-session-id", "b")),
         *(("content-encoding", "gzip"), ("traceparent", "00-ab-cd-01")),
     ]
-    async with envoy(replica, by_header()) as gateway:
+    async with envoy(replica.picker.port, by_header()) as gateway:
         data = gzip.compress(json.dumps(body).encode())
         reply = await fleet.request("POST", gateway, "/v1/completions", data, headers)
         stranger = await fleet.request("POST", gateway, "/v1/messages", body)
@@ -99,7 +99,7 @@ async def test_when_the_pick_is_dead_the_fallback_serves_and_becomes_home(fleet,
     async def say():
         return await fleet.request("POST", gateway, conversation.path, conversation.next_body())
 
-    async with envoy(replica, by_metadata(engines)) as gateway:
+    async with envoy(replica.picker.port, by_metadata(engines)) as gateway:
         first = await say()
         await fleet.engines[first.node].stop()
         second, third = await say(), await say()
@@ -115,7 +115,7 @@ async def test_with_no_fallback_a_dead_pick_gives_503_and_bars_no_prompt(fleet, 
     engine = await fleet.engine()
     replica, body = await fleet.router(**PICKER), Conversation().next_body()
     await engine.stop()
-    async with envoy(replica, by_header()) as gateway:
+    async with envoy(replica.picker.port, by_header()) as gateway:
         for _ in range(3):
             assert (await fleet.request("POST", gateway, PATHS["chat"], body)).status == 503
     await until(lambda: idle(replica))
@@ -131,7 +131,7 @@ async def test_a_client_that_leaves_ends_the_engines_work_and_leaks_no_load(flee
     engine = await fleet.engine(speed=0.01)
     replica = await fleet.router(**PICKER)
     model = engine.ranks[0].model
-    async with envoy(replica, by_header()) as gateway:
+    async with envoy(replica.picker.port, by_header()) as gateway:
         bodies = [
             Conversation(stream=index % 2 == 0, max_tokens=999).next_body() for index in range(6)
         ]
@@ -175,7 +175,7 @@ async def test_a_stream_that_does_not_finish_makes_both_sdks_raise(fleet, ending
 
     engine.meddle = one_token
     fields = {"model": "sim", "max_tokens": 9, "stream": True}
-    async with envoy(replica, by_header()) as gateway:
+    async with envoy(replica.picker.port, by_header()) as gateway:
         options = {"api_key": "none", "max_retries": 0}
         async with (
             openai.AsyncOpenAI(base_url=f"http://{gateway}/v1", **options) as chat,
@@ -191,7 +191,9 @@ async def test_a_stream_that_does_not_finish_makes_both_sdks_raise(fleet, ending
 
 async def test_a_gateway_that_buffers_bodies_is_told_what_to_change(fleet):
     engine = await fleet.engine()
-    async with envoy(await fleet.router(**PICKER), by_header(), "BUFFERED") as gateway:
+    async with envoy(
+        (await fleet.router(**PICKER)).picker.port, by_header(), "BUFFERED"
+    ) as gateway:
         reply = await fleet.request("POST", gateway, PATHS["chat"], Conversation().next_body())
     assert reply.status == 500 and b"FULL_DUPLEX_STREAMED" in reply.body
     assert not engine.seen

@@ -34,7 +34,7 @@ async def listening(
     router: Router, settings: Settings, certificate: Certificate | None
 ) -> AsyncIterator[Listeners]:
     edge = HttpEdge(router, Cors(settings.allow_origin))
-    http, servers = HttpServer(edge.app), [router_server(router)]
+    http, servers = HttpServer(edge.handle), [router_server(router)]
     tls, grpc_tls = (certificate.for_http, certificate.for_grpc) if certificate else (None, None)
     try:
         http_address = await http.listen(Address.parse(settings.listen), tls)

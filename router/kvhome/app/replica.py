@@ -201,7 +201,7 @@ class Replica:
 
     async def _share_load(self) -> None:
         reporter, news = Reporter(self.state), asyncio.Event()
-        self.state.load.on_news = news.set
+        self.state.load.on_news = lambda: None if self.state.alone else news.set()
         while True:
             await set_within(news, COUNTS_SECONDS)
             await asyncio.sleep(reporter.report(clock.now()))

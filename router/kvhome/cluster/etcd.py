@@ -22,6 +22,8 @@ from kvhome.plumbing.tasks import fair_timeout
 
 # Its generated classes come without types.
 _watch_protos: Any = watch
+_kv_protos: Any = kv
+_GREATER, _VALUE = _kv_protos.Compare.GREATER, _kv_protos.Compare.VALUE
 
 # Longer than the election of a new leader takes.
 CALL_SECONDS = 3
@@ -212,17 +214,16 @@ class Etcd:
 
     async def put_unless_greater(self, puts: Sequence[Put]) -> None:
         """In one transaction. A comparison of values is false when the key is absent."""
-        operations = []
+        request = _kv_protos.TxnRequest()
         for key, value, lease_id in puts:
-            operation = self._kv.txn_op_put(key, value, lease=lease_id)
-            greater = self._kv.txn_compare_value(key, value)
-            greater.result = greater.GREATER
-            nested = {"compare": [greater], "failure": [operation]}
-            operations.append(type(operation)(request_txn=nested))
+            nested = request.success.add().request_txn
+            nested.compare.add(result=_GREATER, target=_VALUE, key=key, value=value)
+            put = nested.failure.add().request_put
+            put.key, put.value, put.lease = key, value, lease_id
         # Some versions check the quota and the user's role only for puts that are not nested. They
         # look in both branches, so one in the branch that is never run brings those checks back.
         never_run = [self._kv.txn_op_put(put.key, b"") for put in puts[:1]]
-        await self._call(lambda: self._kv.txn([], operations, never_run))
+        await self._call(lambda: self._kv.txn([], request.success, never_run))
 
     async def check_writable(self, key: bytes) -> None:
         """Fails as a put would, but writes nothing: etcd also checks the branch that is not run."""
@@ -327,8 +328,10 @@ class Etcd:
 
 
 def _change(event: Any) -> KeyChange:
-    value = None if event.type == event.DELETE else event.kv.value
-    return KeyChange(event.kv.key, value, event.kv.mod_revision)
+    pair = event.kv
+    return KeyChange(
+        pair.key, None if event.type == event.DELETE else pair.value, pair.mod_revision
+    )
 
 
 async def _answer(pending: Awaitable[Any]) -> Any:

@@ -28,6 +28,8 @@ class Mirror:
         # Every change up to this one has been applied. 0 calls for a full load.
         self.revision = 0
         self.unreadable = 0
+        # What this replica has just written, and so has already.
+        self.echoes: dict[bytes, bytes] = {}
 
     async def load(self, etcd: Etcd, revision: int) -> None:
         """Reads everything, then republishes whatever etcd lacks or has an older version of."""
@@ -59,9 +61,11 @@ class Mirror:
     async def follow(self, etcd: Etcd) -> None:
         async for changes in etcd.changes(self._root, self.revision):
             reached = self.revision
-            async for change in _in_slices(changes):
-                self._apply(change.key, change.value, just_written=True)
-                reached = change.revision
+            for count, (key, value, reached) in enumerate(changes, 1):  # noqa: B007
+                if value is None or self.echoes.pop(key, None) != value:
+                    self._apply(key, value, just_written=True)
+                if count % SLICE_RECORDS == 0:
+                    await asyncio.sleep(0)
             self.revision = reached
 
     def _apply(self, key: bytes, value: bytes | None, just_written: bool) -> None:

@@ -36,12 +36,16 @@ MAX_WAITING_RECORDS = 100_000
 # A transaction costs as much CPU as all the rest of routing a turn, whatever its size. So sessions'
 # records wait this long for others to share one, which also lets a quick first token go first.
 LINGER_SECONDS = 0.02
+# A replica with no others writes only for those that may come after it, and so can wait longer.
+ALONE_LINGER_SECONDS = 1.0
 # When a lease ends, etcd deletes all its keys at once and blocks other writes meanwhile.
 LEASE_KEYS = 2000
 # How long a lease takes new keys, and so about how much longer than its lifetime a record may last.
 LEASE_OPEN_SECONDS = 300
 # How often to send again an urgent record that etcd rejected, and at most to log a rejection.
 REJECTED_SECONDS = 30
+# Far more than are on their way at once. One that is forgotten is only read for nothing.
+MAX_ECHOES = 2000
 
 
 @dataclass
@@ -80,6 +84,9 @@ class Publisher:
         self.dropped = False
         # How many times a record was too large, or etcd would not take it.
         self.rejected = 0
+        # The values that etcd's watch has yet to give back, by key, for a mirror to pass over.
+        self.echoes: dict[bytes, bytes] | None = None
+        self._linger_seconds = LINGER_SECONDS
 
     @property
     def backlog(self) -> int:
@@ -114,7 +121,14 @@ class Publisher:
         if urgent:
             self._due.set()
         elif self._lingering is None:
-            self._lingering = asyncio.get_running_loop().call_later(LINGER_SECONDS, self._due.set)
+            self._lingering = asyncio.get_running_loop().call_later(
+                self._linger_seconds, self._due.set
+            )
+
+    def set_alone(self, alone: bool) -> None:
+        if not alone and self._linger_seconds == ALONE_LINGER_SECONDS:
+            self._due.set()
+        self._linger_seconds = ALONE_LINGER_SECONDS if alone else LINGER_SECONDS
 
     async def run(
         self, etcd: Etcd, replica_lease: int, on_ready: Callable[[], None] = lambda: None
@@ -173,6 +187,7 @@ class Publisher:
         reason, history_bytes = None, sum(entry.history_bytes for entry in batch)
         await self._budget.pay(etcd, history_bytes)
         try:
+            self._expect_echoes(batch)
             await etcd.put_unless_greater([entry.put for entry in batch])
         except Rejected as error:
             self._budget.refund(history_bytes)
@@ -191,6 +206,14 @@ class Publisher:
                 del queue[key]
             if reason and queue is self._urgent:
                 self._set_aside[key] = record, reason
+
+    def _expect_echoes(self, batch: list[_Entry]) -> None:
+        if self.echoes is not None:
+            if len(self.echoes) > MAX_ECHOES:  # a write that loses to a later one has none
+                self.echoes.clear()
+            self.echoes.update(
+                [put[:2] for _, record, put in batch if isinstance(record, ExpiringRecord)]
+            )
 
     def _count_rejection(self, record: Record, why: str) -> str:
         """Returns the reason in full. It leaves out the key, which may hold a client's text."""

@@ -37,6 +37,8 @@ class ClusterSync:
         # The revision that created the secret check. If it changes, etcd has lost its history.
         self._created_revision = 0
         state.store.publish, state.cut_off = self.publisher.add, True
+        state.on_company, self.publisher.echoes = self._note_company, self.mirror.echoes
+        self._note_company()
 
     @property
     def fault(self) -> str | None:
@@ -47,6 +49,7 @@ class ClusterSync:
         await self._connection.run(self._serve)
 
     async def flush(self) -> None:
+        self.publisher.set_alone(False)
         with suppress(TimeoutError):
             async with asyncio.timeout(FLUSH_SECONDS):
                 while self.publisher.backlog and not self._state.cut_off:
@@ -84,6 +87,9 @@ class ClusterSync:
     def _established(self) -> None:
         self._connection.established()
         self._note_pause()
+
+    def _note_company(self) -> None:
+        self.publisher.set_alone(self._state.alone)
 
     def _note_pause(self) -> None:
         self._state.cut_off = bool(self._connection.fault or self.publisher.paused)

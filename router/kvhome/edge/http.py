@@ -1,73 +1,83 @@
 """The traffic port."""
 
-from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
+import asyncio
+import logging
+from collections.abc import Mapping
 
-from kvhome.edge.body import MISMATCH, read_body
+import msgspec
+
+from kvhome.edge.body import read_body
 from kvhome.edge.cors import Cors, is_preflight
-from kvhome.edge.http_errors import shaped_errors
+from kvhome.edge.http_errors import error_body
+from kvhome.edge.http_exchange import Exchange
 from kvhome.edge.http_reply import pass_on
-from kvhome.edge.http_server import MAX_HEAD_BYTES, NOT_HTTP
 from kvhome.edge.labels import REQUEST_ID, request_id
 from kvhome.errors import Refusal
 from kvhome.request.router import Router
 from kvhome.request.routes import Goes, find_route
 from kvhome.scheduling.request import Request
 
-_ID = web.RequestKey(REQUEST_ID, str)
+log = logging.getLogger(__name__)
 
 
 class HttpEdge:
     def __init__(self, router: Router, cors: Cors) -> None:
         self._router, self._cors = router, cors
         self.ready = True
-        self.app = app = web.Application(middlewares=[shaped_errors])
-        app.on_response_prepare.append(self._finish_headers)
-        app.router.add_get("/healthz", self._healthz)
-        app.router.add_get("/readyz", self._readyz)
-        app.router.add_route("*", "/{path:(?s:.*)}", self._serve)
 
-    async def _serve(self, http: web.Request) -> web.StreamResponse:
-        if http.method == "OPTIONS" and is_preflight(http.headers):
-            if "access-control-allow-origin" not in self._cors.headers(http.headers):
-                raise Refusal(403, "This origin is not among the router's --allow-origin.")
-            return web.Response(status=204)
-        router, route = self._router, find_route(http.method, http.rel_url.raw_path)
-        headers = {name.lower(): value for name, value in http.headers.items()}
-        if sum(len(name) + len(value) for name, value in http.raw_headers) > MAX_HEAD_BYTES:
-            raise Refusal(400, NOT_HTTP)
-        with router.admit(headers | {REQUEST_ID: _request_id(http)}) as request:
+    async def handle(self, http: Exchange) -> None:
+        http.headers[REQUEST_ID] = id = request_id(http.headers)
+        http.reply_headers = self._cors.headers(http.headers) | {REQUEST_ID: id}
+        http.keeps_alive &= self.ready
+        try:
+            await self._serve(http)
+        except Refusal as refusal:
+            _refuse(http, refusal)
+        except asyncio.CancelledError:
+            http.cut()
+            raise
+        except Exception:
+            log.exception("a request failed", extra={"facts": {"request_id": id}})
+            _refuse(http, Refusal(500, "Internal error."))
+
+    async def _serve(self, http: Exchange) -> None:
+        if http.fault:
+            raise Refusal(400, http.fault)
+        if http.method != "POST" and self._answers_itself(http):
+            return None
+        router, route = self._router, find_route(http.method, http.path)
+        with router.admit(http.headers) as request:
             if route.goes is Goes.NOWHERE:
-                return web.json_response(router.models(request, route.name))
-            query = http.rel_url.raw_query_string
-            await router.read(request, route, await _body(http, router, request), query)
+                return _answer(http, 200, router.models(request, route.name), {})
+            await router.read(request, route, await self._body(http, request), http.query)
             return await pass_on(http, router, request)
 
-    async def _healthz(self, http: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
+    async def _body(self, http: Exchange, request: Request) -> bytes:
+        if (body := http.whole_body()) is None:
+            return await read_body(http.body(), self._router, request)
+        self._router.hold(request, len(body))
+        return body
 
-    async def _readyz(self, http: web.Request) -> web.Response:
-        if not self.ready:
-            raise Refusal(503, "This replica is shutting down.")
-        return web.Response(text="ok\n")
-
-    async def _finish_headers(self, http: web.Request, response: web.StreamResponse) -> None:
-        response.headers[REQUEST_ID] = _request_id(http)
-        response.headers.update(self._cors.headers(http.headers))
-        if not self.ready:
-            response.force_close()
-            response.headers["connection"] = "close"
-
-
-async def _body(http: web.Request, router: Router, request: Request) -> bytes:
-    """Unlike `http.read`, this leaves no copy behind for as long as the stream lasts."""
-    try:
-        return await read_body(http.content.iter_any(), router, request)
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise Refusal(400, MISMATCH) from None
+    def _answers_itself(self, http: Exchange) -> bool:
+        if http.method == "OPTIONS" and is_preflight(http.headers):
+            if "access-control-allow-origin" not in http.reply_headers:
+                raise Refusal(403, "This origin is not among the router's --allow-origin.")
+            http.start(204, {})
+            http.end()
+        elif http.method in ("GET", "HEAD") and http.path in ("/healthz", "/readyz"):
+            if http.path == "/readyz" and not self.ready:
+                raise Refusal(503, "This replica is shutting down.")
+            http.answer(200, {"content-type": "text/plain; charset=utf-8"}, b"ok\n")
+        return http.ended
 
 
-def _request_id(http: web.Request) -> str:
-    if _ID not in http:
-        http[_ID] = request_id(http.headers)
-    return http[_ID]
+def _refuse(http: Exchange, refusal: Refusal) -> None:
+    if http.started:
+        http.cut()
+    else:
+        _answer(http, refusal.status, error_body(http.path, refusal), refusal.headers)
+
+
+def _answer(http: Exchange, status: int, content: object, headers: Mapping[str, str]) -> None:
+    as_json = {"content-type": "application/json; charset=utf-8"}
+    http.answer(status, {**headers, **as_json}, msgspec.json.encode(content))

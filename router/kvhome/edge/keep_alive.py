@@ -5,11 +5,8 @@ stream. So nothing is sent until proxies are about to drop the connection.
 """
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
 
-from aiohttp import web
-
+from kvhome.edge.http_exchange import Exchange
 from kvhome.plumbing import clock
 from kvhome.prompt.api import Api
 from kvhome.scheduling.request import Request
@@ -22,40 +19,35 @@ COMMENT = b": keep-alive\n\n"
 
 
 class KeepAlive:
-    def __init__(
-        self,
-        http: web.Request,
-        response: web.StreamResponse,
-        request: Request,
-        has_waited: Callable[[], bool],
-    ) -> None:
-        self._http, self._response, self._has_waited = http, response, has_waited
-        self._pending: asyncio.TimerHandle | asyncio.Task[None] | None = None
+    """Does nothing unless the request is a stream that has had to wait."""
+
+    def __init__(self, http: Exchange, request: Request) -> None:
+        self._http, self._request = http, request
+        self._timer: asyncio.TimerHandle | None = None
         if request.parsed and request.parsed.streamed:
-            seconds = request.arrived_at + SILENT_SECONDS - clock.now()
-            self._pending = asyncio.get_running_loop().call_later(seconds, self._start)
+            request.on_wait = self._start
 
     def stop(self) -> None:
-        if self._pending:
-            self._pending.cancel()
-            self._pending = None
+        self._request.on_wait = None
+        if self._timer:
+            self._timer.cancel()
 
     def _start(self) -> None:
-        if self._has_waited():
-            self._pending = asyncio.create_task(self._send())
+        if self._timer is None:
+            self._send_after(self._request.arrived_at + SILENT_SECONDS - clock.now())
 
-    async def _send(self) -> None:
-        self._response.headers.update(
-            {"content-type": "text/event-stream", "cache-control": "no-cache"}
-        )
-        with suppress(ConnectionError):
-            await self._response.prepare(self._http)
-            while True:
-                await self._response.write(PING if _takes_pings(self._http) else COMMENT)
-                await asyncio.sleep(KEEP_ALIVE_SECONDS)
+    def _send_after(self, seconds: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._send)
+
+    def _send(self) -> None:
+        http = self._http
+        if not http.started:
+            http.start(200, {"content-type": "text/event-stream", "cache-control": "no-cache"})
+        http.write(PING if _takes_pings(http) else COMMENT)
+        self._send_after(KEEP_ALIVE_SECONDS)
 
 
-def _takes_pings(http: web.Request) -> bool:
+def _takes_pings(http: Exchange) -> bool:
     """Only Messages has such an event, and on Responses OpenAI's SDK fails on one.
 
     But Codex skips events that it does not know, and hangs up after 300 s of mere comments.

@@ -1,7 +1,7 @@
 """What a reply says about its routing, as HTTP headers or gRPC metadata."""
 
+import random
 import re
-import secrets
 from collections.abc import Mapping
 
 from kvhome.scheduling.request import Attempt, Choice, Request
@@ -12,7 +12,7 @@ _USABLE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
 def request_id(headers: Mapping[str, str]) -> str:
     given = headers.get(REQUEST_ID, "")
-    return given if _USABLE_ID.fullmatch(given) else secrets.token_hex(12)
+    return given if _USABLE_ID.fullmatch(given) else random.randbytes(12).hex()
 
 
 def labels(request: Request, choice: Attempt | Choice) -> dict[str, str]:

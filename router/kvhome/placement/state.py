@@ -12,7 +12,7 @@ from kvhome.placement.rate_table import RateTable
 from kvhome.placement.shared_load import SharedLoad
 from kvhome.placement.store import Record, Store, next_version
 from kvhome.prompt.model_names import ModelNames
-from kvhome.v1.state_pb2 import Eviction, Learned, NodeState, Policy, Replica
+from kvhome.v1.state_pb2 import Branch, Eviction, Learned, NodeState, Policy, Prefix, Replica
 
 PolicyName = Literal["priced", "hash"]
 
@@ -36,6 +36,8 @@ class FleetState:
         # may be waiting for.
         self.on_node_change: Callable[[], None] = lambda: None
         self.on_news: Callable[[], None] = lambda: None
+        # Called when another replica is heard of, or has gone.
+        self.on_company: Callable[[], None] = lambda: None
         for node in nodes:
             self.add_node(node)
 
@@ -51,6 +53,10 @@ class FleetState:
         """For when the aliases, or any node's models or weight, have changed."""
         for name in ("model_names", "weights_differ"):
             vars(self).pop(name, None)
+
+    @property
+    def alone(self) -> bool:
+        return len(self.store.replicas) <= (self.replica in self.store.replicas)
 
     @property
     def policy(self) -> PolicyName:
@@ -117,6 +123,8 @@ class FleetState:
     def _record_changed(self, record: Record, now: float | None) -> None:
         dropped = now is None
         match record:
+            case Branch() | Prefix():  # nearly all are, and their own tables do the rest
+                pass
             case Learned() if not dropped:
                 self.rates.adopt(record)
             case Learned() if record.node and record.node not in self.nodes:
@@ -136,4 +144,5 @@ class FleetState:
                     cache.remove(entry.key)
             case Replica() if record.id != self.replica:
                 self.load.hear(Replica(id=record.id) if dropped else record, now)
+                self.on_company()
         self.on_news()

@@ -10,7 +10,7 @@ import re
 import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -183,7 +183,7 @@ class Router:
         """Tries nodes until one answers, or until a node's refusal is to be the answer."""
         while True:
             try:
-                async with self.attempt(request) as attempt, self._legs.prefilled(attempt) as body:
+                async with self.attempt(request) as attempt, self._prefilled(attempt) as body:
                     with (
                         await self.send(attempt, body) as reply,
                         self.reading(attempt, reply) as stream,
@@ -240,13 +240,17 @@ class Router:
                 facts = {"facts": attempt.request.log_facts()}
                 log.warning("node %s failed: %s", attempt.node.name, attempt.evidence, extra=facts)
 
-    async def send(self, attempt: Attempt, body: bytes) -> Reply:
-        request = attempt.request
+    async def send(self, attempt: Attempt, body: bytes | None) -> Reply:
+        """With the request's own body, unless a leg of a split turn needs another."""
+        request, body = attempt.request, body or attempt.request.body
         url = attempt.node.url + request.path + (request.query and f"?{request.query}")
         headers = passed_headers(request.headers) | self.own_headers(attempt)
         if attempt.prefill:
             return await self.engines.send_once(url, headers, body, attempt.note_sent)
         return await self.engines.send(request.method, url, headers, body)
+
+    def _prefilled(self, attempt: Attempt) -> AbstractAsyncContextManager[bytes | None]:
+        return self._legs.prefilled(attempt) if self.scheduler.placer.handoff else nullcontext()
 
     def own_headers(self, attempt: Attempt) -> dict[str, str]:
         headers = added_headers(attempt.node, attempt.decision)
@@ -276,6 +280,8 @@ class Router:
         request.out_of_reach = lambda: unable
 
     async def _wait(self, request: Request) -> Attempt:
+        if request.on_wait:
+            request.on_wait()
         self._waiters[request] = asyncio.get_running_loop().create_future()
         try:
             return await self._waiters[request]

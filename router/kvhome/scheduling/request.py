@@ -75,6 +75,8 @@ class Request:
     # For how long its edge can keep it waiting, whatever the limits allow.
     max_wait_seconds: float = math.inf
     batch: bool = False
+    # Tells its edge that it has begun to wait.
+    on_wait: Callable[[], None] | None = None
     # The nodes that its edge cannot send it to.
     out_of_reach: Callable[[], Collection[Node]] = tuple
 

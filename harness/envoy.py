@@ -113,11 +113,11 @@ def configuration(port, picker_port, pool, body_mode):
 
 
 @asynccontextmanager
-async def envoy(replica, pool, body_mode="FULL_DUPLEX_STREAMED"):
+async def envoy(picker_port, pool, body_mode="FULL_DUPLEX_STREAMED"):
     """Yields its address."""
     port = free_port()
     with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
-        json.dump(configuration(port, replica.picker.port, pool, body_mode), file)
+        json.dump(configuration(port, picker_port, pool, body_mode), file)
         file.flush()
         flags = "--concurrency", 1, "--disable-hot-restart", "--log-level", "warning"
         with Process(installed(), "--config-path", file.name, *flags) as process:

@@ -1,0 +1,148 @@
+"""The traffic port's HTTP, byte by byte."""
+
+import asyncio
+import gc
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from harness.processes import until
+from kvhome.edge import http_server
+from kvhome.errors import Refusal
+from tests.support.fleet import Conversation, idle
+
+POST = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\n"
+LAST = b"GET /healthz HTTP/1.1\r\nconnection: close\r\n\r\n"
+BODY = json.dumps(Conversation().next_body()).encode()
+LENGTH = b"content-length: %d\r\n\r\n" % len(BODY)
+CHUNKED = b"transfer-encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n" % (len(BODY), BODY)
+
+
+@pytest.fixture
+async def router(fleet):
+    await fleet.engine()
+    return await fleet.router()
+
+
+async def statuses(router, *pieces):
+    """Of all the responses, up to the end of the connection."""
+    reader, writer = await asyncio.open_connection(*router.http)
+    for piece in pieces:
+        writer.write(piece)
+        await asyncio.sleep(0)
+    answer = await reader.read()
+    writer.close()
+    return [int(each[:3]) for each in answer.split(b"HTTP/1.1 ")[1:]]
+
+
+@pytest.mark.parametrize(
+    ("sent", "expected"),
+    [
+        ((POST + LENGTH + BODY) * 3 + LAST, [200] * 4),
+        (POST + CHUNKED + b"a-trailer: x\r\n\r\n" + LAST, [200, 200]),
+        (POST + b"connection: upgrade\r\nupgrade: h2c\r\n" + LENGTH + BODY + LAST, [200, 200]),
+        (
+            b"GET /v1/responses HTTP/1.1\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n"
+            + LAST,
+            [426, 200],
+        ),
+        (POST.replace(b" /", b" http://a/") + LENGTH + BODY + LAST, [200, 200]),
+        (POST.replace(b"chat", b"none") + LENGTH + BODY + LAST, [404, 200]),
+        (b"HEAD /v1/models HTTP/1.1\r\n\r\n" + LAST, [200, 200]),
+        (POST + LENGTH + BODY + b"nonsense\r\n\r\n" + LAST, [200, 400]),
+        # Each of these could be read as two requests by a proxy ahead, or as one.
+        (POST + b"content-length: 5\r\n" + CHUNKED + b"\r\n" + LAST, [400]),
+        (POST + b"content-length: 5\r\n" + LENGTH + BODY + LAST, [400]),
+        (POST + b"content-length : 5\r\n\r\nhello" + LAST, [400]),
+        (POST + b"transfer-encoding: chunked\r\n\r\nzz\r\n" + LAST, [400]),
+        (POST + b"a: b\r\n" * 200 + LENGTH + BODY, [400]),
+        (b"CONNECT a:1 HTTP/1.1\r\n\r\n", [400]),
+        (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", [400]),
+    ],
+    ids=range(15),
+)
+async def test_requests_are_told_apart_however_they_arrive(router, sent, expected):
+    assert await statuses(router, sent) == expected
+    if 400 not in expected:
+        assert (
+            await statuses(router, *(sent[at : at + 7] for at in range(0, len(sent), 7)))
+            == expected
+        )
+    await until(lambda: idle(router))
+
+
+@pytest.mark.parametrize(("path", "first"), [(b"chat", b"100"), (b"none", b"404")])
+async def test_a_client_that_asks_is_told_to_go_on_only_if_its_body_is_wanted(router, path, first):
+    reader, writer = await asyncio.open_connection(*router.http)
+    writer.write(POST.replace(b"chat", path) + b"expect: 100-continue\r\n" + LENGTH)
+    head = await reader.readuntil(b"\r\n\r\n")
+    assert (head[9:12], b"connection: close" in head) == (first, first == b"404")
+    if first == b"100":
+        writer.write(BODY)
+        assert await reader.readexactly(12) == b"HTTP/1.1 200"
+    writer.close()
+
+
+@pytest.mark.parametrize("start", [POST + b"a: ", POST + CHUNKED + b"a: ", b"GET /"])
+async def test_a_line_that_never_ends_is_not_kept(router, start):
+    reader, writer = await asyncio.open_connection(*router.http)
+    writer.write(start)
+    answer = asyncio.create_task(reader.readexactly(12))
+    for _ in range(20):
+        if not (await asyncio.wait([answer], timeout=0.01))[0]:
+            writer.write(b"x" * 8192)
+    assert await answer == b"HTTP/1.1 400"
+    writer.close()
+
+
+async def test_the_rest_of_a_refused_body_is_thrown_away_but_not_for_ever(router, monkeypatch):
+    huge = POST + b"content-length: 100000000\r\n\r\n"
+    monkeypatch.setattr(http_server, "LINGER_SECONDS", 0.2)
+    assert await statuses(router, huge, b" " * 1000) == [413]
+
+
+async def test_a_served_request_leaves_nothing_for_the_garbage_collector(fleet, router):
+    conversation = Conversation(stream=True, max_tokens=20)
+    await fleet.say(router, conversation)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        await fleet.say(router, conversation)
+        await statuses(router, POST + LENGTH + BODY + b"GET /none HTTP/1.1\r\n\r\n" + LAST)
+        await until(lambda: idle(router))
+        gc.collect()
+        ours = {type(each) for each in gc.garbage if type(each).__module__.startswith("kvhome.")}
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert ours == set()
+
+
+PIECES = [POST, LENGTH, CHUNKED, BODY, LAST, b"\r\n", b"upgrade: x\r\nconnection: upgrade\r\n"]
+
+
+@settings(max_examples=150, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.sampled_from(PIECES) | st.binary(max_size=8), max_size=8))
+async def test_any_bytes_get_an_answer_or_an_end_and_never_an_internal_error(pieces):
+    served = []
+
+    async def handle(http):
+        try:
+            served.append(b"".join([piece async for piece in http.body()]))
+            http.answer(200, {}, b"")
+        except Refusal as refusal:
+            http.answer(refusal.status, {}, b"")
+
+    server = http_server.HttpServer(handle)
+    reader, writer = await asyncio.open_connection(
+        *await server.listen(http_server.Address("127.0.0.1", 0), None)
+    )
+    writer.write(b"".join(pieces) + b"\0" * 2 * len(BODY))
+    answer = await reader.read()
+    writer.close()
+    server.stop_listening()
+    await server.stop()
+    assert answer.count(b"HTTP/1.1 200") == len(served)
+    assert answer.count(b"HTTP/1.1 ") == len(served) + answer.count(b"HTTP/1.1 400") > 0
