@@ -12,6 +12,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python -m harness.programs etcd grpcurl helm:kubernetes-helm prometheus docker-compose
 	$(BIN)/python -m harness.envoy
+	command -v promtool || $(BIN)/python -m tests.support.debian_etcd promtool promtool
 	$(BIN)/pytest --numprocesses 3
 
 test-etcd: .venv/installed-dev
