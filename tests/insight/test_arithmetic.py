@@ -67,12 +67,11 @@ def test_percentiles_of_merged_histograms_are_close():
     assert percentile([{}], 0.5) is None
 
 
-def test_a_nodes_block_size_is_learned_and_its_silence_is_zero_once_it_has_spoken():
+def test_a_nodes_block_size_is_learned():
     counts = Counts()
-    assert counts.read(20_000, None) is None
     for blocks in (4, 6, 10, 11, 20):
         counts.read(20_000, 528 * blocks)
-    assert counts.read(20_000, None).short_of(1500) == 2 * 528
+    assert counts.read(20_000, 0).short_of(1500) == 2 * 528
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from tests.insight.agent import Agent
 from tests.support.fleet import PATHS, Conversation, idle, state_of, words
 
 BLOCK = 64
+SMALL = {"cache_tokens": 16_000}
 
 
 async def say(fleet, replica, agent, turns=1):
@@ -31,8 +32,14 @@ async def turns_of(fleet, replica, agent):
     return (await session(fleet, replica, agent.headers["x-session-id"], len(agent.sent)))["turns"]
 
 
-async def evict(fleet, node):
-    await fleet.request("POST", node, "/reset_prefix_cache")
+async def evict(fleet, replica, node):
+    """Other sessions fill the cache, which must be a `SMALL` one."""
+    cache, sent = state_of(replica).nodes[node].cache, 0
+    await until(lambda: cache.stated_tokens)
+    while sent < 1.2 * cache.stated_tokens:
+        other = Conversation(system="", turn_bytes=16_000)
+        reply = await fleet.say(replica, other)
+        sent += reply.tokens * (reply.node == node)
 
 
 async def agreed(*replicas):
@@ -51,7 +58,7 @@ async def two_replicas(fleet, etcd):
 
 
 async def test_an_edit_a_move_and_an_eviction_are_each_named_across_replicas(fleet, etcd):
-    await fleet.add_engines(2)
+    await fleet.add_engines(2, **SMALL)
     replicas, agent = await two_replicas(fleet, etcd), Agent()
 
     async def turn():
@@ -61,7 +68,7 @@ async def test_an_edit_a_move_and_an_eviction_are_each_named_across_replicas(fle
     home = [await turn() for _ in range(4)][-1].node
     agent.messages[2]["content"] = "gone"
     await turn()
-    await evict(fleet, home)
+    await evict(fleet, replicas[0], home)
     await turn()
     await fleet.request("PUT", replicas[0].admin, f"/api/v1/nodes/{home}/drain?deadline=0")
     await turn()
@@ -145,10 +152,10 @@ async def test_a_move_that_the_pool_makes_good_is_not_a_break(fleet):
 
 
 async def test_an_edit_and_an_eviction_at_once_are_both_named(fleet):
-    engine, router, agent = await fleet.engine(), await fleet.router(), Agent()
+    engine, router, agent = await fleet.engine(**SMALL), await fleet.router(), Agent()
     await say(fleet, router, agent, 4)
     agent.messages[4]["content"] = "gone"
-    await evict(fleet, engine.name)
+    await evict(fleet, router, engine.name)
     await say(fleet, router, agent)
     assert labels(await turns_of(fleet, router, agent))[-1] == "history_edit evicted"
 

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from base64 import b64encode
 
 import pytest
 
@@ -22,6 +23,26 @@ def lines(values, **spelling):
     return "".join(json.dumps(value, ensure_ascii=False, **spelling) + "\n" for value in values)
 
 
+def at_url(sent):
+    url = f"https://h{sent['path']}?key=sesame"
+    return {"method": "POST", "url": url, "headers": sent["headers"], "body": sent["body"]}
+
+
+def har(sent, encoding=None, step=1):
+    def entry(second, each):
+        text = json.dumps(each["body"])
+        posted = {"text": b64encode(text.encode()).decode(), "encoding": encoding}
+        request = {
+            "url": at_url(each)["url"],
+            "headers": [{"name": name, "value": value} for name, value in each["headers"].items()],
+            "postData": posted if encoding else {"mimeType": "application/json", "text": text},
+        }
+        return {"startedDateTime": f"2026-03-01T09:00:{second:02}.000+01:00", "request": request}
+
+    entries = [entry(*each) for each in enumerate(sent)][::step]
+    return json.dumps({"log": {"version": "1.2", "entries": entries}}, indent=1)
+
+
 SENT = requests()
 PLAIN = lines(SENT)
 SHOUTED = {"X-Session-ID": ["s"], "Content-Length": 9, "Te": None}
@@ -35,6 +56,10 @@ FORMS = {
     "an array": json.dumps(SENT, indent=2).encode(),
     "bodies as strings": lines(e | {"body": json.dumps(e["body"])} for e in SENT).encode(),
     "whole URLs": lines(e | {"path": "http://h/x/chat/completions?a=b"} for e in SENT).encode(),
+    "claude-trace": lines({"request": at_url(e), "response": None} for e in SENT).encode(),
+    "HAR": har(SENT).encode("utf-8-sig"),
+    "HAR in base64": har(SENT, "base64").encode(),
+    "HAR, newest first": har(SENT, step=-1).encode(),
     "raw headers": lines(e | {"headers": SHOUTED} for e in SENT).encode(),
 }
 
@@ -65,6 +90,20 @@ def test_lines_keep_their_numbers_past_blank_ones_and_other_routes(run):
     assert "left out 2 for other routes, the first on line 2" in printed.err
 
 
+def test_a_har_file_that_was_saved_without_bodies_says_so(run, capsys):
+    with pytest.raises(UserError, match="holds no requests"):
+        run(har(SENT).replace("postData", "_gone"))
+    assert "left out 3 that were logged without their bodies" in capsys.readouterr().err
+
+
+def test_the_routers_own_tag_names_one_session(run):
+    tagged = (
+        each | {"headers": {"x-session-id": f"{'a' * 16}-{turn // 3:016x}-{turn}"}}
+        for turn, each in enumerate(SENT, 1)
+    )
+    assert "3 requests in 1 session: 1 break," in run(lines(tagged)).out
+
+
 def test_the_differing_text_is_shown_and_stays_text(run):
     printed = run(PLAIN).out
     assert "Line 3: The client changed the system prompt." in printed
@@ -83,6 +122,12 @@ def test_the_differing_text_is_shown_and_stays_text(run):
         (PLAIN + '{"prompt": [1.5]}', "line 4: .*token ids"),
         (PLAIN + "[" * 100_000, "line 4: not JSON"),
         (PLAIN.encode("cp1252"), "line 1: .*save the file as UTF-8"),
+        ('{"log": {"entries": [{}]}}', "not a HAR file"),
+        ('{"parentUuid": null, "type": "user", "message": {}}', "transcript.*--listen"),
+        ('{"type": "session_meta", "payload": {}}', "transcript.*--listen"),
+        ('{"sessionId": "s", "messages": [{"type": "user"}]}', "transcript.*--listen"),
+        ('{"info": {}, "messages": [{"parts": []}]}', "transcript.*--listen"),
+        ('[{"role": "user", "content": "Hello."}]', "transcript.*--listen"),
         (FORMS["gzipped"][:-30], "cannot read"),
     ],
     ids=lambda value: str(value)[-20:],

@@ -1,8 +1,9 @@
-"""Reads a log of requests: `{path, headers, body}` or a bare body on each line."""
+"""Reads a log of requests: bare bodies, `{path, headers, body}`, claude-trace's pairs, or HAR."""
 
-import json
+import base64
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,53 +14,145 @@ from kvhome.insight.names import printable
 from kvhome.insight.request_log import Logged
 from kvhome.plumbing.json_file import read_records
 from kvhome.prompt.api import Api
-from kvhome.prompt.body import BODIES, Json
+from kvhome.prompt.body import BODIES, Json, decode, parse
 from kvhome.prompt.parts import split
 
 # Gateways put their own prefixes before these.
 ENDINGS = {api.path.removeprefix("/v1"): api for api in Api}
+ENVELOPE_KEYS = ("body", "path", "url")
+# What the records of an agent's own history have: Claude Code's, Codex's, Gemini CLI's, OpenCode's
+# and Pi's, or a bare message.
+TRANSCRIPT_KEYS = ("parentUuid", "leafUuid", "sessionId", "parentId", "info", "role")
+TRANSCRIPT_TYPES = (
+    *("summary", "file-history-snapshot", "queue-operation", "session"),
+    *("session_meta", "response_item", "event_msg", "turn_context"),
+)
+TRANSCRIPT = (
+    "this is an agent's own transcript, which lacks the system prompt and the tools. To see its "
+    "real requests, point the agent at `kvhome explain --listen 8000 --forward URL`"
+)
 
 
-class _Envelope(msgspec.Struct):
-    body: Json | str | None = None
+class _Header(msgspec.Struct):
+    name: str
+    value: Any = None
+
+
+class _PostData(msgspec.Struct):
+    text: str | None = None
+    encoding: str | None = None
+
+
+class _Envelope(msgspec.Struct, rename={"post_data": "postData"}):
+    body: Any = None
     path: str | None = None
     url: str | None = None
-    headers: Json | list[tuple[str, Any]] | None = None
+    headers: Json | list[tuple[str, Any] | _Header] | None = None
+    post_data: _PostData | None = None
+
+
+class _HarEntry(msgspec.Struct, rename="camel"):
+    request: Json
+    started_date_time: datetime | None = None
+
+
+class _HarLog(msgspec.Struct):
+    entries: list[_HarEntry]
+
+
+class _LeftOut(Exception):
+    """Says why a record is not a turn."""
 
 
 def read_requests(path: Path) -> Iterator[Logged]:
-    """Lines for other routes, such as counting tokens, are left out with a note."""
-    others = []
-    for number, where, value, _ in read_records(path):
+    """Records for other routes, such as counting tokens, are left out with a note."""
+    left_out: dict[str, list[int]] = {}
+    for number, where, value in _records(path):
         try:
-            request = _request(number, value)
+            yield _request(number, value)
+        except _LeftOut as reason:
+            left_out.setdefault(str(reason), []).append(number)
         except (ValueError, Refusal, RecursionError) as error:
             raise UserError(f"{where}: {printable(str(error))}") from None
-        if request:
-            yield request
-        else:
-            others.append(number)
-    if others:
-        note = f"left out {len(others)} for other routes, the first on line {others[0]}"
+    for why, numbers in left_out.items():
+        note = f"left out {len(numbers)} {why}, the first on line {numbers[0]}"
         print(f"kvhome: {note}", file=sys.stderr)
 
 
-def _request(number: int, value: Any) -> Logged | None:
-    wrapped = isinstance(value, dict) and not value.keys().isdisjoint(("body", "path", "url"))
-    envelope = msgspec.convert(value if wrapped else {"body": _object(value)}, _Envelope)
-    target = (envelope.path or envelope.url or "").partition("?")[0].rstrip("/")
-    api = next((api for ending, api in ENDINGS.items() if target.endswith(ending)), None)
-    if target and (api is None or not envelope.body):
-        return None
-    fields = _object(json.loads(envelope.body) if isinstance(envelope.body, str) else envelope.body)
+def api_at(target: str) -> Api | None:
+    """By a path or a whole URL."""
+    path = target.partition("?")[0].rstrip("/")
+    return next((api for ending, api in ENDINGS.items() if path.endswith(ending)), None)
+
+
+def logged(number: int, api: Api, headers: Mapping[str, str], data: bytes) -> Logged:
+    body = decode(data, BODIES[api])
+    split(body)  # which refuses what it cannot read, while the caller can still say where it was
+    return Logged(number, headers, body, len(data))
+
+
+def _records(path: Path) -> Iterator[tuple[int, str, Any]]:
+    """A HAR file is one record. Its entries need not be in the order in which they were sent."""
+    for number, where, value, _ in read_records(path):
+        if not (isinstance(value, dict) and isinstance(value.get("log"), dict)):
+            yield number, where, value
+            continue
+        try:
+            entries = list(enumerate(msgspec.convert(value["log"], _HarLog).entries, 1))
+        except msgspec.ValidationError as error:
+            raise UserError(f"{where}: not a HAR file: {printable(str(error))}") from None
+        times = {n: at.timestamp() for n, entry in entries if (at := entry.started_date_time)}
+        if len(times) == len(entries):
+            entries.sort(key=lambda each: times[each[0]])
+        yield from ((n, f"{path}, entry {n}", entry.request) for n, entry in entries)
+
+
+def _request(number: int, value: Any) -> Logged:
+    record = _object(value)
+    if isinstance(record.get("request"), dict):
+        record = record["request"]
+    if record.keys().isdisjoint(ENVELOPE_KEYS):
+        if _is_from_transcript(record):
+            raise ValueError(TRANSCRIPT)
+        record = {"body": record}
+    envelope = msgspec.convert(record, _Envelope)
+    target = envelope.path or envelope.url or ""
+    if target and api_at(target) is None:
+        raise _LeftOut("for other routes")
+    if not (body := envelope.body or _posted(envelope.post_data)) and target:
+        raise _LeftOut("that were logged without their bodies")
     try:
+        fields = _object(parse(_encoded(body), Any) if isinstance(body, str | bytes) else body)
         data = msgspec.json.encode({"model": ""} | fields)
     except UnicodeEncodeError:
         raise ValueError("its text is not valid Unicode; save the file as UTF-8") from None
-    body = msgspec.json.decode(data, type=BODIES[api or _api_of(fields)])
-    split(body)  # which refuses what it cannot read, and here the line is known
-    headers = {name.lower(): _text(value) for name, value in dict(envelope.headers or {}).items()}
-    return Logged(number, headers, body)
+    return logged(number, api_at(target) or _api_of(fields), _headers(envelope), data)
+
+
+def _is_from_transcript(record: Json) -> bool:
+    if record.get("type") in TRANSCRIPT_TYPES:
+        return True
+    return "model" not in record and not record.keys().isdisjoint(TRANSCRIPT_KEYS)
+
+
+def _posted(data: _PostData | None) -> str | bytes | None:
+    if data and data.text and data.encoding == "base64":
+        return base64.b64decode(data.text)
+    return data.text if data else None
+
+
+def _encoded(body: str | bytes) -> bytes:
+    return body.encode() if isinstance(body, str) else body
+
+
+def _headers(envelope: _Envelope) -> dict[str, str]:
+    given = envelope.headers or {}
+    pairs = (
+        given.items()
+        if isinstance(given, dict)
+        else [(each.name, each.value) if isinstance(each, _Header) else each for each in given]
+    )
+    return {name.lower(): _text(value) for name, value in pairs}
 
 
 def _object(value: Any) -> Json:

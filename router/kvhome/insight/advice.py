@@ -25,7 +25,8 @@ ADVICE = {
         "Effort changed",
         "client",
         "the client changed the reasoning effort or a template setting",
-        "Choose the effort when a session starts, or change it just after a compaction.",
+        "The chat template writes it, so no rewrite can repair this. Choose the effort when a "
+        "session starts, or change it just after a compaction.",
     ),
     Cause.TOOLS: Advice(
         "Tools changed",
@@ -69,12 +70,31 @@ ADVICE = {
         "the engine on {previous_node} restarted, which emptied its cache",
         "Drain a node before restarting it (kvhome drain --wait), with a KV pool set.",
     ),
+    Cause.ENGINE: Advice(
+        "Not reused by the engine",
+        "fleet",
+        "the engine on {computed_on} had room for the prefix, but {not_reused}",
+        "More cache will not help. See whether the chat template drops old reasoning or moves "
+        "system messages, and whether the model's cache gives whole prefixes back: kvhome doctor "
+        "tests the engine.",
+    ),
+    Cause.SPLIT: Advice(
+        "Computed on a prefill node",
+        "fleet",
+        "the prefill node {computed_on} did not have the prefix, though another node had",
+        "Give the prefill and decode nodes a KV pool that they share (--pool).",
+    ),
     Cause.UNKNOWN: Advice(
         "Unknown",
         "unknown",
-        "the router missed part of the turn before, or the chat template rewrote the history",
-        "Check that every replica reaches etcd, and whether the template drops old reasoning.",
+        "{unknown}",
+        "To tell, give vLLM --enable-prompt-tokens-details or SGLang --enable-cache-report, run "
+        "kvhome worker beside each engine to see its evictions, and give every replica --etcd.",
     ),
+}
+NOT_REUSED = {
+    Rewrite.BILLING_LINE: "it renders the billing line, which changes on every request",
+    Rewrite.SYSTEM_MESSAGES: "it moved a new system message to the start of the prompt",
 }
 # How to ask for each rewrite.
 REPAIR_ADVICE = {
@@ -105,14 +125,24 @@ def story(turn: TurnRecord) -> str:
         turn.causes,
         turn.tool_changes,
         node=turn.node,
+        computed_on=turn.prefill_node or turn.node,
+        not_reused=next(
+            (NOT_REUSED[each] for each in turn.repairs if each in NOT_REUSED),
+            "it or its chat template once more did not reuse all of it",
+        ),
+        unknown="the prefix may have been lost, but the engine does not count cached tokens"
+        if turn.reread_tokens is None and not turn.estimated
+        else "tokens were read again, and nothing that the router saw says why",
         previous_node=turn.previous_node or turn.node,
         why=WHY_MOVED.get(turn.reason, ""),
         idle=duration(turn.idle_seconds or 0),
     )
 
 
-def fix(causes: tuple[Cause, ...]) -> str:
-    return " ".join(ADVICE[cause].fix for cause in causes)
+def fix(causes: tuple[Cause, ...], repairs: tuple[Rewrite, ...] = ()) -> str:
+    """With a repair at hand, the engine needs no looking into."""
+    fixes = [ADVICE[cause].fix for cause in causes if not (repairs and cause is Cause.ENGINE)]
+    return " ".join([*(REPAIR_ADVICE[each] for each in repairs), *fixes])
 
 
 def duration(seconds: float) -> str:

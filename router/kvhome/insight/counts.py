@@ -30,16 +30,12 @@ class Counts:
     """Of one node. An engine caches whole blocks, so each count is a multiple of its block size."""
 
     def __init__(self) -> None:
-        self._reports = False
         self._divisor = 0
         self._seen: set[int] = set()
 
-    def read(self, prompt_tokens: int, cached_tokens: int | None) -> Count | None:
-        """Some engines leave a zero out. Once a node has given a count, its silence is zero."""
-        if cached_tokens is None and not self._reports:
-            return None
-        cached = max(0, min(cached_tokens or 0, prompt_tokens))
-        self._reports, self._divisor = True, gcd(self._divisor, cached)
+    def read(self, prompt_tokens: int, cached_tokens: int) -> Count:
+        cached = max(0, min(cached_tokens, prompt_tokens))
+        self._divisor = gcd(self._divisor, cached)
         if cached and len(self._seen) < CONVINCING_COUNTS:
             self._seen.add(cached)
         if len(self._seen) == CONVINCING_COUNTS:

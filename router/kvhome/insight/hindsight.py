@@ -6,7 +6,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from kvhome.insight.record import Cause, Kind, Part, ToolChange
+from kvhome.insight.repair_flags import Flag
 from kvhome.insight.text_diff import Difference
+from kvhome.prompt.rewrites import Rewrite
 
 
 class Explained(Struct, kw_only=True):
@@ -25,6 +27,11 @@ class Explained(Struct, kw_only=True):
     differs_in: Part | None = None
     differs_at_token: int | None = None
     difference: Difference | None = None
+    # Those of `kvhome serve` that would repair it, and the rewrites that have changed it.
+    flags: tuple[Flag, ...] = ()
+    rewrites: tuple[Rewrite, ...] = ()
+    has_billing_line: bool = False
+    late_system_messages: int = 0
 
 
 class Reading(NamedTuple):
@@ -33,6 +40,8 @@ class Reading(NamedTuple):
     explained: Explained
     # What a side call is, should the conversation go on from it and not from the turn before.
     as_a_turn: Explained
+    # The likelier of the two, for a reader who cannot wait to see.
+    at_the_time: Explained
     client: str
     has_tools: bool
     # The place in the log of the request that it follows from, and whether the two are the same.
@@ -52,18 +61,16 @@ def with_hindsight(readings: Sequence[Reading]) -> Iterator[Explained]:
         if each.follows is not None and not each.repeats:
             sequels[origin].append(each)
 
-    def resumed(place: int | None) -> bool:
-        """Whether its whole history went on, and not only a changed version of it."""
-        later = sequels[origins[place]] if place is not None else []
-        return any(each.explained.kind in (Kind.APPEND, Kind.BRANCH) for each in later)
+    # The first tries whose whole history went on, and not only a changed version of it.
+    went_on = {
+        place
+        for place, later in enumerate(sequels)
+        if any(each.explained.kind in (Kind.APPEND, Kind.BRANCH) for each in later)
+    }
+    awaited = _awaited(readings)
 
-    def awaited(place: int) -> bool:
-        """Whether a conversation of its session stands still around it and the one it follows."""
-        start, session = place, readings[place].explained.session
-        while (earlier := readings[start].follows) is not None:
-            start = earlier
-        later = (each for each in readings[place:] if each.explained.session == session)
-        return any(each.follows is not None and each.follows < start for each in later)
+    def resumed(place: int | None) -> bool:
+        return place is not None and origins[place] in went_on
 
     for place, (each, origin) in enumerate(zip(readings, origins, strict=True)):
         first_try, lone = readings[origin].explained, not sequels[origin]
@@ -76,15 +83,38 @@ def with_hindsight(readings: Sequence[Reading]) -> Iterator[Explained]:
         elif aside and Cause.SYSTEM in first_try.causes and resumed(readings[origin].follows):
             yield _plain(each, Kind.SIDE_CALL)  # a title, from the history of a plain chat
         elif Cause.COMPACTION in each.explained.causes and (
-            resumed(each.follows) or awaited(place)
+            resumed(each.follows) or place in awaited
         ):
             yield _plain(each, Kind.FIRST)  # a sub-agent under the same id
         else:
             yield each.explained
 
 
+def _awaited(readings: Sequence[Reading]) -> set[int]:
+    """The requests during whose whole conversation another of their session stands still."""
+    starts: list[int] = []
+    for place, each in enumerate(readings):
+        starts.append(place if each.follows is None else starts[each.follows])
+    # By session, the earliest request that any from here to the end follows from.
+    earliest: dict[str, int] = {}
+    awaited = set()
+    for place, each in reversed(list(enumerate(readings))):
+        session = each.explained.session
+        follows = place if each.follows is None else each.follows
+        earliest[session] = min(earliest.get(session, place), follows)
+        if earliest[session] < starts[place]:
+            awaited.add(place)
+    return awaited
+
+
 def _plain(reading: Reading, kind: Kind) -> Explained:
     seen = reading.explained
     return Explained(
-        line=seen.line, session=seen.session, kind=kind, prompt_tokens=seen.prompt_tokens
+        line=seen.line,
+        session=seen.session,
+        kind=kind,
+        prompt_tokens=seen.prompt_tokens,
+        rewrites=seen.rewrites,
+        has_billing_line=seen.has_billing_line,
+        late_system_messages=seen.late_system_messages,
     )

@@ -1,50 +1,172 @@
-"""What the engine's count says a turn lost, and whose doing that was."""
+"""What the engine's count says a turn lost, and whose doing that was. A cause needs evidence."""
 
-from collections.abc import Mapping
+from collections import OrderedDict, defaultdict
 from typing import NamedTuple
 
-from kvhome.insight.changes import PromptChange
-from kvhome.insight.counts import Count
+from kvhome.insight.changes import PromptChange, repairs_for
+from kvhome.insight.counts import TEMPLATE_TOKENS, Count
+from kvhome.insight.pressure import Pressure, Traffic, worker_saw_eviction
 from kvhome.insight.record import Cause, Kind, Part
-from kvhome.placement.node import Node
+from kvhome.placement.decision import Decision
+from kvhome.placement.node import Node, Role
+from kvhome.placement.prefix_map import BranchKey
+from kvhome.placement.state import FleetState
 from kvhome.prompt.fingerprint import Fingerprint
-from kvhome.v1.state_pb2 import Branch
+from kvhome.prompt.rewrites import Rewrite
+from kvhome.v1.state_pb2 import Branch, Copy
 
 # Tokens told from bytes are trusted this far, since prose, code and images differ in density.
 ESTIMATE_SHARE = 0.75
+# So many branches' last losses on an idle node are remembered, to see whether they repeat.
+MAX_IDLE_LOSSES = 10_000
 
 
 class Loss(NamedTuple):
     causes: tuple[Cause, ...] = ()
     reread_tokens: int | None = 0
+    repairs: tuple[Rewrite, ...] = ()
 
 
-def judge(
-    prompt: Fingerprint,
-    change: PromptChange,
-    count: Count | None,
-    node: Node,
-    nodes: Mapping[str, Node],
-) -> Loss:
-    before = change.before
+NO_LOSS, NOT_COUNTED = Loss(), Loss(reread_tokens=None)
+
+
+class _Shortfall(NamedTuple):
+    """Fewer tokens were cached than the client had left intact."""
+
+    decision: Decision
+    before: Branch
+    counted: Count
+    intact_tokens: float
+    # More text came to fewer tokens, so the template has dropped something.
+    shrank: bool
+
+
+class Losses:
+    def __init__(self, state: FleetState) -> None:
+        self._state = state
+        self._traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
+        # By branch, the turn and the cached tokens of its last loss on an idle node.
+        self._idle_losses: OrderedDict[BranchKey, tuple[int, int]] = OrderedDict()
+
+    def forget(self, node: str) -> None:
+        self._traffic.pop(node, None)
+
+    def judge(
+        self, decision: Decision, change: PromptChange, count: Count, computed_on: Node, now: float
+    ) -> Loss:
+        prompt, before = decision.prompt, change.before
+        if before is None:
+            return NO_LOSS
+        intact = _intact_tokens(prompt, change, before, count)
+        old = _old_tokens(prompt, change, before, count) if change.causes else intact
+        if not (reread := count.short_of(old)):
+            return NO_LOSS
+        if _has_gap(prompt, before):
+            return Loss((Cause.UNKNOWN,), reread)
+        loss = Loss(change.causes, reread, repairs_for(prompt, change))
+        if count.short_of(intact):
+            appended = change.shared_size == before.sizes[-1]
+            shrank = appended and count.prompt_tokens < before.prompt_tokens
+            short = _Shortfall(decision, before, count, intact, shrank)
+            cause, repairs = self._explain(short, computed_on)
+            loss = Loss((*change.causes, cause), reread, repairs)
+        if change.causes or Cause.ENGINE in loss.causes:
+            self._traffic[computed_on.name].note_leftover(reread, now)
+        return loss
+
+    def _explain(self, short: _Shortfall, node: Node) -> tuple[Cause, tuple[Rewrite, ...]]:
+        before, answering = short.before, short.decision.node
+        copy = self._copy_relied_on(before, node, is_split=node is not answering)
+        holder = self._state.nodes.get(copy.node)
+        if holder and holder.state.epoch != copy.epoch:
+            return Cause.RESTARTED, ()
+        if holder is None or holder not in (node, answering):
+            return Cause.MOVED if copy.node == before.copies[0].node else Cause.SPLIT, ()
+        # With no count for it, the turn before may have been abandoned, or may still be running.
+        if not before.prompt_tokens:
+            return Cause.UNKNOWN, ()
+
+        pressure = self._pressure(short, holder, copy)
+        suspect = _suspect(short, holder)
+        if pressure is Pressure.FULL or (pressure is Pressure.LIKELY and not suspect):
+            only_the_template = (
+                short.shrank and short.counted.cached_tokens > short.intact_tokens / 2
+            )
+            return Cause.UNKNOWN if only_the_template else Cause.EVICTED, ()
+        if holder is not node:
+            return Cause.SPLIT, ()
+        if suspect and pressure is not Pressure.LIKELY:
+            return Cause.ENGINE, (suspect,)
+        if pressure is Pressure.IDLE and self._repeats(short):
+            billed = short.decision.prompt.has_billing_line and _is_at_head(short)
+            return Cause.ENGINE, (Rewrite.BILLING_LINE,) if billed else ()
+        return Cause.UNKNOWN, ()
+
+    def _copy_relied_on(self, before: Branch, node: Node, is_split: bool) -> Copy:
+        """The home's, unless this turn is split and a prefill node had the whole turn before."""
+        whole = [copy for copy in before.copies[1:] if is_split and copy.size == before.sizes[-1]]
+        prefill_nodes = (each for each in self._state.nodes.values() if each.role is Role.PREFILL)
+        names = (each.name for each in (node, *prefill_nodes)) if whole else ()
+        return next((c for name in names for c in whole if c.node == name), before.copies[0])
+
+    def _pressure(self, short: _Shortfall, node: Node, copy: Copy) -> Pressure:
+        before, count = short.before, short.counted
+        if worker_saw_eviction(self._state, before, copy, short.intact_tokens):
+            return Pressure.FULL
+        since, lost = before.used_at - copy.idle_seconds, count.short_of(short.intact_tokens)
+        own = short.decision.lineage[:2]
+        return self._traffic[node.name].pressure(node, since, own, count.cached_tokens, lost)
+
+    def _repeats(self, short: _Shortfall) -> bool:
+        """Whether the branch's last such loss was at the same token, or also short of its end."""
+        key, turn = short.decision.lineage[:2], short.decision.turn
+        cached, last = short.counted.cached_tokens, self._idle_losses.pop(key, None)
+        self._idle_losses[key] = turn, cached
+        if len(self._idle_losses) > MAX_IDLE_LOSSES:
+            self._idle_losses.popitem(last=False)
+        if last is None:
+            return False
+        last_turn, last_cached = last
+        if abs(cached - last_cached) <= TEMPLATE_TOKENS:
+            # Other replicas may have served the turns between.
+            return turn - last_turn <= 2 * max(1, len(self._state.store.replicas))
+        return cached > last_cached > 0
+
+
+def judge_uncounted(decision: Decision, change: PromptChange, estimated: bool) -> Loss:
+    """A client's change shows without a count. Where the fleet may have lost it, that is said."""
+    prompt, before = decision.prompt, change.before
     if before is None:
-        return Loss(reread_tokens=0 if count else None)
-    # Replies that this replica never saw asked for: the turns between went by without it.
-    gap = len(prompt.replies) > before.replies + 1
-    if count is None:
-        causes = change.causes if change.kind is Kind.BREAK else ()
-        return Loss((Cause.UNKNOWN,) if gap and causes else causes, None)
+        return NOT_COUNTED
+    if change.kind is Kind.BREAK:
+        if _has_gap(prompt, before):
+            return Loss((Cause.UNKNOWN,), None)
+        return Loss(change.causes, None, repairs_for(prompt, change))
+    in_doubt = not estimated and decision.warm_home is not decision.node
+    return Loss((Cause.UNKNOWN,), None) if in_doubt else NOT_COUNTED
 
-    intact = _intact_tokens(prompt, change, before, count)
-    reread = count.short_of(_old_tokens(prompt, change, before, count) if change.causes else intact)
-    if not reread:
-        return Loss()
-    # More text in fewer tokens: the template has dropped something, as some do old reasoning.
-    appended = change.shared_size == before.sizes[-1]
-    if gap or (appended and count.prompt_tokens < before.prompt_tokens):
-        return Loss((Cause.UNKNOWN,), reread)
-    fleets = (_fleet_cause(before, node, nodes),) if count.short_of(intact) else ()
-    return Loss(change.causes + fleets, reread)
+
+def _has_gap(prompt: Fingerprint, before: Branch) -> bool:
+    """Whether it has replies that this replica never saw asked for."""
+    return len(prompt.replies) > before.replies + 1
+
+
+def _suspect(short: _Shortfall, node: Node) -> Rewrite | None:
+    """The rewrite for something in the request that engines are known to put into the head."""
+    prompt = short.decision.prompt
+    if not _is_at_head(short):
+        return None
+    if prompt.has_billing_line and node.engine != "vllm":  # which drops that line by itself
+        return Rewrite.BILLING_LINE
+    is_new = prompt.late_system_bytes not in (0, short.before.late_system_bytes)
+    return Rewrite.SYSTEM_MESSAGES if is_new else None
+
+
+def _is_at_head(short: _Shortfall) -> bool:
+    prompt, count = short.decision.prompt, short.counted
+    head_size = prompt.sizes[prompt.head_piece] + prompt.late_system_bytes
+    head_tokens = count.prompt_tokens * head_size / max(1, prompt.size)
+    return count.cached_tokens <= head_tokens / ESTIMATE_SHARE + TEMPLATE_TOKENS
 
 
 def _old_tokens(prompt: Fingerprint, change: PromptChange, before: Branch, count: Count) -> float:
@@ -64,13 +186,3 @@ def _intact_tokens(
     if before.prompt_tokens and change.shared_size == before.sizes[-1]:
         return min(before.prompt_tokens, count.prompt_tokens)
     return ESTIMATE_SHARE * count.prompt_tokens * change.shared_size / max(1, prompt.size)
-
-
-def _fleet_cause(before: Branch, node: Node, nodes: Mapping[str, Node]) -> Cause:
-    copy = before.copies[0]
-    if (home := nodes.get(copy.node)) and home.state.epoch != copy.epoch:
-        return Cause.RESTARTED
-    if copy.node != node.name:
-        return Cause.MOVED
-    # With no count for it, the turn before may have been abandoned, or may still be running.
-    return Cause.EVICTED if before.prompt_tokens else Cause.UNKNOWN

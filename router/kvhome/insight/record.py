@@ -34,6 +34,8 @@ class Cause(StrEnum):
     MOVED = "moved"
     EVICTED = "evicted"
     RESTARTED = "restarted"
+    ENGINE = "engine"  # it had room for the prefix, and it or its template did not reuse it
+    SPLIT = "split"  # a prefill node computed what another node had
 
     UNKNOWN = "unknown"
 

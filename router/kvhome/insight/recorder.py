@@ -1,18 +1,21 @@
 """Makes the record of a turn that has ended."""
 
+from collections import defaultdict
 from typing import Any
 
-from kvhome.insight.changes import PromptChange, compare
+from kvhome.insight.changes import FIRST, PromptChange, changed, compare, drops_only_tools
 from kvhome.insight.counts import Count, Counts
-from kvhome.insight.losses import Loss, judge
+from kvhome.insight.endings import Endings
+from kvhome.insight.losses import NOT_COUNTED, Loss, Losses, judge_uncounted
 from kvhome.insight.names import MAX_NAME_LENGTH, client_of, printable
 from kvhome.insight.record import FORMAT_VERSION, Kind, Part, TurnRecord
 from kvhome.insight.timing import earlier, time_spent
 from kvhome.placement.decision import Decision
+from kvhome.placement.learning import with_zero
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
 from kvhome.placement.usage import Usage
-from kvhome.scheduling.request import Attempt, Outcome
+from kvhome.scheduling.request import Attempt, Outcome, Sender
 
 NO_SESSION: dict[str, Any] = {"session": "", "turn": 0, "kind": Kind.OTHER}
 
@@ -20,10 +23,12 @@ NO_SESSION: dict[str, Any] = {"session": "", "turn": 0, "kind": Kind.OTHER}
 class Recorder:
     def __init__(self, state: FleetState) -> None:
         self._state = state
-        self._counts: dict[str, Counts] = {}
+        self._counts: defaultdict[str, Counts] = defaultdict(Counts)
+        self._losses, self._endings = Losses(state), Endings()
 
     def forget(self, node: str) -> None:
         self._counts.pop(node, None)
+        self._losses.forget(node)
 
     def record(self, attempt: Attempt, now: float) -> TurnRecord:
         """From a request's last attempt."""
@@ -34,7 +39,7 @@ class Recorder:
             if attempt.decision is None and usage.prompt_tokens is not None:
                 cached = cached or 0  # such routes have no cache to report on
         else:
-            count = self._count(node, usage)
+            count = self._count(attempt, attempt.decision, usage)
             cached = count.cached_tokens if count else None
         uncached = None if cached is None else (usage.prompt_tokens or 0) - cached
         written = None if uncached is None else min(uncached, usage.written_tokens or 0)
@@ -73,23 +78,29 @@ class Recorder:
             wait_seconds=request.wait_seconds,
             wait_reason=request.wait_reason,
             joules=None if uncached is None else _joules(node, uncached, usage.output_tokens or 0),
-            **(self._of_turn(attempt, attempt.decision, count) if attempt.decision else NO_SESSION),
+            **self._of_turn(attempt, count, estimated, now),
         )
 
-    def _of_turn(self, attempt: Attempt, decision: Decision, count: Count | None) -> dict[str, Any]:
+    def _of_turn(
+        self, attempt: Attempt, count: Count | None, estimated: bool, now: float
+    ) -> dict[str, Any]:
         """The fields that place it in its session, and say what it lost."""
+        if (decision := attempt.decision) is None:
+            return NO_SESSION
         prompt, node, lineage = decision.prompt, decision.node, decision.lineage
         previous, runner_up = lineage.previous, decision.runner_up
         own = previous if previous and previous.session == lineage.session else None
         parent = decision.client.parent or (previous.session if previous and not own else 0)
 
-        change = compare(prompt, lineage, self._state.prefixes.branches_of(lineage.session))
-        loss = Loss(reread_tokens=None)
+        change = self._change(decision)
         # A turn that the engine never computed has lost nothing. If it is sent again, that may.
-        if attempt.has_output:
-            loss = judge(prompt, change, count, node, self._state.nodes)
-        changed = bool(change.causes) and change.causes[0] in loss.causes
-        return {
+        if not attempt.has_output:
+            loss = NOT_COUNTED
+        elif count:
+            loss = self._losses.judge(decision, change, count, _computed_on(attempt), now)
+        else:
+            loss = judge_uncounted(decision, change, estimated)
+        fields: dict[str, Any] = {
             "session": decision.session,
             "branch": f"{lineage.branch:016x}",
             "parent": f"{parent:016x}" if parent else None,
@@ -102,28 +113,56 @@ class Recorder:
             "expected_cached_tokens": round(decision.chosen.cached_tokens),
             "idle_seconds": max(0.0, attempt.request.arrived_at - own.used_at) if own else None,
             "spent": time_spent(attempt, self._state.rates.of(prompt.model, node.name)),
-            "kind": _kind(change, loss),
-            "causes": loss.causes,
-            "tool_changes": change.tool_changes if changed else (),
-            "differs_in": change.part if changed else None,
-            "differs_at_token": _differs_at(decision, attempt.usage, change, loss, count)
-            if changed
-            else None,
+            "kind": _kind(decision, change, loss),
             "reread_tokens": loss.reread_tokens,
         }
+        if loss.causes:
+            applied = attempt.request.edited.rewrites
+            fields["causes"] = loss.causes
+            fields["repairs"] = tuple(each for each in loss.repairs if each not in applied)
+        if change.causes and change.causes[0] in loss.causes:
+            fields["tool_changes"], fields["differs_in"] = change.tool_changes, change.part
+            fields["differs_at_token"] = _differs_at(decision, attempt.usage, change, loss, count)
+        return fields
 
-    def _count(self, node: Node, usage: Usage) -> Count | None:
-        if not usage.prompt_tokens or usage.prompt_tokens < 0:
+    def _change(self, decision: Decision) -> PromptChange:
+        prompt, lineage, known = decision.prompt, decision.lineage, self._state.prefixes
+        if drops_only_tools(prompt, lineage):
+            lineage = lineage._replace(side_call=False)
+        change = compare(prompt, lineage, known.branches_of(lineage.session))
+        if decision.client.hash:
+            return change
+        is_unplaced = change is FIRST and prompt.replies and lineage.previous is None
+        if is_unplaced and (before := self._endings.answered_by(prompt, known)):
+            change = changed(prompt, before)
+        self._endings.note(prompt, lineage)
+        return change
+
+    def _count(self, attempt: Attempt, decision: Decision, usage: Usage) -> Count | None:
+        may_lack_zero = usage.cached_tokens is None or attempt.prefill
+        if may_lack_zero and attempt.request.sender is not Sender.CLIENT:
+            # A split turn's count also goes this way, since placement takes no note of it.
+            own_count = with_zero(attempt.usage, decision).cached_tokens
+            usage = usage if own_count else usage._replace(cached_tokens=own_count)
+        if not usage.prompt_tokens or usage.prompt_tokens < 0 or usage.cached_tokens is None:
             return None
-        counts = self._counts.setdefault(node.name, Counts())
+        counts = self._counts[_computed_on(attempt).name]
         return counts.read(usage.prompt_tokens, usage.cached_tokens)
 
 
-def _kind(change: PromptChange, loss: Loss) -> Kind:
-    if not loss.causes:
-        return Kind.APPEND if change.kind is Kind.BREAK else change.kind
-    switched_back = change.kind is Kind.BRANCH and loss.causes == change.causes
-    return Kind.BRANCH if switched_back else Kind.BREAK
+def _computed_on(attempt: Attempt) -> Node:
+    return (attempt.prefill or attempt).node
+
+
+def _kind(decision: Decision, change: PromptChange, loss: Loss) -> Kind:
+    if loss.causes:
+        switched_back = change.kind is Kind.BRANCH and loss.causes == change.causes
+        return Kind.BRANCH if switched_back else Kind.BREAK
+    if change.kind is not Kind.BREAK:
+        return change.kind
+    if decision.lineage.side_call:
+        return Kind.SIDE_CALL
+    return Kind.BRANCH if change.switched_back_size else Kind.APPEND
 
 
 def _differs_at(

@@ -7,12 +7,15 @@ from itertools import zip_longest
 from msgspec import Struct
 
 from kvhome.prompt.body import Body
-from kvhome.prompt.parts import outline, split
+from kvhome.prompt.limits import Budget
+from kvhome.prompt.parts import outline, read_message, split
 
 SAME_BYTES = 40
 DIFFERENT_BYTES = 60
 # Long enough that two prompts in one language have few in common by chance.
 PHRASE_BYTES = 12
+# So many phrases, spread evenly, stand for a text.
+SAMPLED_PHRASES = 64
 SEPARATORS = dict.fromkeys(b"\x1d\x1e\x1f", " ")
 
 
@@ -33,7 +36,7 @@ def first_difference(before: Body, after: Body) -> tuple[int, Difference | None]
     for olds, news in zip(_sections(before), _sections(after), strict=True):
         for (old_place, old), (place, new) in zip_longest(olds, news, fillvalue=("", b"")):
             if old != new:
-                at = _shared_length(old, new)
+                at = shared_length(old, new)
                 same = _shown(new[max(0, at - SAME_BYTES) : at])
                 rest = (_shown(text[at : at + DIFFERENT_BYTES]) for text in (old, new))
                 return size + at, Difference(place or old_place, same, *rest)
@@ -43,14 +46,23 @@ def first_difference(before: Body, after: Body) -> tuple[int, Difference | None]
 
 def has_other_system(before: Body, after: Body) -> bool:
     """Whether the system prompt is another one altogether, and not an edit of the same."""
-    old, new = _phrases(before), _phrases(after)
-    return len(old & new) < min(len(old), len(new)) / 2
+    return not _are_alike(outline(before).system, outline(after).system)
 
 
-def _phrases(body: Body) -> set[bytes]:
-    """By bytes, since not every language has spaces."""
-    text = outline(body).system
-    return {text[at : at + PHRASE_BYTES] for at in range(len(text) - PHRASE_BYTES + 1)}
+def opens_alike(before: Body, after: Body) -> bool:
+    """Whether the first message is the same one, though it may have been edited."""
+    firsts = [outline(body).messages[:1] for body in (before, after)]
+    texts = [read_message(first[0], Budget()).text for first in firsts if first]
+    # Every message starts with its role, which shows nothing.
+    return len(texts) == 2 and _are_alike(*(text.partition(b"\x1d")[2] for text in texts))
+
+
+def _are_alike(one: bytes, other: bytes) -> bool:
+    """Whether the longer has half the phrases of the shorter. Not every language has spaces."""
+    short, long = sorted((one, other), key=len)
+    last = max(0, len(short) - PHRASE_BYTES)
+    starts = range(0, last + 1, max(1, last // SAMPLED_PHRASES))
+    return 2 * sum(short[at : at + PHRASE_BYTES] in long for at in starts) >= len(starts)
 
 
 def _sections(body: Body) -> Iterator[list[tuple[str, bytes]]]:
@@ -61,7 +73,7 @@ def _sections(body: Body) -> Iterator[list[tuple[str, bytes]]]:
     yield [(f"message {n}", message.text) for n, message in enumerate(parts.messages, 1)]
 
 
-def _shared_length(old: bytes, new: bytes) -> int:
+def shared_length(old: bytes, new: bytes) -> int:
     """Back to the start of a character."""
     lengths = range(1, min(len(old), len(new)) + 1)
     length = bisect_left(lengths, True, key=lambda length: old[:length] != new[:length])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from kvhome.prompt.fingerprint import Fingerprint, Head
+from kvhome.prompt.sketch import Likeness
 from kvhome.v1.state_pb2 import Branch
 
 # Besides the first, the last and those near the last, a record keeps this many spread evenly.
@@ -40,6 +41,9 @@ def describe(prompt: Fingerprint) -> Branch:
         opening=prompt.opening,
         messages_tip=prompt.messages[-1] if prompt.messages else 0,
         last_message=prompt.last_message,
+        system_sketch=prompt.system_sketch,
+        tool_set=prompt.tool_set,
+        late_system_bytes=prompt.late_system_bytes,
     )
 
 
@@ -100,6 +104,17 @@ def keeps_tail(prompt: Fingerprint, branch: Branch) -> bool:
         prompt.last_message,
         prompt.answered,
     )
+
+
+def system_likeness(prompt: Fingerprint, branch: Branch) -> Likeness:
+    return Likeness(prompt.system_sketch, branch.system_sketch)
+
+
+def is_one_shot_like(prompt: Fingerprint, branch: Branch) -> bool:
+    """Whether both are lone questions, behind system prompts that differ by a small edit."""
+    if prompt.replies or branch.replies or prompt.head.system == branch.system:
+        return False
+    return prompt.head.tools == branch.tools and system_likeness(prompt, branch).is_small_edit
 
 
 def _matched(chain: Sequence[int], count: int, kept: Sequence[int]) -> int:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 from kvhome.placement.cache import Entry, tokens_of
 from kvhome.placement.cost import CostEstimate
 from kvhome.placement.decision import Decision
-from kvhome.placement.node import Node
 from kvhome.placement.rate_table import RateTable
 from kvhome.placement.rates import Rates, Task
 from kvhome.placement.state import FleetState
@@ -62,7 +61,9 @@ def learn_from(
     scale = tokens / decision.prompt_tokens if decision.prompt_tokens else 1.0
     local, pool = chosen.local_tokens * scale, chosen.pool_tokens * scale
     own, fleet = table.to_teach(prompt.model, chosen.node.name)
-    usage = _with_zero(usage, chosen.node, own, timing)
+    if not timing.handed_off:
+        chosen.node.reports_cached |= usage.cached_tokens is not None
+        usage = with_zero(usage, decision)
     cached = chosen.cached_tokens * scale if usage.cached_tokens is None else usage.cached_tokens
     loaded = min(pool, max(0.0, cached - local))
     _count_errors(table, decision, usage, timing)
@@ -101,16 +102,15 @@ def learn_from(
             rates.output_seconds_per_token.add(decode_seconds / steps, steps)
 
 
-def _with_zero(usage: Usage, node: Node, rates: Rates, timing: Timing) -> Usage:
-    """SGLang leaves a zero out. vLLM may count on one API alone, so the time must agree."""
-    if timing.handed_off:
-        return usage
+def with_zero(usage: Usage, decision: Decision) -> Usage:
+    """An engine's own counts, with the zero that it has left out, if it is known to do that."""
+    node, api = decision.node, decision.prompt.api
     if usage.cached_tokens is not None:
-        node.reports_cached = True
-    elif node.reports_cached and usage.prompt_tokens:
-        cold_seconds = rates.prefill_seconds(0, usage.prompt_tokens)
-        if timing.seconds > cold_seconds / 2:
-            return usage._replace(cached_tokens=0)
+        node.reporting.note(api, usage.cached_tokens, node.engine, node.state.epoch)
+    elif usage.prompt_tokens and node.reporting.silence_is_zero(
+        api, node.state.epoch, expects_hit=decision.chosen.cached_tokens > 0
+    ):
+        return usage._replace(cached_tokens=0)
     return usage
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kvhome.placement.branches import (
     extends,
     head_of,
+    is_one_shot_like,
     keeps_messages,
     keeps_tail,
     most_shared_replies,
@@ -66,8 +67,11 @@ def identify(prompt: Fingerprint, client: ClientId, known: PrefixMap, now: float
             return Lineage(session, spare.branch, previous)
 
     live = sum(b.side_call == side_call and now - b.used_at < LIVE_SECONDS for b in branches)
-    if live >= MAX_LIVE_BRANCHES or (previous is None and client.may_be_shared):
+    if previous is None and client.may_be_shared:
         return Lineage(fresh, fresh)
+    if live >= MAX_LIVE_BRANCHES:
+        spent = _spent_one_shot(prompt, branches, side_call)
+        return Lineage(session, spent.branch, None, side_call) if spent else Lineage(fresh, fresh)
     # An agent may ask for a title before its first real turn, which then follows from nothing.
     if previous is None and not side_call and (main.tools or not prompt.head.tools):
         previous = main
@@ -120,6 +124,17 @@ def _spare(prompt: Fingerprint, previous: Branch, branches: Collection[Branch]) 
     older = (b for b in branches if b.opening == prompt.opening and b is not previous)
     passed = (b for b in older if shared_replies(prompt, b) == b.replies < len(prompt.replies))
     return min(passed, key=lambda b: b.used_at, default=None)
+
+
+def _spent_one_shot(
+    prompt: Fingerprint, branches: Collection[Branch], side_call: bool
+) -> Branch | None:
+    """The oldest lone question like this one, under an id where no question was followed up."""
+    if prompt.replies or any(branch.replies for branch in branches):
+        return None
+    ended = (b for b in branches if b.side_call == side_call and not b.running)
+    newest = sorted(ended, key=lambda b: b.used_at)[-MAX_LIVE_BRANCHES:]
+    return next((b for b in newest if is_one_shot_like(prompt, b)), None)
 
 
 def _follows(prompt: Fingerprint, client: ClientId, tip: Branch) -> bool:

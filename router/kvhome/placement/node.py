@@ -9,6 +9,7 @@ from typing import Any
 from kvhome.placement.cache import CacheModel
 from kvhome.placement.health import NodeHealth
 from kvhome.placement.ledger import Ledger
+from kvhome.placement.reporting import Reporting
 from kvhome.v1.state_pb2 import NodeState, Worker
 
 # A draining node lets its sessions go in so many batches.
@@ -58,11 +59,19 @@ class Node:
     recomputed: int = 0
     # Whether any of its replies has counted cached tokens.
     reports_cached: bool = False
+    reporting: Reporting = field(default_factory=Reporting)
     ledger: Ledger = field(default_factory=Ledger)
 
     @property
     def rank_in_requests(self) -> int | None:
         return None if self.rank is None else self.rank - self.rank_offset
+
+    @property
+    def engine(self) -> str | None:
+        """Such as `vllm` or `sglang`, as its list of models says."""
+        for entry in (self.models or {}).values():
+            return entry.get("owned_by")
+        return None
 
     @property
     def draining(self) -> bool:

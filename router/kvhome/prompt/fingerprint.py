@@ -3,17 +3,20 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from hashlib import sha256
 from math import inf
+from operator import attrgetter
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from kvhome.prompt.body import Body, CompletionsBody, ResponsesBody
+from kvhome.prompt.api import Api
+from kvhome.prompt.body import Body, ChatBody, CompletionsBody, MessagesBody, ResponsesBody
 from kvhome.prompt.limits import Budget
 from kvhome.prompt.memo import Memo, bookmarks
 from kvhome.prompt.parts import Message, Outline, Tool, outline, read_message, read_tools
+from kvhome.prompt.sketch import sketch
 
 # About 500 tokens: fine enough to find a shared beginning, coarse enough to be cheap.
 PIECE_BYTES = 2048
@@ -89,6 +92,10 @@ class Fingerprint:
     answered_size: int = 0
     # For each tool, two bytes of the hash of its name and two of the hash of its definition.
     tool_marks: bytes = b""
+    # A short hash of the tools that does not depend on their order.
+    tool_set: int = 0
+    system_sketch: bytes = b""
+    api: Api = field(default=Api.CHAT, compare=False)
     open_end: OpenEnd | None = None
     # Known only when the prompt is token ids.
     tokens: int | None = None
@@ -102,6 +109,7 @@ class Fingerprint:
     # Claude Code's billing line, and the system messages after the system prompt.
     has_billing_line: bool = field(default=False, compare=False)
     late_system_messages: int = 0
+    late_system_bytes: int = 0
     # Of the volatile lines that were put at its end, which the next prompt will not have there.
     moved_bytes: int = 0
 
@@ -136,6 +144,8 @@ class Chain:
     head: Head = Head()  # noqa: RUF009
     head_piece: int = 0
     tool_marks: bytes = b""
+    tool_set: int = 0
+    system_sketch: bytes = b""
     replies: "array[int]" = field(default_factory=lambda: array("Q"))
     messages: "array[int]" = field(default_factory=lambda: array("Q"))
     replying: bool = False
@@ -144,6 +154,7 @@ class Chain:
     answered_size: int = 0
     media_blocks: int = 0
     late_system_messages: int = 0
+    late_system_bytes: int = 0
 
     @classmethod
     def of_head(
@@ -157,18 +168,22 @@ class Chain:
         alone = (_alone(key, text) for text in (parts.effort, b"".join(links), parts.system))
         chain.head, chain.head_piece = Head(*alone), len(chain.hashes) - 1
         chain.tool_marks = _marks(key, tools, links)
+        chain.tool_set = _alone(key, b"".join(sorted(links))) % 2**32
+        chain.system_sketch = sketch(parts.system, key.within("sketch").state, budget)
         return chain
 
     def copy(self) -> "Chain":
-        hashes, sizes, replies, messages = self.hashes, self.sizes, self.replies, self.messages
-        return replace(
-            self, hashes=hashes[:], sizes=sizes[:], replies=replies[:], messages=messages[:]
-        )
+        copy = Chain(*_FIELDS_OF_CHAIN(self))
+        copy.hashes, copy.sizes = self.hashes[:], self.sizes[:]
+        copy.replies, copy.messages = self.replies[:], self.messages[:]
+        return copy
 
     def add_message(self, message: Message) -> list[bytes]:
         """Returns the state before each of its pieces, and after the last."""
         text, from_assistant, from_system = message
-        self.late_system_messages += from_system
+        if from_system:
+            self.late_system_messages += 1
+            self.late_system_bytes += len(text)
         if from_assistant and not self.replying:
             self.answered_digest, self.answered_size = self.last_digest, self.sizes[-1]
             self.replies.append(0)
@@ -190,6 +205,10 @@ class Chain:
             self.sizes.append(self.sizes[-1] + len(piece))
         self.state = states[-1]
         return states
+
+
+# Several times as fast as `dataclasses.replace`, and a turn makes two copies.
+_FIELDS_OF_CHAIN = attrgetter(*Chain.__match_args__)
 
 
 def fingerprint(
@@ -235,6 +254,9 @@ def fingerprint(
         answered=_alone(key, said.answered_digest),
         answered_size=said.answered_size,
         tool_marks=chain.tool_marks,
+        tool_set=chain.tool_set,
+        system_sketch=chain.system_sketch,
+        api=_api_of(body),
         open_end=OpenEnd(last.text, states) if is_open else None,
         tokens=len(plain) if isinstance(plain, list) and plain and type(plain[0]) is int else None,
         previous_response=key.hash("response", previous) if previous else 0,
@@ -242,7 +264,14 @@ def fingerprint(
         single=_is_single(body),
         has_billing_line=parts.has_billing_line,
         late_system_messages=chain.late_system_messages,
+        late_system_bytes=chain.late_system_bytes,
     )
+
+
+def _api_of(body: Body) -> Api:
+    if isinstance(body, ChatBody):
+        return Api.MESSAGES if isinstance(body, MessagesBody) else Api.CHAT
+    return Api.RESPONSES if isinstance(body, ResponsesBody) else Api.COMPLETIONS
 
 
 def _is_single(body: Body) -> bool:

@@ -65,6 +65,9 @@ class Branch(_message.Message):
     SHARED_TOKENS_FIELD_NUMBER: _builtins.int
     REUSED_TOKENS_FIELD_NUMBER: _builtins.int
     PAUSE_SECONDS_FIELD_NUMBER: _builtins.int
+    SYSTEM_SKETCH_FIELD_NUMBER: _builtins.int
+    TOOL_SET_FIELD_NUMBER: _builtins.int
+    LATE_SYSTEM_BYTES_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     session: _builtins.int
     branch: _builtins.int
@@ -110,6 +113,12 @@ class Branch(_message.Message):
     reused_tokens: _builtins.int
     """Beyond that beginning, what it had from the turn before; and the client's pause between them."""
     pause_seconds: _builtins.float
+    system_sketch: _builtins.bytes
+    """For naming a repair: a sketch of the system prompt, as prompt/sketch.py lays it out; a hash of
+    the tools in any order; and the size of the system messages in mid-conversation.
+    """
+    tool_set: _builtins.int
+    late_system_bytes: _builtins.int
     @_builtins.property
     def copies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Copy]:
         """Who holds the prompt or its beginning, home first. Empty if the only turn was taken back."""
@@ -155,10 +164,13 @@ class Branch(_message.Message):
         shared_tokens: _builtins.int = ...,
         reused_tokens: _builtins.int = ...,
         pause_seconds: _builtins.float = ...,
+        system_sketch: _builtins.bytes = ...,
+        tool_set: _builtins.int = ...,
+        late_system_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "branch", b"branch", "client_id", b"client_id", "copies", b"copies", "effort", b"effort", "expected_tokens", b"expected_tokens", "hashes", b"hashes", "last_message", b"last_message", "messages", b"messages", "messages_tip", b"messages_tip", "model", b"model", "open_ended", b"open_ended", "opening", b"opening", "pause_seconds", b"pause_seconds", "pieces", b"pieces", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "replies", b"replies", "reply_hashes", b"reply_hashes", "reused_tokens", b"reused_tokens", "running", b"running", "session", b"session", "shared", b"shared", "shared_tokens", b"shared_tokens", "side_call", b"side_call", "sizes", b"sizes", "system", b"system", "tool_marks", b"tool_marks", "tools", b"tools", "turn", b"turn", "used_at", b"used_at", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "branch", b"branch", "client_id", b"client_id", "copies", b"copies", "effort", b"effort", "expected_tokens", b"expected_tokens", "hashes", b"hashes", "last_message", b"last_message", "late_system_bytes", b"late_system_bytes", "messages", b"messages", "messages_tip", b"messages_tip", "model", b"model", "open_ended", b"open_ended", "opening", b"opening", "pause_seconds", b"pause_seconds", "pieces", b"pieces", "prompt_tokens", b"prompt_tokens", "replica", b"replica", "replies", b"replies", "reply_hashes", b"reply_hashes", "reused_tokens", b"reused_tokens", "running", b"running", "session", b"session", "shared", b"shared", "shared_tokens", b"shared_tokens", "side_call", b"side_call", "sizes", b"sizes", "system", b"system", "system_sketch", b"system_sketch", "tool_marks", b"tool_marks", "tool_set", b"tool_set", "tools", b"tools", "turn", b"turn", "used_at", b"used_at", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

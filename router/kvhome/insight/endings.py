@@ -1,0 +1,29 @@
+"""Finds the turn before one that has no id, and no reply in common with any request."""
+
+from collections import OrderedDict
+
+from kvhome.placement.lineage import Lineage
+from kvhome.placement.prefix_map import BranchKey, PrefixMap
+from kvhome.prompt.fingerprint import Fingerprint
+from kvhome.v1.state_pb2 import Branch
+
+# As many as a replica remembers sessions. They take about 3 MB.
+MAX_ENDINGS = 10_000
+
+
+class Endings:
+    """The latest requests, by their opening and their last message, which the next one answers."""
+
+    def __init__(self) -> None:
+        self._branches: OrderedDict[tuple[int, int], BranchKey] = OrderedDict()
+
+    def note(self, prompt: Fingerprint, lineage: Lineage) -> None:
+        if not lineage.side_call:
+            self._branches[prompt.opening, prompt.last_message] = lineage[:2]
+            if len(self._branches) > MAX_ENDINGS:
+                self._branches.popitem(last=False)
+
+    def answered_by(self, prompt: Fingerprint, known: PrefixMap) -> Branch | None:
+        key = self._branches.get((prompt.opening, prompt.answered))
+        last = known.branches.get(key) if key else None
+        return last if last and last.copies and last.replies + 1 == len(prompt.replies) else None
