@@ -160,6 +160,15 @@ async def test_an_edit_and_an_eviction_at_once_are_both_named(fleet):
     assert labels(await turns_of(fleet, router, agent))[-1] == "history_edit evicted"
 
 
+async def test_a_turns_own_advice_names_the_flag_that_would_repair_it(fleet):
+    await fleet.engine()
+    router, agent = await fleet.router(), Agent()
+    await say(fleet, router, agent, 2)
+    agent.fields["tools"].reverse()
+    await say(fleet, router, agent)
+    assert "--rewrite tool-order" in (await turns_of(fleet, router, agent))[-1]["fix"]
+
+
 async def test_a_restart_is_told_from_an_eviction(fleet):
     engine, router, agent = await fleet.engine(), await fleet.router(), Agent()
     await say(fleet, router, agent, 2)

@@ -118,7 +118,7 @@ def _turn_view(turn: TurnRecord) -> TurnView:
         hit_rate=figures(Tally.of(turn)).hit_rate,
         title=", ".join(ADVICE[cause].title for cause in turn.causes).capitalize(),
         story=story(turn),
-        fix=fix(turn.causes),
+        fix=fix(turn.causes, turn.repairs),
     )
 
 
