@@ -31,12 +31,14 @@ async def replicas(count: int, engine_urls: Sequence[str]) -> AsyncIterator[list
         yield [(await stack.enter_async_context(router)).url for router in routers]
 
 
-async def play(urls: Sequence[str], sessions: Iterable[Session]) -> list[Result]:
+async def play(
+    urls: Sequence[str], sessions: Iterable[Session], model: str = "sim"
+) -> list[Result]:
     """Each session has a start time."""
     access = Access(CHAT)
     async with AsyncExitStack() as stack:
         endpoints = [await stack.enter_async_context(connect(url, access)) for url in urls]
-        player = Player(endpoints, Client(access, "sim"))
+        player = Player(endpoints, Client(access, model))
         await player.play(sessions, concurrency=1)
     if errors := {result.error for result in player.results if result.error}:
         raise RuntimeError(f"requests failed: {errors}")

@@ -1,18 +1,15 @@
 """Small turns among cold prompts, live: two replicas of kvhome against sticky routing."""
 
 import asyncio
-from itertools import chain
-from random import Random
 
 import cyclopts
 import uvloop
 
-from benchmarks.live_fleet import engines, play, replicas
+from benchmarks.live_fleet import engines, replicas
 from benchmarks.page import machine, publish, table
+from benchmarks.warm_and_cold import WarmAndCold
 from kvhome_loadtest.report.figures import Percentiles
 from kvhome_loadtest.report.result import Result
-from kvhome_loadtest.workloads.prompt import Kind, Part, Prompt
-from kvhome_loadtest.workloads.session import Session, Turn
 
 NODES = 4
 SPEEDS = {"Fast": 4.0, "Slow": 0.5}
@@ -43,54 +40,28 @@ def main(*, seconds: float = 60, seed: int = 0) -> None:
 
 async def _both(speed: float, seconds: float, seed: int) -> tuple[list[Result], list[Result]]:
     """At once, so that the machine's noise falls on both alike."""
-    warm, cold = _workload(speed, seconds, seed)
+    load = WarmAndCold(
+        sessions=SESSIONS,
+        session_tokens=SESSION_TOKENS,
+        turn_tokens=TURN_TOKENS,
+        output_tokens=4,
+        cold_tokens=COLD_TOKENS,
+        cold_every_seconds=COLD_EVERY_SECONDS / speed,
+        seconds=seconds,
+        seed=seed,
+    )
     async with (
         engines(NODES, f"--speed={speed}") as routed,
         engines(NODES, f"--speed={speed}") as direct,
         replicas(2, routed) as routers,
     ):
-        # Sticky at its best: sessions dealt out evenly, and no router in the way.
-        ours, *theirs = await asyncio.gather(
-            play(routers, _by_start(warm + cold)),
-            *(
-                play([url], _by_start(warm[node::NODES] + cold[node::NODES]))
-                for node, url in enumerate(direct)
-            ),
-        )
-    return ours, list(chain(*theirs))
-
-
-def _workload(speed: float, seconds: float, seed: int) -> tuple[list[Session], list[Session]]:
-    random = Random(seed)
-
-    def part(kind: Kind, tokens: int) -> Part:
-        return Part(kind, random.getrandbits(62), tokens)
-
-    warm = []
-    for number in range(SESSIONS):
-        name, prompt = f"warm-{number}", Prompt().then([part(Kind.USER, SESSION_TOKENS)])
-        turns = [Turn(name, prompt, 4, first=True)]
-        while sum(turn.pause_seconds for turn in turns) < seconds:
-            prompt = prompt.then([part(Kind.ANSWER, 20), part(Kind.USER, TURN_TOKENS)])
-            turns.append(Turn(name, prompt, 4, random.uniform(1, 3)))
-        warm.append(Session(name, turns, number / 4))
-    cold = []
-    every_seconds = COLD_EVERY_SECONDS / speed
-    for number in range(int(seconds / every_seconds)):
-        name, prompt = f"cold-{number}", Prompt().then([part(Kind.USER, COLD_TOKENS)])
-        start_seconds = (number + random.random()) * every_seconds
-        cold.append(Session(name, [Turn(name, prompt, 4, first=True)], start_seconds))
-    return warm, cold
+        return await asyncio.gather(load.through(routers), load.sticky(direct))
 
 
 def _times(results: list[Result]) -> Percentiles:
     times = Percentiles.of(result.first_token_seconds for result in results)
     assert times, f"--seconds must be over {LEARNING_SECONDS}"
     return times
-
-
-def _by_start(sessions: list[Session]) -> list[Session]:
-    return sorted(sessions, key=lambda session: session.start_seconds or 0)
 
 
 def _small(results: list[Result], seconds: float) -> list[Result]:
