@@ -25,8 +25,10 @@ test-engines: .venv/installed-dev
 	$(BIN)/python -m harness.programs etcd
 	$(BIN)/python -m harness.engines.install
 	$(BIN)/python -m tests.real_engines.sglang.install
-	$(BIN)/pytest -s tests/real_engines --ignore tests/real_engines/sglang
+	$(BIN)/pytest -s tests/real_engines --ignore tests/real_engines/sglang \
+		--ignore tests/real_engines/split
 	unshare --map-root-user --net $(BIN)/pytest -s tests/real_engines/sglang
+	unshare --map-root-user --net $(BIN)/pytest -s tests/real_engines/split
 
 test-browser: .venv/installed-dev
 	$(BIN)/pytest tests/real_browser
@@ -57,6 +59,7 @@ endif
 bench-engines: .venv/installed-dev
 	$(BIN)/python -m harness.engines.install
 	$(BIN)/python -m benchmarks.overload_vllm
+	unshare --map-root-user --net $(BIN)/python -m benchmarks.split_vllm
 
 soak: .venv/installed-dev
 	$(BIN)/python -m tests.soak

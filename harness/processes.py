@@ -81,7 +81,7 @@ class Process:
         self._output.close()
 
 
-async def kvhome(*arguments, env=None):
+async def kvhome(*arguments, env=None, seconds=100):
     """Runs a command to its end."""
     return await asyncio.to_thread(
         subprocess.run,
@@ -89,5 +89,5 @@ async def kvhome(*arguments, env=None):
         env=os.environ | (env or {}),
         capture_output=True,
         text=True,
-        timeout=100,
+        timeout=seconds,
     )

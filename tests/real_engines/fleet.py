@@ -73,6 +73,13 @@ class Engine(Endpoint):
             pool_hit_tokens=tokens["external_kv_transfer"],
         )
 
+    async def computed_tokens(self):
+        return (await self.counters()).computed_tokens
+
+    async def holds_blocks(self):
+        """For a request. Blocks that are only cached do not count."""
+        return await self.metric("kv_cache_usage_perc") > 0
+
     async def metric(self, name):
         """The sum of the samples that have this name."""
         return sum(

@@ -1,4 +1,4 @@
-"""Two `kvhome serve` processes that share a new cluster in a real etcd."""
+"""`kvhome serve` processes in front of real engines. Two share a new cluster in a real etcd."""
 
 import secrets
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -21,22 +21,27 @@ def new_cluster(etcd):
     }
 
 
-async def succeeds(*arguments):
-    result = await kvhome(*arguments)
+async def succeeds(*arguments, **options):
+    result = await kvhome(*arguments, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
 @asynccontextmanager
 async def running_replicas(nodes, etcd, pool, environment=None):
-    command = [*KVHOME, "serve", *serve_flags(nodes), f"--pool={pool}"]
-    environment = environment or new_cluster(etcd)
+    async with serving(nodes, [f"--pool={pool}"], environment or new_cluster(etcd), 2) as replicas:
+        yield replicas
+
+
+@asynccontextmanager
+async def serving(nodes, flags, environment, count):
+    command = [*KVHOME, "serve", *serve_flags(nodes), *flags]
     with ExitStack() as stack:
         replicas = []
-        for _ in range(2):
+        for _ in range(count):
             http, grpc, admin = (f"127.0.0.1:{free_port()}" for _ in range(3))
-            flags = (f"--listen={http}", f"--grpc-listen={grpc}", f"--admin-listen={admin}")
-            process = stack.enter_context(Process(*command, *flags, env=environment))
+            ports = (f"--listen={http}", f"--grpc-listen={grpc}", f"--admin-listen={admin}")
+            process = stack.enter_context(Process(*command, *ports, env=environment))
             replica = Door(f"http://{http}", nodes[0].key, grpc, f"http://{admin}")
             replicas.append((replica, process))
         for replica, process in replicas:

@@ -21,6 +21,16 @@ def request(api, text, limit, stream=False):
     return body | {"messages": [{"role": "user", "content": text}], "max_tokens": limit}
 
 
+def followed(api, body, reply, text):
+    """The conversation's next request, after this reply."""
+    if api == COMPLETIONS:
+        return body | {"prompt": body["prompt"] + reply + text}
+    key = "input" if api == RESPONSES else "messages"
+    earlier = [{"role": "user", "content": body[key]}] if isinstance(body[key], str) else body[key]
+    later = {"role": "assistant", "content": reply}, {"role": "user", "content": text}
+    return body | {key: [*earlier, *later]}
+
+
 class Answer:
     """A reply, streamed or not."""
 

@@ -16,11 +16,22 @@ _numbers = itertools.count()
 class Agent:
     """Each turn it calls a tool, and is given the result."""
 
-    def __init__(self, api, spoils=None, system_bytes=4000, turn_bytes=400, model="sim"):
+    def __init__(
+        self,
+        api,
+        spoils=None,
+        system_bytes=4000,
+        turn_bytes=400,
+        model="sim",
+        task_bytes=0,
+        name="",
+        has_clock=True,
+    ):
         self.api, self.path, self.spoils, self.model = api, PATHS[api], spoils, model
-        self._name, self._turn_bytes, self._turn = f"a{next(_numbers)}", turn_bytes, 0
+        self._name, self._turn_bytes, self._turn = name or f"a{next(_numbers)}", turn_bytes, 0
+        self._has_clock = has_clock
         self._rules = words(system_bytes, self._name)
-        self.messages = [{"role": "user", "content": words(turn_bytes, "task")}]
+        self.messages = [{"role": "user", "content": words(task_bytes or turn_bytes, "task")}]
 
     def next_body(self):
         self._turn += 1
@@ -29,7 +40,8 @@ class Agent:
         if self.spoils == "system-messages":
             self.messages.append({"role": "system", "content": f"{self._turn} steps are done."})
         minute = self._turn if self.spoils == "volatile-line" else 0
-        system = [f"You are {self._name}.\nThe time is 9:{minute:02}.\n{self._rules}"]
+        clock = f"The time is 9:{minute:02}.\n" if self._has_clock else ""
+        system = [f"You are {self._name}.\n{clock}{self._rules}"]
         if self.spoils == "billing-line":
             system.insert(0, f"x-anthropic-billing-header: cc_version=2.1; cch={self._turn:05};")
         names = ["read", "write", "grep", "list"]

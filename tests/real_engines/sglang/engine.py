@@ -3,7 +3,7 @@
 import asyncio
 import json
 import os
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.engines.install import MODEL_DIR
-from harness.engines.servers import get, server
+from harness.engines.servers import Server, get, server
 from harness.processes import free_port, until
 from tests.real_engines.endpoint import Endpoint
 from tests.real_engines.fleet import MODEL, START_SECONDS
@@ -55,7 +55,8 @@ class Engine(Endpoint):
     replay_port: int = field(default_factory=two_free_ports)
     # Where a decode engine finds this one, if its role is prefill.
     bootstrap_port: int = field(default_factory=free_port)
-    _process: ExitStack = field(default_factory=ExitStack)
+    process: Server | None = None
+    _stack: ExitStack = field(default_factory=ExitStack)
     worker_flags = ()
 
     async def start(self):
@@ -67,10 +68,11 @@ class Engine(Endpoint):
         )
         process = server(f"sglang-{self.port}", self._command(), **ENVIRONMENT, **libraries)
         async with asyncio.timeout(START_SECONDS):
-            await self._process.enter_context(process).answers(f"{self.url}/health")
+            self.process = self._stack.enter_context(process)
+            await self.process.answers(f"{self.url}/health")
 
     def stop(self):
-        self._process.close()
+        self._stack.close()
 
     async def __aenter__(self):
         try:
@@ -87,6 +89,13 @@ class Engine(Endpoint):
         """A figure of the present load, which its metrics give only now and then."""
         async with self.client() as http, http.get("/v1/loads") as reply:
             return sum(rank[f"num_{name}"] for rank in (await reply.json())["loads"])
+
+    async def computed_tokens(self):
+        return await self.metric("realtime_tokens_total", mode="prefill_compute")
+
+    async def holds_blocks(self):
+        """For a request. Blocks that are only cached do not count."""
+        return await self.load("used_tokens") > 0
 
     async def has_load(self, running, waiting=0):
         async def has():
@@ -154,3 +163,12 @@ class Engine(Endpoint):
             yield f"--disaggregation-bootstrap-port={self.bootstrap_port}"
         else:
             yield "--disaggregation-decode-enable-radix-cache"
+
+
+@asynccontextmanager
+async def running(engines):
+    async with AsyncExitStack() as stack:
+        async with asyncio.TaskGroup() as starting:
+            for engine in engines:
+                starting.create_task(stack.enter_async_context(engine))
+        yield engines

@@ -1,34 +1,48 @@
-"""A prefill engine and a decode engine: real vLLM on the CPU, joined by NIXL or by a shared pool.
+"""A prefill and a decode engine on the CPU, for each way of handing KV from one to the other.
 
-NIXL's transport listens on every interface, so these run in a network namespace of their own.
+Their transports listen on every interface, so these run in a network namespace of their own.
 """
 
 import asyncio
+import random
 import secrets
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import aiohttp
+import pytest
 
+from harness.engines import nixl
 from harness.engines.install import is_installed
 from harness.engines.servers import SYSTEM_FIRST_TEMPLATE, TOOLS_TEMPLATE
-from harness.processes import free_port
-from tests.real_engines.fleet import START_SECONDS, Engine, connector, running_fleet
+from tests.real_engines.clients import WORDS
+from tests.real_engines.endpoint import Endpoint
+from tests.real_engines.fleet import MODEL, START_SECONDS, Engine, running_fleet
+from tests.real_engines.sglang import engine as sglang
 
 ROLES = "prefill", "decode"
 # A split prompt is computed in other steps than an unsplit one, and so rounds differently. In 32
 # bits the difference is too small to change greedy output.
 DTYPE = "float32"
-NIXL_ENVIRONMENT = {
-    "UCX_TLS": "tcp,self",
-    "UCX_NET_DEVICES": "lo",
-    "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
-}
+NAMED = {"model": MODEL}
+# A request with this salt shares no block with the others, so its engine computes all of it.
+UNSPLIT = {"cache_salt": "unsplit"}
 
 
-class Pair(NamedTuple):
-    prefill: Engine
-    decode: Engine
+@dataclass
+class Pair:
+    handoff: str
+    prefill: Endpoint
+    decode: Endpoint
+    # An engine with no role, which computes its own prompts. vLLM's decode engine can be that too.
+    whole: Endpoint
+
+    @classmethod
+    def of_vllm(cls, handoff, prefill, decode):
+        return cls(handoff, prefill, decode, replace(decode, role=None))
+
+    def __iter__(self):
+        return iter((self.prefill, self.decode))
 
 
 @asynccontextmanager
@@ -37,22 +51,40 @@ async def running_nixl_pair():
     assert is_installed(), "first run: python -m harness.engines.install"
     key = secrets.token_hex(8)
     settings = {"dtype": DTYPE, "template": SYSTEM_FIRST_TEMPLATE}
-    pair = Pair(*(Engine(key, role=role, **settings) for role in ROLES))
-    transfer = connector("NixlConnector", {}) | {"kv_buffer_device": "cpu"}
+    engines = [Engine(key, role=role, **settings) for role in ROLES]
     with ExitStack() as stack:
         async with asyncio.timeout(START_SECONDS), asyncio.TaskGroup() as starting:
-            for engine in pair:
-                environment = NIXL_ENVIRONMENT | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+            for engine in engines:
                 name = f"vllm-nixl-{engine.role}"
-                starting.create_task(engine.start(stack, name, transfer, **environment))
-        yield pair
+                starting.create_task(engine.start(stack, name, nixl.TRANSFER, **nixl.environment()))
+        yield Pair.of_vllm("nixl", *engines)
 
 
 @asynccontextmanager
 async def running_pool_pair():
     """Their template renders tools and leaves a later system message in place."""
     async with running_fleet(ROLES, dtype=DTYPE, template=TOOLS_TEMPLATE) as nodes:
-        yield Pair(*nodes)
+        yield Pair.of_vllm("pool", *nodes)
+
+
+@asynccontextmanager
+async def running_sglang_pair():
+    """Their template renders tools and wants the system prompt first."""
+    engines = [sglang.Engine(role=role, template=SYSTEM_FIRST_TEMPLATE) for role in (*ROLES, None)]
+    async with sglang.running(engines):
+        yield Pair("sglang", *engines)
+
+
+PAIRS = {"nixl": running_nixl_pair, "pool": running_pool_pair, "sglang": running_sglang_pair}
+
+
+def on(*handoffs):
+    """Runs a test on each of these pairs, which it gets as `pair`."""
+    return pytest.mark.parametrize("pair", handoffs, indirect=True, scope="session")
+
+
+def prompt(seed, words):
+    return f"A list: {' '.join(random.Random(seed).choices(WORDS, k=words))}.\nTell a story of it:"
 
 
 @asynccontextmanager

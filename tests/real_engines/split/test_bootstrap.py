@@ -1,26 +1,20 @@
 """SGLang's hand-off with no router in between, and the simulation's likeness to it."""
 
 import asyncio
-import random
 import secrets
 
 import pytest
 
 from kvhome_workers.simulated.server import SimulatedEngine
 from kvhome_workers.simulated.settings import EngineSettings
-from tests.real_engines.clients import WORDS
 from tests.real_engines.fleet import MODEL
 from tests.real_engines.sglang.engine import KEY, TEMPLATE_TOKENS
-from tests.real_engines.split.pairs import sessions
+from tests.real_engines.split.pairs import on, prompt, sessions
 from tests.simulated.legs import APIS, MESSAGES, RESPONSES, request, send
 from tests.simulated.recordings import shape
 
+pytestmark = on("sglang")
 PROMPT_WORDS = 100
-
-
-def prompt(seed):
-    words = " ".join(random.Random(seed).choices(WORDS, k=PROMPT_WORDS))
-    return f"A list: {words}.\nTell a story of it:"
 
 
 async def both_legs(engines, api, body):
@@ -33,9 +27,9 @@ async def both_legs(engines, api, body):
 
 
 @pytest.mark.parametrize("api", APIS)
-async def test_decode_engine_goes_on_from_the_prefill_engines_one_token(sglang_pair, api):
-    first, cold = await both_legs(sglang_pair, api, request(api, prompt(api), 6))
-    _, warm = await both_legs(sglang_pair, api, request(api, prompt(api), 6, stream=True))
+async def test_decode_engine_goes_on_from_the_prefill_engines_one_token(pair, api):
+    first, cold = await both_legs(pair, api, request(api, prompt(api, PROMPT_WORDS), 6))
+    _, warm = await both_legs(pair, api, request(api, prompt(api, PROMPT_WORDS), 6, stream=True))
     assert first.values("completion_tokens") + first.values("output_tokens") == [1]
     assert cold.text.startswith(first.text) and cold.text == warm.text != first.text
     assert cold.cached_tokens == first.cached_tokens < TEMPLATE_TOKENS
@@ -43,16 +37,16 @@ async def test_decode_engine_goes_on_from_the_prefill_engines_one_token(sglang_p
 
 
 @pytest.mark.parametrize("api", APIS)
-async def test_simulated_legs_have_the_shape_of_the_real_ones(sglang_pair, api):
+async def test_simulated_legs_have_the_shape_of_the_real_ones(pair, api):
     like = {"dialect": "sglang", "model": (MODEL,), "block_size": 1, "speed": 100}
     async with (
         SimulatedEngine(EngineSettings(handoff="prefill", **like)) as prefill,
         SimulatedEngine(EngineSettings(handoff="decode", **like)) as decode,
     ):
         shapes = []
-        for pair in (sglang_pair, (prefill, decode)):
+        for engines in (pair, (prefill, decode)):
             for _ in range(2):  # The second time both have a hit, which Messages leaves out at 0.
-                legs = await both_legs(pair, api, request(api, prompt("shape"), 4))
+                legs = await both_legs(engines, api, request(api, prompt("shape", PROMPT_WORDS), 4))
             shapes.append([shape(leg.objects[0]) for leg in legs])
     assert shapes[0] == shapes[1]
 
@@ -61,10 +55,11 @@ async def test_simulated_legs_have_the_shape_of_the_real_ones(sglang_pair, api):
     ("api", "key", "kept"), [(MESSAGES, "messages", True), (RESPONSES, "input", False)]
 )
 async def test_later_system_message_keeps_the_prefix_on_messages_but_not_on_responses(
-    sglang_pair, api, key, kept
+    pair, api, key, kept
 ):
-    body = request(api, "", 2) | {key: [{"role": "user", "content": prompt(f"system {api}")}]}
-    await both_legs(sglang_pair, api, body)
+    text = prompt(f"system {api}", PROMPT_WORDS)
+    body = request(api, "", 2) | {key: [{"role": "user", "content": text}]}
+    await both_legs(pair, api, body)
     body[key].append({"role": "system", "content": "Be brief."})
-    _, later = await both_legs(sglang_pair, api, body)
+    _, later = await both_legs(pair, api, body)
     assert later.status == 200 and (later.cached_tokens > PROMPT_WORDS) == kept
