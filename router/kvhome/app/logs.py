@@ -72,6 +72,9 @@ def _write(text: bytes) -> bytes:
 def json_logs(level: str) -> Iterator[None]:
     handler = _Batching()
     handler.setFormatter(JsonFormatter())
+    # No line says where it was made, and finding that out costs more than the rest of it.
+    logging._srcfile, logging.logThreads, logging.logProcesses = None, False, False
+    logging.logMultiprocessing = False
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for package in ("kvhome", "kvhome_workers"):
         logging.getLogger(package).setLevel(level.upper())

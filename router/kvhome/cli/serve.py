@@ -10,6 +10,7 @@ import sys
 import uvloop
 from cyclopts import App, CycloptsError
 
+from kvhome.app.garbage import THRESHOLDS, collect_when_quiet
 from kvhome.app.logs import json_logs
 from kvhome.app.replica import running
 from kvhome.app.settings import Settings
@@ -17,9 +18,6 @@ from kvhome.cli.config_file import SOURCES, misspelt_variables
 from kvhome.errors import UserError
 
 log = logging.getLogger(__name__)
-
-# Python's own make it walk every open stream's objects again and again as their number grows.
-COLLECTION_THRESHOLDS = 5000, 5, 50
 
 serve = App(name="serve", config=SOURCES)
 
@@ -35,7 +33,7 @@ def _serve(*, settings: Settings = Settings()) -> None:  # noqa: B008
     wanted = 2**20 if most_files == resource.RLIM_INFINITY else most_files
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most_files))
     gc.freeze()  # what imports made stays, so the collector need not look at it again
-    gc.set_threshold(*COLLECTION_THRESHOLDS)
+    gc.set_threshold(*THRESHOLDS)
     with json_logs(settings.log_level):
         for variable, meant in misspelt_variables():
             log.warning("%s is not a setting; did you mean %s?", variable, meant)
@@ -53,6 +51,7 @@ def _reread() -> Settings:
 
 async def _until_stopped(settings: Settings) -> None:
     async with running(settings, _reread) as replica:
+        replica.loops.start(collect_when_quiet(replica.router.scheduler.admission.open))
         stopped, loop = asyncio.Event(), asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stopped.set)

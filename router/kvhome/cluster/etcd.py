@@ -167,23 +167,31 @@ class Etcd:
         return Claim(found.kvs[0].value, found.kvs[0].create_revision, found.header.revision)
 
     async def pages(
-        self, prefix: bytes, revision: int, splits: Sequence[bytes] = ()
+        self,
+        prefix: bytes,
+        revision: int,
+        splits: Sequence[bytes] = (),
+        within: tuple[bytes, bytes] | None = None,
     ) -> AsyncIterator[Iterable[KeyChange]]:
-        """Each is asked for while the last is being used. `splits` cut up a range that is long."""
+        """Each is asked for while the last is being used. `splits` cut up a range that is long.
+
+        `within` is the first key to read and the key to stop before, if not all are wanted.
+        """
 
         def ask(start: bytes) -> asyncio.Task[Any]:
-            end = ends[bisect_right(ends, start)]
+            stop = ends[bisect_right(ends, start)]
             return asyncio.create_task(
-                self._call(lambda: self._kv.get(start, end, revision=revision, limit=PAGE_KEYS))
+                self._call(lambda: self._kv.get(start, stop, revision=revision, limit=PAGE_KEYS))
             )
 
-        ends = [kv.prefix_range_end(prefix)]
-        start, asked = prefix, ask(prefix)
+        start, end = within or (prefix, kv.prefix_range_end(prefix))
+        ends = [end]
+        asked = ask(start)
         try:
             while start < ends[-1]:
                 page = await asked
                 if page.count > UNSPLIT_KEYS and len(ends) == 1:
-                    ends = [*sorted(splits), *ends]
+                    ends = [*sorted(split for split in splits if start < split < end), end]
                 start = page.kvs[-1].key + b"\0" if page.more else ends[bisect_right(ends, start)]
                 if start < ends[-1]:
                     asked = ask(start)

@@ -15,7 +15,7 @@ from kvhome.v1 import state_pb2 as pb
 # Half of what the fields hold, so that counting on from a record never overflows.
 MAX_VERSION, MAX_COUNTER = 2**63, 2**31
 # A hundred times the longest context of any model.
-MAX_TOKENS = 10**9
+MAX_TOKENS = 2**30
 # More than a process can have sockets for.
 MAX_REQUESTS = 10**7
 # Months. No prefill or load is estimated to take as long.
@@ -35,17 +35,18 @@ def is_plausible(record: Record) -> bool:
 
 
 def _branch(branch: pb.Branch) -> bool:
+    for copy in branch.copies:
+        if not (copy.size < MAX_COUNTER and -MAX_COUNTER < copy.idle_seconds < MAX_COUNTER):
+            return False
+    # The bounds are powers of two, so one number is too large just if the bits of them all are.
+    counters = branch.turn | branch.pieces | branch.replies | branch.messages
+    tokens = branch.prompt_tokens | branch.expected_tokens | branch.shared_tokens
     return (
-        max(branch.turn, branch.pieces, branch.replies, branch.messages) < MAX_COUNTER
+        counters < MAX_COUNTER
+        and tokens | branch.reused_tokens < MAX_TOKENS
         and is_whole(branch)
         and max(branch.sizes) < MAX_COUNTER
-        and max(branch.prompt_tokens, branch.expected_tokens) < MAX_TOKENS
-        and max(branch.shared_tokens, branch.reused_tokens) < MAX_TOKENS
         and abs(branch.pause_seconds) < MAX_COUNTER
-        and all(
-            copy.size < MAX_COUNTER and abs(copy.idle_seconds) < MAX_COUNTER
-            for copy in branch.copies
-        )
     )
 
 

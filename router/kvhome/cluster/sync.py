@@ -72,7 +72,7 @@ class ClusterSync:
                 self.publisher.run(etcd, lease, self._established),
                 self._heartbeat(etcd, lease),
                 self._compact(etcd),
-                self._forget_nodes(etcd),
+                self._upkeep(etcd),
             )
         except EtcdError as error:
             self._state.cut_off = True
@@ -103,6 +103,10 @@ class ClusterSync:
         while self.publisher.backlog or not self.publisher.dropped:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             await etcd.renew(lease)
+
+    async def _upkeep(self, etcd: Etcd) -> None:
+        await self.mirror.load_rest(etcd)
+        await self._forget_nodes(etcd)
 
     async def _forget_nodes(self, etcd: Etcd) -> None:
         """Each pod has a new name, so the records of those long gone would pile up."""

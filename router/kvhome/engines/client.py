@@ -2,7 +2,6 @@
 
 import ssl
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -67,9 +66,11 @@ def added_headers(node: Node, decision: Decision | None = None) -> dict[str, str
 
 
 async def _begun(reply: Reply) -> Reply:
-    with ExitStack() as unless_it_begins:
-        await unless_it_begins.enter_context(reply).begun()
-        unless_it_begins.pop_all()
+    try:
+        await reply.begun()
+    except BaseException:
+        reply.hang_up()
+        raise
     return reply
 
 
@@ -89,8 +90,10 @@ class Engines:
         """With the caller's credentials alone. Returns once the reply's body has begun."""
         if body:
             headers = headers | JSON_TYPE
-        with suppress(Stale):
+        try:
             return await _begun(await self._connections.send(method, url, headers, body))
+        except Stale:
+            pass
         try:
             return await _begun(await self._connections.send(method, url, headers, body, False))
         except Unreachable:  # so it died with the request, and was not just down

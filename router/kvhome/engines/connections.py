@@ -106,23 +106,28 @@ class Reply:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.hang_up()
+
+    def hang_up(self) -> None:
         self.shortcut = None
-        self.fail(EngineError("the reply was not read to its end"))
+        if not self._ended:
+            self.fail(EngineError("the reply was not read to its end"))
 
     def feed(self, data: bytes) -> None:
         if (parser := self._parser) is None:
             return
         try:
             parser.feed_data(data)
-            self._head_bytes += 0 if self.status else len(data)
-            if self._head_bytes > MAX_HEAD_BYTES:
-                raise httptools.HttpParserError
+            if not self.status:
+                self._head_bytes += len(data)
+                if self._head_bytes > MAX_HEAD_BYTES:
+                    raise httptools.HttpParserError
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.fail(EngineError("the reply is not HTTP"))
             self._connection.close()
-        if self._parsed:
-            chunk = b"".join(self._parsed)
-            self._parsed.clear()
+        if parsed := self._parsed:
+            chunk = b"".join(parsed)
+            parsed.clear()
             if not (self._waiter and self.shortcut and self.shortcut(chunk)):
                 self._hold(chunk)
         if self._ended:
@@ -174,6 +179,8 @@ class _Connection(asyncio.Protocol):
     def __init__(self, idle: "dict[_Origin, dict[_Connection, None]]", origin: _Origin) -> None:
         self.reply: Reply | None = None
         self._idle, self._origin = idle, origin
+        # 0 while it is in use. One timer serves many requests, and is moved only when it rings.
+        self._idle_since = 0.0
         self._expiry: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -187,6 +194,8 @@ class _Connection(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self.claim()
+        if self._expiry:
+            self._expiry.cancel()
         if reply := self.reply:
             self.reply = None
             reply.connection_lost(error)
@@ -196,15 +205,16 @@ class _Connection(asyncio.Protocol):
         # An engine can refuse a request before it has read all of it.
         if reusable and not self.transport.get_write_buffer_size():
             self._idle.setdefault(self._origin, {})[self] = None
-            self._expiry = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self.close)
+            self._idle_since = time.monotonic()
+            if self._expiry is None:
+                self._close_if_old()
         else:
             self.close()
 
     def claim(self) -> None:
         """Takes it off the idle list."""
-        if self._expiry:
-            self._expiry.cancel()
-            self._expiry = None
+        if self._idle_since:
+            self._idle_since = 0.0
             del self._idle[self._origin][self]
             if not self._idle[self._origin]:
                 del self._idle[self._origin]
@@ -212,6 +222,13 @@ class _Connection(asyncio.Protocol):
     def close(self) -> None:
         self.claim()
         self.transport.abort()
+
+    def _close_if_old(self) -> None:
+        self._expiry, seconds = None, self._idle_since + KEEP_ALIVE_SECONDS - time.monotonic()
+        if self._idle_since and seconds > 0:
+            self._expiry = asyncio.get_running_loop().call_later(seconds, self._close_if_old)
+        elif self._idle_since:
+            self.close()
 
 
 class ConnectionPool:

@@ -3,7 +3,9 @@
 import math
 from bisect import bisect_left, insort
 from collections.abc import Iterable
-from typing import NamedTuple
+from operator import attrgetter
+
+from msgspec import Struct
 
 from kvhome.placement.rate import MAX_STEP
 
@@ -16,7 +18,7 @@ MIN_EVICTING_SIZES = 2
 HORIZON_PRECISION = 0.005
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True, order=True, gc=False):
     """One branch's blocks."""
 
     # Infinite while a request is using them.
@@ -62,7 +64,8 @@ class CacheModel:
         return self.size_tokens * self._trust
 
     def put(self, entry: Entry) -> None:
-        self.remove(entry.key)
+        if entry.key in self.entries:
+            self.remove(entry.key)
         self.entries[entry.key] = entry
         insort(self._oldest_first, entry)
         self.total_tokens += entry.own_tokens + entry.shared_tokens
@@ -102,7 +105,9 @@ class CacheModel:
         return key in self.entries and self.entries[key].used_at > self.horizon
 
     def since(self, used_at: float) -> list[Entry]:
-        return self._oldest_first[bisect_left(self._oldest_first, (used_at,)) :]
+        return self._oldest_first[
+            bisect_left(self._oldest_first, used_at, key=attrgetter("used_at")) :
+        ]
 
     def record_miss(self, used_at: float, distance_tokens: float, own_tokens: float) -> None:
         """A prefix was gone. The distance is all that had been used since, itself included."""

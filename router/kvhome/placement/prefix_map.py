@@ -43,7 +43,7 @@ class PrefixMap:
         # By tip, and by its first and last replies. Where branches share one, the newest has it.
         self._by_hash: list[dict[int, Branch]] = [{} for _ in range(SHARDS)]
         # The sizes of open-ended tips, by the hash before their last piece. The newest is last.
-        self._open_sizes: dict[int, Counter[int]] = {}
+        self._open_sizes: dict[int, dict[int, int]] = {}
 
     def branches_of(self, session: int) -> Collection[Branch]:
         return self._sessions.get(session, {}).values()
@@ -78,23 +78,26 @@ class PrefixMap:
         self._forget((branch.session, branch.branch))
 
     def put(self, branch: Branch, now: float) -> None:
-        key = branch.session, branch.branch
-        old = self.branches.get(key)
-        is_new_turn = branch.expected_tokens and not (old and old.used_at == branch.used_at)
-        if is_new_turn and (branch.model in self.pauses or len(self.pauses) < MAX_MODELS):
-            self.pauses[branch.model].count(branch)
-        self._forget(key)
+        session, name = key = branch.session, branch.branch
+        old, used_at, model = self.branches.get(key), branch.used_at, branch.model
+        is_new_turn = branch.expected_tokens and not (old and old.used_at == used_at)
+        if is_new_turn and (model in self.pauses or len(self.pauses) < MAX_MODELS):
+            self.pauses[model].count(branch)
+        if old is not None:
+            self._forget(key)
         self.branches.add(key, branch)
         if not branch.copies:
             return
-        self._enter_copies(branch, branch.running)
-        self._sessions.setdefault(branch.session, {})[branch.branch] = branch
+        self._enter_copies(key, branch, branch.running)
+        self._sessions.setdefault(session, {})[name] = branch
         for indexed in _indexed(branch):
             self._by_hash[indexed % SHARDS][indexed] = branch
         if branch.open_ended:
-            sizes = self._open_sizes.setdefault(branch.hashes[-2], Counter())
-            sizes[branch.sizes[-1]] = sizes.pop(branch.sizes[-1], 0) + 1
-        if now - branch.used_at < LIVE_SECONDS and not branch.side_call:
+            size, before = branch.sizes[-1], branch.hashes[-2]
+            if (sizes := self._open_sizes.get(before)) is None:
+                sizes = self._open_sizes[before] = {}
+            sizes[size] = sizes.pop(size, 0) + 1
+        if now - used_at < LIVE_SECONDS and not branch.side_call:
             self._count_resident(branch, 1)
             self._live.add(key, branch)
         if len(self.branches) > MAX_BRANCHES:
@@ -131,8 +134,8 @@ class PrefixMap:
 
     def presume_ended(self, branch: Branch) -> None:
         """For a running branch whose end we shall never hear of."""
-        del self.running[branch.session, branch.branch]
-        self._enter_copies(branch, running=False)
+        del self.running[key := (branch.session, branch.branch)]
+        self._enter_copies(key, branch, running=False)
 
     def _with_hash(self, indexed: int) -> Branch | None:
         return self._by_hash[indexed % SHARDS].get(indexed)
@@ -154,23 +157,23 @@ class PrefixMap:
         if not self.residents[home]:
             del self.residents[home], self.working_set[home]
 
-    def _enter_copies(self, branch: Branch, running: bool) -> None:
-        key, size = (branch.session, branch.branch), branch.sizes[-1] or 1
+    def _enter_copies(self, key: BranchKey, branch: Branch, running: bool) -> None:
+        size, at_home = branch.sizes[-1] or 1, running or not branch.side_call
         tokens = branch.prompt_tokens or branch.expected_tokens or size // BYTES_PER_TOKEN
         if running:
             self.running[key] = branch
-        for place, copy in enumerate(branch.copies):
+        for copy in branch.copies:
             held_tokens = copy.size * tokens // size
             shared_tokens = min(held_tokens, branch.shared_tokens)
-            used_at = math.inf if running and not place else branch.used_at - copy.idle_seconds
-            at_home = not place and (running or not branch.side_call)
+            used_at = math.inf if running else branch.used_at - copy.idle_seconds
             entry = Entry(
                 used_at, key, held_tokens - shared_tokens, branch.shared, shared_tokens, at_home
             )
             self.caches[copy.node].put(entry)
+            at_home = running = False  # only the first is
 
 
 def _indexed(branch: Branch) -> tuple[int, ...]:
     """Any relative shares the first reply. The last two tell the closest from the others."""
     replies = () if branch.side_call else branch.reply_hashes
-    return branch.hashes[-1], *replies[:1], *replies[-2:]
+    return (branch.hashes[-1], replies[0], *replies[-2:]) if replies else (branch.hashes[-1],)
