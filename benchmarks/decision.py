@@ -21,6 +21,10 @@ from kvhome.prompt.api import Api
 from kvhome.prompt.body import BODIES, decode
 from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Fingerprint, Key, fingerprint
+from kvhome.prompt.parsed import ParsedRequest
+from kvhome.scheduling.admission import Limits
+from kvhome.scheduling.request import Request, Tenant
+from kvhome.scheduling.scheduler import Scheduler
 
 NOW = 1_000_000.0
 SYSTEM_BYTES, MESSAGE_BYTES, MESSAGES = 60_000, 3_400, 101
@@ -37,6 +41,10 @@ def main(*, sessions: int = 100_000) -> None:
         first, later = _decision_seconds(nodes)
         figure = f"{later * 1e3:.2f} ms; {first * 1e3:.2f} ms for a new session"
         rows.append([f"A decision at {nodes:,} nodes", figure])
+    for depth in (10, 4000):
+        warm, cold = _queue_seconds(depth)
+        figure = f"{warm * 1e3:.2f} ms; {cold * 1e3:.2f} ms for one that joins them"
+        rows.append([f"All scheduling of a warm turn, with {depth:,} requests waiting", figure])
     megabytes, slice_seconds = _map_costs(sessions)
     rows.append([f"The map of {sessions:,} sessions", f"{megabytes:.0f} MB"])
     rows.append(["The longest slice of their expiry", f"{slice_seconds * 1e3:.0f} ms"])
@@ -56,6 +64,34 @@ def _decision_seconds(nodes: int) -> tuple[float, float]:
         first.append(_turn(placer, _prompt(number, MESSAGES - 2)))
         later.append(_turn(placer, _prompt(number, MESSAGES)))
     return median(first), median(later)
+
+
+def _queue_seconds(depth: int) -> tuple[float, float]:
+    """Medians. Eight nodes are full of sessions that come back every second."""
+    placer = Placer(FleetState("one", (Node(f"node-{n}") for n in range(8))), has_pool=False)
+    scheduler, now, residents = Scheduler(placer, Limits(wait_seconds=1e6)), NOW, 24
+    for node in placer.state.nodes.values():
+        node.cache.stated_tokens = 3 * _prompt(0, MESSAGES).size // 4
+
+    def ask(prompt: Fingerprint) -> float:
+        request = Request(Tenant("", Key()), {}, now, model="sim")
+        request.parsed = ParsedRequest(prompt, ClientId(), True, False, 1, None)
+        began = time.process_time()
+        scheduler.admission.enter(request, now)
+        if attempt := scheduler.place(request, now):
+            scheduler.record_output(attempt, False, now)
+            attempt.usage, attempt.whole = Usage(prompt.size // 4, None, 1), True
+            scheduler.close(request, now)
+        scheduler.step(now)
+        return time.process_time() - began
+
+    prompts = [_prompt(number, MESSAGES - 2) for number in range(residents)]
+    for prompt in prompts * 20:
+        ask(prompt)
+        scheduler.tidy(now := now + 1 / residents)
+    cold = [ask(_prompt(residents + number, 21)) for number in range(depth)]
+    assert len(scheduler.queue) > 0.9 * depth - 10, "the fleet was not full"
+    return median(map(ask, prompts * 5)), median(cold[-10:])
 
 
 def _map_costs(sessions: int) -> tuple[float, float]:

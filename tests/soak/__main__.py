@@ -1,4 +1,7 @@
-"""Ten minutes of conversations, while engines, replicas, the pool and etcd members fail in turn."""
+"""Ten minutes of conversations, while engines, replicas, the pool and etcd members fail in turn.
+
+Now and then a crowd of more sessions than the caches hold comes too.
+"""
 
 import argparse
 import asyncio
@@ -22,15 +25,21 @@ SESSIONS = 24
 MAX_GROWTH = 0.1
 
 
-async def break_things(cluster, chance, until_time):
+async def break_things(cluster, load, chance, until_time):
     """One fault at a time. The first replica is never restarted, so its memory has a history."""
     faults, menu = Counter(), []
     while time.monotonic() < until_time:
         await asyncio.sleep(chance.uniform(2, 5))
         if not menu:
             menu = [(kind, how) for kind in cluster.parts for how in ("kill", "freeze", "restart")]
+            menu.append(("fleet", "overload"))
             chance.shuffle(menu)
         kind, how = menu.pop()
+        if how == "overload":
+            print(f"{until_time - time.monotonic():4.0f} s left: overload", flush=True)
+            faults[how] += 1
+            await load.overload(chance)
+            continue
         spared = kind == "replica" and how != "freeze"
         part = chance.choice(cluster.parts[kind][spared:])
         print(f"{until_time - time.monotonic():4.0f} s left: {how} {kind} {part.port}", flush=True)
@@ -55,7 +64,9 @@ async def soak(minutes, seed):
 
         players = [asyncio.create_task(load.play(random.Random(seed + n))) for n in range(SESSIONS)]
         stack.callback(asyncio.create_task(sample_memory()).cancel)
-        faults = await break_things(cluster, random.Random(seed), time.monotonic() + minutes * 60)
+        faults = await break_things(
+            cluster, load, random.Random(seed), time.monotonic() + minutes * 60
+        )
         load.stopping = True
         await asyncio.gather(*players)
 
@@ -65,8 +76,11 @@ async def soak(minutes, seed):
         middle, last = (statistics.median(memory[n * third : (n + 1) * third]) for n in (1, 2))
         print(f"faults: {dict(faults)}\nrequests: {dict(load.outcomes)}")
         print(f"memory: {middle:.0f} MB in the middle third, {last:.0f} MB in the last")
+        print(f"under overload, up to {load.most_waiting} requests waited at once")
         print("no load is left, and every mirror has etcd's branches")
         problems = load.failures + cluster.logged_errors()
+        if faults["overload"] and not load.most_waiting:
+            problems.append("no overload made any request wait")
         if last > middle * (1 + MAX_GROWTH):
             problems.append("memory is not level")
         return "\n".join(problems) or None

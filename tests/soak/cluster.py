@@ -13,7 +13,7 @@ import psutil
 from harness.processes import KVHOME, Process, free_port, until
 from tests.support.mirrors import stored
 
-ENGINES = 4
+ENGINES, CACHE_TOKENS = 4, 200_000
 
 
 class Part:
@@ -81,7 +81,9 @@ class Cluster:
         for _ in range(ENGINES):
             port, pool_port = free_port(), free_port()
             flags = f"--listen=127.0.0.1:{port}", "--speed=5", "--pool", f"--pool-dir={folder}"
-            engines.append(Part(port, *KVHOME, "sim-engine", *flags, "--cache-tokens=500000"))
+            engines.append(
+                Part(port, *KVHOME, "sim-engine", *flags, f"--cache-tokens={CACHE_TOKENS}")
+            )
             pools.append(
                 Part(pool_port, sys.executable, "-m", "tests.soak.pool_port", pool_port, port)
             )
@@ -111,6 +113,10 @@ class Cluster:
             for part in parts:
                 if part.process:
                     part.process.kill()
+
+    async def waiting(self):
+        queues = json.loads(await self._get(self.parts["replica"][0], "/api/v1/nodes"))["queues"]
+        return sum(queue["waiting"] for queue in queues.values())
 
     async def has_no_load(self):
         for replica in self.parts["replica"]:
