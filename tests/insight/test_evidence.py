@@ -89,6 +89,32 @@ async def test_each_spoilt_prefix_gets_its_cause_and_its_repair(scene, way, api,
     assert "more KV cache" not in fix(last.causes)
 
 
+@pytest.mark.parametrize(
+    ("way", "engine", "cause"),
+    [
+        ("billing-line", {"dialect": "sglang"}, "engine"),
+        ("system-messages", {"system_first": True}, "engine"),
+        ("billing-line", {}, "evicted"),
+        ("system-messages", {}, "evicted"),
+    ],
+)
+async def test_a_full_cache_is_blamed_unless_the_prefix_was_lost_anyway(scene, way, engine, cause):
+    scene = await scene({"keep_billing_line": True}, warmed=True, **SMALL | engine)
+    agent = spoilers.Agent("messages", way, turn_bytes=2000)
+    await scene.play(agent, 3)
+    await evict(scene.fleet, scene.router, scene.engine.name)
+    last = await scene.play(agent)
+    assert (last.causes, last.repairs) == ((cause,), (way,) * (cause == "engine"))
+
+
+async def test_system_messages_that_a_node_leaves_in_place_are_not_blamed_for_a_loss(scene):
+    scene, agent = await scene(), spoilers.Agent("messages", "system-messages", turn_bytes=2000)
+    await scene.play(agent, 3)
+    await clear(scene)
+    last = await scene.play(agent)
+    assert (last.causes, last.repairs) == (("unknown",), ())
+
+
 @pytest.mark.parametrize("way", spoilers.WAYS)
 async def test_a_repaired_prefix_has_no_cause_and_no_advice(scene, way):
     engine = {"dialect": "sglang"} if way == "billing-line" else {"system_first": True}

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from kvhome.errors import UserError
 from kvhome.insight.text_diff import shared_length
@@ -91,8 +92,13 @@ def _literal(text: str) -> str:
     return "".join(each if each.isprintable() else rf"\x{{{ord(each):x}}}" for each in escaped)
 
 
+@lru_cache(maxsize=256)
+def _compiled(pattern: str) -> VolatileLines:
+    return VolatileLines([pattern])
+
+
 def _count_matches(pattern: str, text: str) -> int:
     try:
-        return len(VolatileLines([pattern]).split(text, Budget())[1])
+        return len(_compiled(pattern).split(text, Budget())[1])
     except UserError:  # the router would refuse it
         return 0

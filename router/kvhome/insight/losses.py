@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvhome.insight.changes import PromptChange, repairs_for
 from kvhome.insight.counts import TEMPLATE_TOKENS, Count
+from kvhome.insight.head_spoilers import HeadSpoilers, spoilers_in
 from kvhome.insight.pressure import Pressure, Traffic, worker_saw_eviction
 from kvhome.insight.record import Cause, Kind, Part
 from kvhome.placement.decision import Decision
@@ -45,11 +46,13 @@ class Losses:
     def __init__(self, state: FleetState) -> None:
         self._state = state
         self._traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
+        self._spoilers: defaultdict[str, HeadSpoilers] = defaultdict(HeadSpoilers)
         # By branch, the turn and the cached tokens of its last loss on an idle node.
         self._idle_losses: OrderedDict[BranchKey, tuple[int, int]] = OrderedDict()
 
     def forget(self, node: str) -> None:
         self._traffic.pop(node, None)
+        self._spoilers.pop(node, None)
 
     def judge(
         self, decision: Decision, change: PromptChange, count: Count, computed_on: Node, now: float
@@ -60,6 +63,8 @@ class Losses:
         intact = _intact_tokens(prompt, change, before, count)
         old = _old_tokens(prompt, change, before, count) if change.causes else intact
         if not (reread := count.short_of(old)):
+            if (harmless := spoilers_in(prompt, before)) and not _is_at_head(prompt, count):
+                self._spoilers[computed_on.name].note(prompt.api, harmless, spoils=False)
             return NO_LOSS
         if _has_gap(prompt, before):
             return Loss((Cause.UNKNOWN,), reread)
@@ -86,21 +91,32 @@ class Losses:
         if not before.prompt_tokens:
             return Cause.UNKNOWN, ()
 
-        pressure = self._pressure(short, holder, copy)
-        suspect = _suspect(short, holder)
-        if pressure is Pressure.FULL or (pressure is Pressure.LIKELY and not suspect):
-            only_the_template = (
-                short.shrank and short.counted.cached_tokens > short.intact_tokens / 2
-            )
-            return Cause.UNKNOWN if only_the_template else Cause.EVICTED, ()
-        if holder is not node:
+        return self._on_same_node(short, holder, copy, computed_here=holder is node)
+
+    def _on_same_node(
+        self, short: _Shortfall, node: Node, copy: Copy, computed_here: bool
+    ) -> tuple[Cause, tuple[Rewrite, ...]]:
+        prompt, known = short.decision.prompt, self._spoilers[node.name]
+        at_head = computed_here and _is_at_head(prompt, short.counted)
+        present = spoilers_in(prompt, short.before) if at_head else ()
+        spoils = {each: known.spoils(prompt.api, each, node.engine) for each in present}
+        # Such a prefix is lost however much room there is, so this comes ahead of any eviction.
+        if proven := tuple(each for each in present if spoils[each]):
+            return Cause.ENGINE, proven
+        suspects = tuple(each for each in present if spoils[each] is None)
+
+        pressure = self._pressure(short, node, copy)
+        if pressure is Pressure.FULL or (pressure is Pressure.LIKELY and not suspects):
+            kept_most = short.counted.cached_tokens > short.intact_tokens / 2
+            return Cause.UNKNOWN if short.shrank and kept_most else Cause.EVICTED, ()
+        if not computed_here:
             return Cause.SPLIT, ()
-        if suspect and pressure is not Pressure.LIKELY:
-            return Cause.ENGINE, (suspect,)
-        if pressure is Pressure.IDLE and self._repeats(short):
-            billed = short.decision.prompt.has_billing_line and _is_at_head(short)
-            return Cause.ENGINE, (Rewrite.BILLING_LINE,) if billed else ()
-        return Cause.UNKNOWN, ()
+        repeats = pressure is Pressure.IDLE and self._repeats(short)
+        if not (repeats or (suspects and pressure is not Pressure.LIKELY)):
+            return Cause.UNKNOWN, ()
+        blamed = (suspects or present)[:1]
+        known.note(prompt.api, blamed, spoils=True)
+        return Cause.ENGINE, blamed
 
     def _copy_relied_on(self, before: Branch, node: Node, is_split: bool) -> Copy:
         """The home's, unless this turn is split and a prefill node had the whole turn before."""
@@ -151,19 +167,8 @@ def _has_gap(prompt: Fingerprint, before: Branch) -> bool:
     return len(prompt.replies) > before.replies + 1
 
 
-def _suspect(short: _Shortfall, node: Node) -> Rewrite | None:
-    """The rewrite for something in the request that engines are known to put into the head."""
-    prompt = short.decision.prompt
-    if not _is_at_head(short):
-        return None
-    if prompt.has_billing_line and node.engine != "vllm":  # which drops that line by itself
-        return Rewrite.BILLING_LINE
-    is_new = prompt.late_system_bytes not in (0, short.before.late_system_bytes)
-    return Rewrite.SYSTEM_MESSAGES if is_new else None
-
-
-def _is_at_head(short: _Shortfall) -> bool:
-    prompt, count = short.decision.prompt, short.counted
+def _is_at_head(prompt: Fingerprint, count: Count) -> bool:
+    """Whether the cached tokens end within the head, with any system messages moved into it."""
     head_size = prompt.sizes[prompt.head_piece] + prompt.late_system_bytes
     head_tokens = count.prompt_tokens * head_size / max(1, prompt.size)
     return count.cached_tokens <= head_tokens / ESTIMATE_SHARE + TEMPLATE_TOKENS

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvhome.insight.changes import PromptChange, compare, drops_only_tools
+from kvhome.insight.head_spoilers import spoilers_in
 from kvhome.insight.hindsight import Explained, Reading, with_hindsight
 from kvhome.insight.names import client_of
 from kvhome.insight.record import Kind
@@ -113,7 +114,7 @@ class Explainer:
         explained = replace(plain, kind=change.kind, follows_line=before.line)
         if change.causes:
             explained = _with_causes(explained, change, before.body, body)
-        if prompt.late_system_bytes not in (0, change.before.late_system_bytes):
+        if Rewrite.SYSTEM_MESSAGES in spoilers_in(prompt, change.before):
             explained.flags += ((REWRITE, Rewrite.SYSTEM_MESSAGES),)
         return explained, before.place
 

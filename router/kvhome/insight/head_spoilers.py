@@ -1,0 +1,35 @@
+"""What some engines write into the head of a prompt, although the request only appended to it."""
+
+from collections.abc import Iterable
+
+from kvhome.prompt.api import Api
+from kvhome.prompt.fingerprint import Fingerprint
+from kvhome.prompt.rewrites import Rewrite
+from kvhome.v1.state_pb2 import Branch
+
+# Whether an engine renders the billing line. With system messages it depends on the template.
+RENDERS_BILLING_LINE: dict[str | None, bool] = {"sglang": True, "vllm": False}
+
+
+def spoilers_in(prompt: Fingerprint, before: Branch) -> tuple[Rewrite, ...]:
+    """A billing line or a new system message, each named by the rewrite that takes it away."""
+    found = (Rewrite.BILLING_LINE,) if prompt.has_billing_line else ()
+    if prompt.late_system_bytes and prompt.late_system_bytes != before.late_system_bytes:
+        return (*found, Rewrite.SYSTEM_MESSAGES)
+    return found
+
+
+class HeadSpoilers:
+    """What one node was last seen to do with each."""
+
+    def __init__(self) -> None:
+        self._spoils: dict[tuple[Api, Rewrite], bool] = {}
+
+    def note(self, api: Api, spoilers: Iterable[Rewrite], spoils: bool) -> None:
+        for each in spoilers:
+            self._spoils[api, each] = spoils
+
+    def spoils(self, api: Api, spoiler: Rewrite, engine: str | None) -> bool | None:
+        """None if that is not known."""
+        usual = RENDERS_BILLING_LINE.get(engine) if spoiler is Rewrite.BILLING_LINE else None
+        return self._spoils.get((api, spoiler), usual)
