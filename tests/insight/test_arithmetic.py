@@ -11,8 +11,9 @@ from kvhome.insight.counts import Counts
 from kvhome.insight.figures import figures, percent
 from kvhome.insight.names import client_of
 from kvhome.insight.record import Cause, Kind, TurnRecord
-from kvhome.insight.tally import Tally, bucket_of, percentile
-from kvhome.insight.totals import reread_by_cause
+from kvhome.insight.selection import Selection
+from kvhome.insight.tally import Tally, count_seconds, percentiles
+from kvhome.insight.totals import shares_of_reread
 
 PRICES = """
 currency: eur
@@ -50,21 +51,22 @@ def test_a_partial_hit_never_shows_as_100_percent(whole, missed):
 
 def test_the_hit_rate_is_summed_over_counted_prompt_tokens():
     turns = [turn(10, 0, 90, output_tokens=999), turn(0, 900, 0), turn(prompt_tokens=5000)]
-    total = figures(Tally.sum(map(Tally.of, turns)))
+    total = figures(Tally.of(turns))
     assert (total.hit_rate.value, total.uncounted_tokens) == (0.9, 5000)
-    assert figures(Tally.of(turns[-1])).hit_rate is None
+    assert figures(Tally.of(turns[-1:])).hit_rate is None
 
 
 def test_causes_share_the_re_read_tokens_with_none_lost():
     causes = (Cause.TOOLS, Cause.SYSTEM)
-    assert list(reread_by_cause(turn(causes=causes, reread_tokens=7)).values()) == [4, 3]
+    assert list(shares_of_reread(turn(reread_tokens=7), causes).values()) == [4, 3]
 
 
-def test_percentiles_of_merged_histograms_are_close():
-    quick, slow = {bucket_of(0.05): 90}, {bucket_of(6): 10}
-    assert percentile([quick, slow], 0.5) == pytest.approx(0.05, rel=0.03)
-    assert percentile([quick, slow], 0.95) == pytest.approx(6, rel=0.03)
-    assert percentile([{}], 0.5) is None
+def test_percentiles_are_close():
+    buckets = {}
+    assert percentiles(buckets, (0.5, 0.95)) == [None, None]
+    for seconds in [0.05] * 90 + [6] * 10:
+        count_seconds(buckets, seconds)
+    assert percentiles(buckets, (0.5, 0.95)) == pytest.approx([0.05, 6], rel=0.03)
 
 
 def test_a_nodes_block_size_is_learned():
@@ -133,15 +135,14 @@ def test_prices_in_another_spelling_are_refused_with_the_right_one(tmp_path, rat
         prices(tmp_path, f"models: {{m: {rates}}}")
 
 
-def test_history_is_bounded_and_its_totals_forget_nothing(monkeypatch):
+def test_history_is_bounded(monkeypatch):
     for limit, most in {"MAX_TURNS": 30, "MAX_SESSIONS": 20, "MAX_TURNS_OF_SESSION": 10}.items():
         monkeypatch.setattr(history, limit, most)
     kept, names = history.History(), [str(n) for n in range(500)]
     for name in names:
         kept.add(turn(1, 1, 0, session=name, client=name))
-    assert [each.session for each in kept.sessions(names)] == names[-20:]
+    assert [each.session for each in kept.selected(Selection()) if each] == names[-20:]
     for n in range(100):
         kept.add(turn(1, 1, 0, session=names[n % 3]))
     assert [len(kept.turns(name)) for name in names if kept.turns(name)] == [10, 10, 10]
     assert kept.turns("0")[-1] == turn(1, 1, 0, session="0")
-    assert (kept.totals.all.turns, len(kept.totals.clients)) == (600, history.MAX_CLIENTS + 1)

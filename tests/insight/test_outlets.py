@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from harness.processes import free_port, until
 from kvhome.admin import insight_api as api
 from kvhome.admin import insights as service
-from kvhome.admin import turn_log
+from kvhome.admin import memory, turn_log
 from kvhome.admin import turn_metrics as metrics
 from kvhome.admin.client import Admin
 from kvhome.cli.report import report as report_command
@@ -46,7 +46,8 @@ async def scrape(fleet, router):
 
 
 async def test_a_report_merges_all_replicas_and_names_one_that_is_silent(fleet, etcd, monkeypatch):
-    monkeypatch.setattr(api, "RANKED_SESSIONS", 2)
+    for module in (api, memory):
+        monkeypatch.setattr(module, "RANKED_SESSIONS", 2)
     await fleet.engine()
     replicas = [await fleet.router(etcd=etcd.endpoint) for _ in range(2)]
     await until(lambda: len(state_of(replicas[0]).store.replicas) == 2)

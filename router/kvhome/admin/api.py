@@ -3,16 +3,19 @@
 import asyncio
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import cast
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry
-from prometheus_client.aiohttp import make_aiohttp_handler
 
+from kvhome.admin.exposition import scrape
 from kvhome.admin.fleet_view import FleetView, NodeView, view_node, view_queues
 from kvhome.admin.guard import add_page_policy, admin_guard
-from kvhome.admin.insight_api import as_json
+from kvhome.admin.insights import Insights
+from kvhome.admin.pacing import paced
+from kvhome.admin.query import as_json
+from kvhome.admin.troubles import Status, troubles
 from kvhome.cluster.drain_file import DrainFile
 from kvhome.cluster.sync import ClusterSync
 from kvhome.edge.http_errors import shaped_errors
@@ -20,6 +23,7 @@ from kvhome.errors import Refusal
 from kvhome.placement.node import Node
 from kvhome.placement.state import PolicyName
 from kvhome.plumbing import clock
+from kvhome.plumbing.address import Address
 from kvhome.pools import PoolKind
 from kvhome.scheduling.drains import DRAIN_SECONDS
 from kvhome.scheduling.scheduler import Scheduler
@@ -32,44 +36,55 @@ class AdminApi:
         sync: ClusterSync | None,
         drain_file: DrainFile | None,
         metrics: CollectorRegistry,
-        insights: Iterable[web.AbstractRouteDef],
+        insights: Insights,
         pool: PoolKind,
         token: str | None,
+        traffic_address: Callable[[], Address | None],
     ) -> None:
         self._scheduler, self._state, self._sync = scheduler, scheduler.state, sync
         self._pool, self._drain_file = pool, drain_file
+        self._metrics, self._insights = metrics, insights
+        self._traffic_address = traffic_address
         app = web.Application(middlewares=[shaped_errors, admin_guard(token)])
         app.on_response_prepare.append(add_page_policy)
         self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         app.add_routes(
             [
-                web.get("/metrics", make_aiohttp_handler(metrics)),
+                web.get("/metrics", self._scrape),
+                web.get("/api/v1/status", self._status),
                 web.get("/api/v1/nodes", self._nodes),
                 web.put("/api/v1/nodes/{name}/drain", self._drain),
                 web.delete("/api/v1/nodes/{name}/drain", self._undrain),
                 web.put("/api/v1/policy/{name:priced|hash}", self._set_policy),
-                *insights,
+                *insights.routes(),
             ]
         )
 
+    async def _scrape(self, request: web.Request) -> web.Response:
+        return await scrape(self._metrics)
+
     async def _nodes(self, request: web.Request) -> web.Response:
-        state, nodes = self._state, [self._view(node) for node in self._state.nodes.values()]
-        fault, paused = (
-            (self._sync.fault, self._sync.publisher.paused) if self._sync else (None, None)
-        )
-        replicas, queues = sorted(state.store.replicas), view_queues(self._scheduler, clock.now())
-        return as_json(
-            FleetView(
-                state.replica,
-                replicas,
-                fault,
-                nodes,
-                state.policy,
-                self._pool,
-                paused,
-                queues,
-                self._scheduler.placer.handoff,
-            )
+        return as_json(await self._fleet())
+
+    async def _status(self, request: web.Request) -> web.Response:
+        recent, points = await self._insights.api.recent()
+        fleet = await self._fleet()
+        return as_json(Status(fleet, troubles(fleet, recent, points)))
+
+    async def _fleet(self) -> FleetView:
+        state, sync = self._state, self._sync
+        nodes = await paced(map(self._view, list(state.nodes.values())))
+        return FleetView(
+            replica=state.replica,
+            replicas=sorted(state.store.replicas),
+            etcd_fault=sync.fault if sync else None,
+            nodes=nodes,
+            policy=state.policy,
+            pool=self._pool,
+            etcd_paused=sync.publisher.paused if sync else None,
+            queues=view_queues(self._scheduler, clock.now()),
+            handoff=self._scheduler.placer.handoff,
+            traffic_address=str(address) if (address := self._traffic_address()) else None,
         )
 
     async def _drain(self, request: web.Request) -> web.Response:

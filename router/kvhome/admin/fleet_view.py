@@ -103,6 +103,8 @@ class FleetView(msgspec.Struct):
     etcd_paused: str | None = None
     queues: dict[str, QueueView] = {}
     handoff: Handoff | None = None
+    # The host and port on which this replica takes requests. None while it is starting.
+    traffic_address: str | None = None
 
 
 def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> NodeView:

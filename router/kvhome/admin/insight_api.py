@@ -1,95 +1,101 @@
-"""Reports and sessions over the whole cluster, merged from what each replica remembers."""
+"""Reports, bills and charts over the whole cluster, merged from what each replica remembers."""
 
-from collections.abc import Callable
 from itertools import chain
 
-import msgspec
 from aiohttp import web
+from msgspec import Struct
+from msgspec.structs import replace
 
-from kvhome.admin.peers import Peers
-from kvhome.errors import Refusal
-from kvhome.insight.history import History
-from kvhome.insight.record import TurnRecord
-from kvhome.insight.totals import SessionTotals, Totals, by_session
-from kvhome.insight.views import RANKED_SESSIONS, report, session_view
+from kvhome.admin.memory import Memory, Question
+from kvhome.admin.pacing import pace
+from kvhome.admin.peers import Inquiry, Peers
+from kvhome.admin.query import as_json, choices_in, selection_in
+from kvhome.insight import events, series
+from kvhome.insight.bill import By, Lines
+from kvhome.insight.selection import Selection, clock_time
+from kvhome.insight.session_totals import RANKED_SESSIONS, Rank, SessionTotals, by_session
+from kvhome.insight.totals import Totals
+from kvhome.insight.views import report
+from kvhome.plumbing import clock
+
+# What counts as now, for the fleet's status. It is rounded up to whole minutes.
+RECENT_SECONDS = 60
 
 
-class _Summary(msgspec.Struct):
-    totals: Totals
-    worst: list[SessionTotals]
-
-
-class _Session(msgspec.Struct):
-    # More than one if several tenants use the client's id.
-    totals: list[SessionTotals]
-    turns: list[TurnRecord]
+class Timeline(Struct):
+    since: float
+    until: float
+    step_seconds: int
+    points: list[series.Point]
+    events: list[events.Event]
+    gaps: list[str]
 
 
 class InsightApi:
-    def __init__(
-        self, history: History, peers: Peers, session_hashes: Callable[[str], list[int]]
-    ) -> None:
-        self._history, self._peers, self._session_hashes = history, peers, session_hashes
+    def __init__(self, memory: Memory, peers: Peers) -> None:
+        self._memory, self._peers = memory, peers
 
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/api/v1/report", self._report),
-            web.get("/api/v1/session", self._session),
-            # What replicas ask each other.
-            web.get("/api/v1/local/summary", self._local_summary),
-            web.get("/api/v1/local/sessions", self._local_sessions),
-            web.get("/api/v1/local/session", self._local_session),
+            web.get("/api/v1/bill", self._bill),
+            web.get("/api/v1/timeline", self._timeline),
         ]
 
+    async def recent(self) -> tuple[Totals, list[series.Point]]:
+        """The last minute or two."""
+        inquiry, since = Inquiry(self._memory, self._peers), clock.now() - RECENT_SECONDS
+        totals, _ = await _sum(inquiry, Question(selection=Selection(since)))
+        timeline = await _chart(inquiry, "15m")
+        return totals, [point for point in timeline.points if point.at >= since]
+
     async def _report(self, request: web.Request) -> web.Response:
-        others, silent = await self._peers.gather("/api/v1/local/summary", _Summary)
-        summaries, totals = [self._summary(), *others], Totals()
-        for summary in summaries:
-            totals.add(summary.totals)
-        ranked = by_session(each for summary in summaries for each in summary.worst)
-        ranked = ranked[: 2 * RANKED_SESSIONS]
-        if any(len(summary.worst) == RANKED_SESSIONS for summary in summaries):
-            # One replica's worst session may have turns on another that did not list it.
-            ids = [each.session for each in ranked]
-            path = f"/api/v1/local/sessions?ids={','.join(ids)}"
-            parts, late = await self._peers.gather(path, list[SessionTotals])
-            ranked = by_session(chain(self._history.sessions(ids), *parts))
-            silent = sorted({*silent, *late})
-        return as_json(report(totals, ranked[:RANKED_SESSIONS], silent))
+        inquiry, selection = Inquiry(self._memory, self._peers), selection_in(request)
+        question = Question(selection=selection, rank=choices_in(request, "rank", Rank)[0])
+        sessions = await _rank(inquiry, question)
+        totals, has_prices = await _sum(inquiry, question)
+        view = report(totals, sessions, has_prices)
+        view.silent_replicas, view.gaps = inquiry.silent, inquiry.gaps(selection.since)
+        return as_json(view)
 
-    async def _session(self, request: web.Request) -> web.Response:
-        path = f"/api/v1/local/session?{request.rel_url.raw_query_string}"
-        others, silent = await self._peers.gather(path, _Session)
-        parts = [self._find(request), *others]
-        found = by_session(each for part in parts for each in part.totals)
-        if not found:
-            missing = f", though {', '.join(silent)} did not answer" if silent else ""
-            raise Refusal(404, f"no replica remembers a session with that id{missing}")
-        if len(found) > 1:
-            each = ", ".join(f"{one.session} ({one.tenant})" for one in found)
-            raise Refusal(409, f"several tenants use that id; ask for one of {each}")
-        turns = [turn for part in parts for turn in part.turns]
-        return as_json(session_view(found[0], turns, silent))
+    async def _bill(self, request: web.Request) -> web.Response:
+        inquiry, selection = Inquiry(self._memory, self._peers), selection_in(request)
+        lines = Lines(by := choices_in(request, "by", By))
+        parts = await inquiry.ask(Memory.bill, Question(selection=selection, by=by))
+        await pace(chain(*(part.lines.sums.items() for part in parts)), lambda e: lines.add(*e))
+        bill = lines.bill(any(part.has_prices for part in parts))
+        bill.silent_replicas, bill.gaps = inquiry.silent, inquiry.gaps(selection.since)
+        if (kept_since := min(part.kept_since for part in parts)) > (selection.since or 0):
+            before = f"The replicas remember nothing before {clock_time(kept_since)}"
+            bill.gaps.append(f"{before}. Turn logs have what came earlier.")
+        return as_json(bill)
 
-    async def _local_summary(self, request: web.Request) -> web.Response:
-        return as_json(self._summary())
-
-    async def _local_sessions(self, request: web.Request) -> web.Response:
-        return as_json(self._history.sessions(request.query.get("ids", "").split(",")))
-
-    async def _local_session(self, request: web.Request) -> web.Response:
-        return as_json(self._find(request))
-
-    def _summary(self) -> _Summary:
-        return _Summary(self._history.totals, self._history.worst(RANKED_SESSIONS))
-
-    def _find(self, request: web.Request) -> _Session:
-        """By our id or by the client's own."""
-        id = request.query.get("id", "").strip()
-        ids = {id.lower(), *(f"{hash:016x}" for hash in self._session_hashes(id))}
-        turns = [turn for each in ids for turn in self._history.turns(each)]
-        return _Session(self._history.sessions(ids), turns)
+    async def _timeline(self, request: web.Request) -> web.Response:
+        window = choices_in(request, "window", series.Window)[0]
+        return as_json(await _chart(Inquiry(self._memory, self._peers), window))
 
 
-def as_json(view: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(view), content_type="application/json")
+async def _sum(inquiry: Inquiry, question: Question) -> tuple[Totals, bool]:
+    own, *others = parts = await inquiry.ask(Memory.sums, question)
+    await pace(others, lambda part: own.totals.add(part.totals))
+    return own.totals, any(part.has_prices for part in parts)
+
+
+async def _rank(inquiry: Inquiry, question: Question) -> list[SessionTotals]:
+    tops = await inquiry.ask(Memory.top_sessions, question)
+    ranked = by_session(chain(*tops), question.rank)
+    if len(tops) > 1 and any(len(top) == RANKED_SESSIONS for top in tops):
+        # One replica's top session may have turns on another that did not list it.
+        ids = [each.session for each in ranked[: 2 * RANKED_SESSIONS]]
+        parts = await inquiry.ask(Memory.sessions, replace(question, sessions=ids))
+        ranked = by_session(chain(*parts), question.rank)
+    return ranked[:RANKED_SESSIONS]
+
+
+async def _chart(inquiry: Inquiry, window: series.Window) -> Timeline:
+    parts, now = await inquiry.ask(Memory.timeline, Question(window=window)), clock.now()
+    step_seconds, steps = series.SCALES[window]
+    since = now - steps * step_seconds
+    points = series.merge((part.steps for part in parts), window, now)
+    happened = events.merge(part.events for part in parts)[-events.MAX_EVENTS :]
+    return Timeline(since, now, step_seconds, points, happened, inquiry.gaps(since))

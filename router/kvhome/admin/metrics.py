@@ -2,20 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from kvhome.admin.exposition import Value, metric
 from kvhome.admin.fleet_view import view_queues
 from kvhome.cluster.sync import ClusterSync
 from kvhome.placement.node import Node
 from kvhome.plumbing import clock
 from kvhome.request.router import Router
 from kvhome.scheduling.request import WaitReason
-
-# A number, or one for each tuple of label values.
-Value = float | Mapping[tuple[str, ...], float]
 
 
 class LiveMetrics(Collector):
@@ -31,26 +29,26 @@ class LiveMetrics(Collector):
         yield from self._queues()
         if sync := self._sync:
             publisher, mirror = sync.publisher, sync.mirror
-            yield _metric("etcd_up", "1 if connected and able to write.", sync.fault is None)
-            yield _metric("etcd_backlog", "Records waiting to be written.", publisher.backlog)
-            yield _metric(
+            yield metric("etcd_up", "1 if connected and able to write.", sync.fault is None)
+            yield metric("etcd_backlog", "Records waiting to be written.", publisher.backlog)
+            yield metric(
                 "etcd_paused", "1 if etcd is too full for sessions.", bool(publisher.paused)
             )
-            yield _metric(
+            yield metric(
                 "etcd_rejected_total", "Records that etcd would not take.", publisher.rejected
             )
-            yield _metric("etcd_unreadable_total", "Records that were skipped.", mirror.unreadable)
+            yield metric("etcd_unreadable_total", "Records that were skipped.", mirror.unreadable)
 
     def _replica(self) -> Iterator[Metric]:
         admission, retries = self._router.scheduler.admission, self._router.scheduler.retries
-        yield from (_metric(name, meaning, read()) for name, (meaning, read) in self.gauges.items())
-        yield _metric("open_requests", "Open on this replica.", len(admission.open))
-        yield _metric("body_bytes", "Of requests with no first token.", admission.body_bytes)
-        yield _metric("retries_total", "Attempts after a request's first.", retries.retries)
+        yield from (metric(name, meaning, read()) for name, (meaning, read) in self.gauges.items())
+        yield metric("open_requests", "Open on this replica.", len(admission.open))
+        yield metric("body_bytes", "Of requests with no first token.", admission.body_bytes)
+        yield metric("retries_total", "Attempts after a request's first.", retries.retries)
         counts = dict.fromkeys((429, 502, 503, 504), 0) | self._router.refusals_by_status
         by_status: Value = {(str(status),): count for status, count in sorted(counts.items())}
         meaning = "Requests that the router failed or refused."
-        yield _metric("refusals_total", meaning, by_status, ["status"])
+        yield metric("refusals_total", meaning, by_status, ["status"])
 
     def _nodes(self) -> Iterator[Metric]:
         nodes, residents = list(self._state.nodes.values()), self._state.prefixes.residents
@@ -62,10 +60,10 @@ class LiveMetrics(Collector):
             "backlog_seconds": ("Prefill queued by all replicas.", _backlog_seconds),
         }
         for name, (meaning, read) in readers.items():
-            yield _metric(f"node_{name}", meaning, {(n.name,): read(n) for n in nodes}, ["node"])
+            yield metric(f"node_{name}", meaning, {(n.name,): read(n) for n in nodes}, ["node"])
         states: Value = {(n.name, n.health.state, n.health.evidence or ""): 1 for n in nodes}
         meaning = "1, with the node's state and the evidence for it."
-        yield _metric("node_state", meaning, states, ["node", "state", "evidence"])
+        yield metric("node_state", meaning, states, ["node", "state", "evidence"])
 
     def _queues(self) -> Iterator[Metric]:
         scheduler, now, nodes = (
@@ -74,30 +72,30 @@ class LiveMetrics(Collector):
             list(self._state.nodes.values()),
         )
         sets: Value = {(n.name,): scheduler.room.working_set_tokens(n, now) for n in nodes}
-        yield _metric("node_working_set_tokens", "What its active sessions take.", sets, ["node"])
+        yield metric("node_working_set_tokens", "What its active sessions take.", sets, ["node"])
         sizes: Value = {
             (n.name,): size for n in nodes if (size := n.cache.capacity_tokens) < math.inf
         }
-        yield _metric("node_capacity_tokens", "Of its cache, stated or learned.", sizes, ["node"])
+        yield metric("node_capacity_tokens", "Of its cache, stated or learned.", sizes, ["node"])
         waits = Counter(wait.reason for wait, _ in scheduler.queue.waits.values())
         waiting: Value = {(reason,): waits[reason] for reason in WaitReason}
-        yield _metric("waiting_requests", "In this replica's queue.", waiting, ["reason"])
+        yield metric("waiting_requests", "In this replica's queue.", waiting, ["reason"])
         first = min((each.first_asked_at for each in scheduler.queue.waits), default=now)
-        yield _metric(
+        yield metric(
             "longest_wait_seconds", "In this replica's queue, from a first try.", now - first
         )
         queues = view_queues(scheduler, now)
         needed: Value = {(model,): queue.nodes_needed for model, queue in queues.items()}
-        yield _metric("nodes_needed", "For the model's load, at 80% use.", needed, ["model"])
+        yield metric("nodes_needed", "For the model's load, at 80% use.", needed, ["model"])
         serving: Value = {(model,): queue.nodes for model, queue in queues.items()}
-        yield _metric(
+        yield metric(
             "nodes_serving", "Healthy, not draining, and with the model.", serving, ["model"]
         )
 
     def _placement(self) -> Iterator[Metric]:
         state, errors = self._state, self._state.rates.errors
-        yield _metric("policy_hash", "1 if placing by session hash.", state.policy == "hash")
-        yield _metric("branches", "Branches in the map.", len(state.prefixes.branches))
+        yield metric("policy_hash", "1 if placing by session hash.", state.policy == "hash")
+        yield metric("branches", "Branches in the map.", len(state.prefixes.branches))
         # Each error is to be divided by the total before it.
         for name, meaning, value in (
             ("prompt_tokens", "Of turns with a count of cached tokens.", errors.prompt_tokens),
@@ -105,21 +103,13 @@ class LiveMetrics(Collector):
             ("first_token_seconds", "Of streamed turns.", errors.first_token_seconds),
             ("error_seconds", "Absolute error of those times.", errors.first_token_error_seconds),
         ):
-            yield _metric(f"prediction_{name}_total", meaning, value)
+            yield metric(f"prediction_{name}_total", meaning, value)
         shares = {model: state.rates.of(model).pool_hit_share for model in list(state.rates.models)}
         tried: Value = {(model,): share.value for model, share in shares.items() if share.tried}
-        yield _metric(
+        yield metric(
             "pool_hit_share", "How often the pool has what it was given.", tried, ["model"]
         )
 
 
 def _backlog_seconds(node: Node) -> float:
     return node.ledger.backlog_seconds(clock.now())
-
-
-def _metric(name: str, meaning: str, value: Value, labels: Sequence[str] = ()) -> Metric:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"kvhome_{name}", meaning, labels=labels)
-    for label_values, number in value.items() if isinstance(value, Mapping) else [((), value)]:
-        family.add_metric(label_values, number)
-    return family

@@ -102,7 +102,9 @@ class Replica:
         peers = Peers(
             state, settings.admin_token, self.certificate.for_peers if self.certificate else None
         )
-        self.insights = Insights(state, peers, self.registry, self._hashes_of, settings.turn_log)
+        self.insights = Insights(
+            self.router, peers, self.registry, self._hashes_of, settings.turn_log
+        )
         self.loops = Loops()
         stack.push_async_callback(self.loops.stop)
 
@@ -135,15 +137,16 @@ class Replica:
         await self.loops.beside(health.first_round())
 
     async def open_admin_port(self) -> None:
-        settings, routes = self._settings, self.insights.routes()
+        settings = self._settings
         edge = AdminApi(
             self.router.scheduler,
             self.sync,
             self._drain_file,
             self.registry,
-            routes,
+            self.insights,
             settings.pool,
             settings.admin_token,
+            lambda: getattr(self, "http", None),  # that port opens after this one
         )
         self._stack.push_async_callback(edge.runner.cleanup)
         tls = self.certificate.for_http if self.certificate else None

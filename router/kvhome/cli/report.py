@@ -1,170 +1,138 @@
 """`kvhome report`."""
 
-import os
 import sys
-from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from collections.abc import Iterable, Iterator, Sequence
+from heapq import nlargest
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlencode
 
-import msgspec
 from cyclopts import Parameter
-from msgspec.structs import astuple
 
 from kvhome.admin.client import LOCAL, Admin
 from kvhome.admin.price_file import load_prices
-from kvhome.cli.sessions import print_json, print_sessions
-from kvhome.cli.tables import Page, counted, number, percent, seconds
+from kvhome.cli.bill_tables import print_bill, write_csv
+from kvhome.cli.report_tables import print_report
+from kvhome.cli.tables import print_json, unpriced_lines
+from kvhome.cli.turn_files import LogFile, read_turns
 from kvhome.errors import UserError
 from kvhome.insight import views
+from kvhome.insight.accounts import Account, AccountKey, account_of
+from kvhome.insight.bill import Bill, By, Lines
 from kvhome.insight.names import printable
-from kvhome.insight.record import READABLE_VERSIONS, TurnRecord
+from kvhome.insight.periods import DAY
+from kvhome.insight.record import TurnRecord
+from kvhome.insight.selection import Selection, select
+from kvhome.insight.session_totals import RANKED_SESSIONS, RANKS, SessionTotals, count_in
 from kvhome.insight.tally import Tally
-from kvhome.insight.totals import DEPTHS, SessionTotals, Totals, by_session, client_name
-from kvhome.plumbing.json_file import read_records
+from kvhome.insight.totals import Totals
+from kvhome.plumbing import clock
 
-PRINTED_SESSIONS = 10
 NAMED_MODELS = 5
-# The year 3000. A time in milliseconds is far beyond it.
-LATEST_SECONDS = 32_503_680_000
-# No true count, time or cost comes near this, and sums of such numbers cannot overflow.
-LARGEST_NUMBER = 1e30
-
-
-class _Versioned(msgspec.Struct):
-    version: int
 
 
 async def report(
-    *files: Annotated[Path, Parameter(allow_leading_hyphen=True)],
+    *files: LogFile,
+    by: Annotated[Sequence[By], Parameter(consume_multiple=False, show_default=False)] = (),
+    since: str | None = None,
+    until: str | None = None,
+    tenant: str | None = None,
     prices: Path | None = None,
     admin: Admin = LOCAL,
+    csv: bool = False,
     json: bool = False,
 ) -> None:
-    """Sum up hit rate, breaks and their causes, from the running replicas or from turn logs.
+    """Sum up hit rate, breaks and their causes, or a bill, from the replicas or from turn logs.
 
-    Example: `kvhome report turns.jsonl`
+    Example: `kvhome report turns.jsonl --by tenant --by day --since 2026-03-01 --csv`
 
     Parameters
     ----------
     files
         Written by `kvhome serve --turn-log`, gzipped or not.
+    by
+        Print tokens and money for each of these. Give it again to group by several.
+    since
+        A time ago, such as 15m, 24h or 7d, or a date or time, which is UTC unless it says.
+    until
+        The same, for the first moment that is left out.
+    tenant
+        Count only this tenant's requests.
     prices
         A file of prices for the turn logs, in place of those that they were written with.
+    csv
+        Print the bill as CSV. It is by tenant unless --by says.
     json
         Print JSON instead of tables.
     """
+    if csv and json:
+        raise UserError("give --csv or --json, not both")
+    try:
+        selection = select(since, until, tenant, None, clock.now())
+    except ValueError as error:
+        raise UserError(str(error)) from None
+    groups: list[By] = list(dict.fromkeys(by)) or (["tenant"] if csv else [])
+    view: Bill | views.Report
     if files:
-        once = {os.path.realpath(file): file for file in files}.values()  # patterns may overlap
-        turns: Iterable[TurnRecord] = (turn for file in once for turn in _read(file))
-        whole = _sum(_priced(turns, prices) if prices else turns)
+        turns: Iterable[TurnRecord] = read_turns(files)
+        turns = turns if selection == Selection() else filter(selection.has, turns)
+        turns = _priced(turns, prices) if prices else turns
+        view = _bill(turns, groups, bool(prices)) if groups else _report(turns, bool(prices))
     elif prices:
         raise UserError("--prices is for turn logs; a running router takes `kvhome serve --prices`")
     else:
-        whole = await admin.call("GET", "report", views.Report)
-    return print_json(whole) if json else _print(whole)
+        given = {"since": since, "until": until, "tenant": tenant, "by": groups}
+        asked = {name: value for name, value in given.items() if value is not None}
+        query = urlencode(asked, doseq=True, errors="replace")
+        if groups:
+            view = await admin.call("GET", f"bill?{query}", Bill)
+        else:
+            view = await admin.call("GET", f"report?{query}", views.Report)
 
-
-def _read(path: Path) -> Iterator[TurnRecord]:
-    """A crash leaves a line cut short: the last, or one in the middle after a restart."""
-    cut: list[int] = []
-    for count, where, _, written in read_records(path, "a turn record", cut):
-        text = written.encode(errors="replace")
-        try:
-            version = msgspec.json.decode(text, type=_Versioned, strict=False).version
-            if version not in READABLE_VERSIONS:
-                raise UserError(f"{path}, line {count}: this kvhome cannot read version {version}")
-            yield _plausible(msgspec.json.decode(text, type=TurnRecord, strict=False))
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{where}: not a turn record: {printable(str(error))}") from None
-    if cut:
-        note = f"left out {counted(len(cut), 'line')} cut short, from line {cut[0]}"
-        print(f"kvhome: {path}: {note}", file=sys.stderr)
+    if json:
+        print_json(view)
+    elif isinstance(view, views.Report):
+        print_report(view, selection)
+    elif csv:
+        write_csv(view)
+        for note in (*unpriced_lines(view.unpriced), *view.gaps):
+            _warn(note)
+    else:
+        print_bill(view)
 
 
 def _priced(turns: Iterable[TurnRecord], path: Path) -> Iterator[TurnRecord]:
     prices, unpriced = load_prices(path), set()
-    for turn in turns:
-        if turn.prompt_tokens and prices.rate(turn.model, turn.started_at) is None:
-            unpriced.add(turn.model)
-        yield prices.priced(turn)
+    for turn in map(prices.priced, turns):
+        if turn.money is None and turn.prompt_tokens:
+            rate = prices.rate(turn.model, turn.started_at, turn.base_models)
+            unpriced.update([] if rate else [turn.model])
+        yield turn
     if unpriced:
-        models = printable(", ".join(sorted(unpriced)[:NAMED_MODELS]))
-        print(f"kvhome: {path} has no price for {models}", file=sys.stderr)
+        _warn(f"{path} has no price for {', '.join(sorted(unpriced)[:NAMED_MODELS])}")
 
 
-def _plausible(turn: TurnRecord) -> TurnRecord:
-    if not 0 <= turn.started_at < LATEST_SECONDS:
-        raise ValueError("`started_at` is not a time in seconds since 1970")
-    for value in (*astuple(turn), *(astuple(turn.money) if turn.money else ())):
-        if isinstance(value, int | float) and not abs(value) < LARGEST_NUMBER:
-            raise ValueError("one of its numbers is too large, or is NaN")
-    return turn
-
-
-def _sum(turns: Iterable[TurnRecord]) -> views.Report:
+def _report(turns: Iterable[TurnRecord], has_prices: bool) -> views.Report:
     totals = Totals()
+    sessions: dict[str, SessionTotals] = {}
+    for turn in turns:
+        totals.count(turn, account_of(turn))
+        if turn.session:
+            count_in(sessions, turn)
+    worst = nlargest(RANKED_SESSIONS, sessions.values(), key=RANKS["reread"])
+    return views.report(totals, worst, has_prices)
 
-    def counting() -> Iterator[SessionTotals]:
-        for turn in turns:
-            tally = Tally.of(turn)
-            totals.count(turn, tally, client_name(turn))
-            yield SessionTotals.of(turn, tally)
 
-    return views.report(totals, by_session(counting())[: views.RANKED_SESSIONS])
+def _bill(turns: Iterable[TurnRecord], by: Sequence[By], has_prices: bool) -> Bill:
+    days: dict[tuple[float, AccountKey], Tally] = {}
+    for turn in turns:
+        key = turn.started_at // DAY, account_of(turn)
+        (days.get(key) or days.setdefault(key, Tally())).count(turn)
+    lines = Lines(by)
+    for (day, account), tally in days.items():
+        lines.count(day * DAY, Account(*account), tally)
+    return lines.bill(has_prices)
 
 
-def _print(report: views.Report) -> None:
-    page, times = Page(), report.first_token_seconds
-    if report.since is None:
-        page.line("No turns yet.")
-        return page.silent(report.silent_replicas)
-    since = datetime.fromtimestamp(report.since, UTC)
-    page.line(f"The whole fleet, since {since:%Y-%m-%d %H:%M} UTC", "bold")
-    spread = f"p50 {seconds(times.p50)}, p95 {seconds(times.p95)}, p99 {seconds(times.p99)}"
-    page.figures(report.figures, *([("First token", spread)] if times.p50 else []))
-
-    if report.causes:
-        page.heading("Re-read tokens by cause, and by turn of the session")
-        page.table(
-            ["cause", ">turns", ">re-read", ">share", *(f">{depth}" for depth in DEPTHS)],
-            (
-                (
-                    *(
-                        row.cause,
-                        number(row.turns),
-                        number(row.reread_tokens),
-                        percent(row.reread_share),
-                    ),
-                    *map(number, row.reread_tokens_by_depth.values()),
-                )
-                for row in report.causes
-            ),
-        )
-        page.line(f"Start with {report.causes[0].cause}: {report.causes[0].fix}")
-    page.heading("Clients")
-    page.table(
-        ["client", ">turns", ">uncached", ">breaks in 100", ">no session id"],
-        (
-            (
-                *(row.client, number(row.figures.turns), percent(row.figures.uncached_share)),
-                f"{row.figures.breaks_in_100_turns:.1f}",
-                percent(row.figures.without_session_id_share),
-            )
-            for row in report.clients
-        ),
-    )
-    page.heading("Nodes")
-    page.table(
-        ["node", ">turns", ">hit rate", ">first token p50", ">p95"],
-        (
-            (
-                *(row.node, number(row.figures.turns), percent(row.figures.hit_rate)),
-                *(seconds(row.first_token_seconds.p50), seconds(row.first_token_seconds.p95)),
-            )
-            for row in report.nodes
-        ),
-    )
-    page.heading("Sessions that re-read the most")
-    print_sessions(page, report.sessions[:PRINTED_SESSIONS])
-    return page.silent(report.silent_replicas)
+def _warn(note: str) -> None:
+    print(f"kvhome: {printable(note)}", file=sys.stderr)

@@ -1,17 +1,19 @@
 """`kvhome sessions`."""
 
-import sys
 from collections.abc import Sequence
 from urllib.parse import quote
 
-import msgspec
-
 from kvhome.admin.client import LOCAL, Admin
-from kvhome.cli.tables import Page, amount, number, percent, seconds
-from kvhome.insight.views import Report, SessionRow, SessionView, TurnView
+from kvhome.cli.tables import Page, amount, cost, counted, number, percent, print_json, seconds
+from kvhome.insight.selection import clock_time
+from kvhome.insight.session_totals import Rank
+from kvhome.insight.session_views import SessionRow, SessionView, TurnView
+from kvhome.insight.views import Report
 
 
-async def sessions(id: str | None = None, /, *, admin: Admin = LOCAL, json: bool = False) -> None:
+async def sessions(
+    id: str | None = None, /, *, rank: Rank = "reread", admin: Admin = LOCAL, json: bool = False
+) -> None:
     """List the sessions that re-read the most tokens, or show one turn by turn.
 
     Example: `kvhome sessions 3f9c2a71d04be586`
@@ -19,7 +21,10 @@ async def sessions(id: str | None = None, /, *, admin: Admin = LOCAL, json: bool
     Parameters
     ----------
     id
-        From the `x-kvhome-session` reply header, or the id that the client sent.
+        From the `x-kvhome-session` reply header, or the start of it. Or the id that the client
+        sent, or that of one of its requests.
+    rank
+        List first those that re-read the most, cost the most, or spoke last.
     json
         Print JSON instead of tables.
     """
@@ -27,36 +32,28 @@ async def sessions(id: str | None = None, /, *, admin: Admin = LOCAL, json: bool
         path = f"session?id={quote(id, safe='', errors='surrogateescape')}"
         session = await admin.call("GET", path, SessionView)
         return print_json(session) if json else _print_session(session)
-    report = await admin.call("GET", "report", Report)
+    report = await admin.call("GET", f"report?rank={rank}", Report)
     if json:
         return print_json({"sessions": report.sessions, "silent_replicas": report.silent_replicas})
     page = Page()
     print_sessions(page, report.sessions)
-    return page.silent(report.silent_replicas)
-
-
-def print_json(value: object) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+    return page.gaps(report.gaps)
 
 
 def print_sessions(page: Page, rows: Sequence[SessionRow]) -> None:
     if not rows:
         return page.line("No sessions yet.")
-    columns = ["session", "client", ">turns", ">hit rate", ">breaks", ">re-read", "main cause"]
-    return page.table(columns, map(_session_row, rows))
+    columns = ["session", "client", "node", ">turns", ">hit rate", ">breaks", ">re-read"]
+    priced = any(row.figures.money for row in rows)
+    columns += [">cost"] * priced + ["main cause"]
+    return page.table(columns, (_session_row(row, priced) for row in rows))
 
 
-def _session_row(row: SessionRow) -> list[str]:
+def _session_row(row: SessionRow, priced: bool) -> list[str]:
     figures, cause = row.figures, row.causes[0] if row.causes else ""
-    served = number(figures.turns), percent(figures.hit_rate)
-    return [
-        row.session,
-        row.client,
-        *served,
-        number(figures.breaks),
-        number(figures.reread_tokens),
-        cause,
-    ]
+    served = number(figures.turns), percent(figures.hit_rate), number(figures.breaks)
+    reread = number(figures.reread_tokens if figures.hit_rate else None)
+    return [row.session, row.client, row.node, *served, reread, *[cost(figures)] * priced, cause]
 
 
 def _print_session(session: SessionView) -> None:
@@ -70,25 +67,41 @@ def _print_session(session: SessionView) -> None:
     }
     page.figures(session.figures, *((name, text) for name, text in labels.items() if text))
     page.line()
-    # Turns of a long session that are no longer kept still count.
-    turns = list(enumerate(session.turns, session.figures.turns - len(session.turns) + 1))
     extras = ["waited"] * any(turn.wait_reason for turn in session.turns)
     extras += [">cost"] * bool(session.figures.money) + [">joules"] * bool(session.figures.joules)
     page.table(
-        [">turn", "kind", "node", ">prompt", ">hit rate", ">re-read", ">first token", *extras],
-        (_turn_row(count, turn, extras) for count, turn in turns),
+        [
+            ">turn",
+            "time",
+            "kind",
+            "node",
+            ">prompt",
+            ">hit rate",
+            ">re-read",
+            ">first token",
+            *extras,
+        ],
+        (_turn_row(turn, extras) for turn in session.turns),
     )
-    for count, turn in turns:
+    if session.figures.estimated_requests:
+        page.line("~ marks the router's estimate, where a reply ended with no count.")
+    for turn in session.turns:
         if turn.causes:
-            page.heading(f"Turn {count}: {turn.story}")
+            page.heading(f"Turn {turn.number}: {turn.story}")
             if turn.differs_in:
                 where = f"{turn.differs_in}, near token {number(turn.differs_at_token)}"
                 page.line(f"The prompt first differs in: {where}", indent=2)
             page.line(turn.fix, indent=2)
-    page.silent(session.silent_replicas)
+    if session.sub_agents and (total := session.total):
+        page.heading("Sub-agents")
+        print_sessions(page, session.sub_agents)
+        paid = f", {cost(total)}" if total.money else ""
+        tokens = f"{total.prompt_tokens:,} prompt tokens"
+        page.line(f"With its sub-agents: {counted(total.turns, 'turn')}, {tokens}{paid}.")
+    page.gaps(session.gaps)
 
 
-def _turn_row(count: int, turn: TurnView, extras: Sequence[str]) -> Sequence[str]:
+def _turn_row(turn: TurnView, extras: Sequence[str]) -> Sequence[str]:
     kind = turn.outcome or "failed" if turn.failed or turn.outcome == "cancelled" else turn.kind
     optional = {
         "waited": f"{seconds(turn.wait_seconds)} ({turn.wait_reason})" if turn.wait_reason else "",
@@ -96,8 +109,13 @@ def _turn_row(count: int, turn: TurnView, extras: Sequence[str]) -> Sequence[str
         ">joules": "" if turn.joules is None else f"{turn.joules:,.0f}",
     }
     return [
-        *(str(count), f"{kind}: {', '.join(turn.causes)}" if turn.causes else kind, turn.node),
-        *(number(turn.prompt_tokens), percent(turn.hit_rate), number(turn.reread_tokens)),
+        *(str(turn.number), clock_time(turn.started_at).partition(" ")[2]),
+        *(f"{kind}: {', '.join(turn.causes)}" if turn.causes else kind, turn.node),
+        *(
+            "~" * turn.estimated + number(turn.prompt_tokens),
+            percent(turn.hit_rate),
+            number(turn.reread_tokens),
+        ),
         seconds(turn.first_token_seconds),
         *(optional[name] for name in extras),
     ]

@@ -1,15 +1,19 @@
 """Figures on a terminal. Whatever a client named is printed as text, never as markup."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
+import msgspec
 from rich.console import Console
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from kvhome.insight.advice import duration
+from kvhome.insight.bill import Unpriced
 from kvhome.insight.figures import Figures, Share
 from kvhome.insight.names import printable
+from kvhome.insight.tally import Tally
 
 ABSENT = "-"
 # For a pipe or a file, which has no width of its own.
@@ -31,7 +35,12 @@ class Page:
 
     def table(self, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         """A column whose name starts with `>` is aligned right."""
-        table = Table(box=None, pad_edge=False, header_style="dim", show_header=any(columns))
+        table = Table(
+            box=None,
+            pad_edge=False,
+            header_style="dim",
+            show_header=any(name.lstrip(">") for name in columns),
+        )
         for index, name in enumerate(columns):
             right = name.startswith(">")
             table.add_column(
@@ -47,29 +56,51 @@ class Page:
     def figures(self, figures: Figures, *more: Sequence[str]) -> None:
         self.table(["", ""], [*_figure_rows(figures), *more])
 
-    def silent(self, replicas: Sequence[str]) -> None:
-        if replicas:
-            self.line(
-                f"No answer from replica {', '.join(replicas)}: its turns are missing.", "yellow"
-            )
+    def unpriced(self, rows: Sequence[Unpriced]) -> None:
+        self.gaps(unpriced_lines(rows))
+
+    def gaps(self, sentences: Iterable[str]) -> None:
+        for sentence in sentences:
+            self.line(sentence, "yellow")
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(value) + b"\n")
+
+
+def unpriced_lines(rows: Iterable[Unpriced]) -> list[str]:
+    return [
+        f"Not priced: {counted(row.requests, 'request')} for {row.model or ABSENT}, as {row.why}."
+        for row in rows
+    ]
 
 
 def _figure_rows(figures: Figures) -> Iterable[Sequence[str]]:
     failed = f", {figures.failed:,} failed" if figures.failed else ""
     yield "Turns", f"{figures.turns:,}, with {counted(figures.breaks, 'break')}{failed}"
-    of = f"{figures.cache_read_tokens:,} of {figures.counted_tokens:,} prompt tokens"
+    if figures.other_requests:
+        failed = f", {figures.other_failed:,} failed" if figures.other_failed else ""
+        yield "Other requests", f"{figures.other_requests:,}, such as embeddings{failed}"
+    yield "Tokens", f"{figures.prompt_tokens:,} in prompts, {figures.output_tokens:,} of output"
+    if figures.estimated_requests:
+        requests = counted(figures.estimated_requests, "request")
+        yield "Estimated", f"{figures.estimated_tokens:,} of those, in {requests} with no count"
+    of = f"{figures.measured_cached_tokens:,} of {figures.measured_tokens:,} prompt tokens"
     yield "Hit rate", f"{figures.hit_rate.text} ({of})" if figures.hit_rate else "not reported"
-    if figures.hit_rate:
-        yield "Re-read", f"{figures.reread_tokens:,} tokens"
+    unknown = f"not known for {figures.uncounted_tokens:,} prompt tokens with no cached count"
+    reread = [f"{figures.reread_tokens:,} tokens"] * bool(figures.hit_rate)
+    if reread := reread + [unknown] * bool(figures.uncounted_tokens):
+        yield "Re-read", "; ".join(reread)
+    if figures.split:
+        yield "Split", f"{counted(figures.split, 'turn')} had the prompt computed on another node"
     yield "Stayed home", percent(figures.home_share)
     for currency, money in figures.money.items():
-        cost, saved, breaks = (
+        paid, saved, breaks = (
             amount(each, currency) for each in (money.cost, money.saved, money.breaks)
         )
-        priced = f" for {figures.priced_turns:,} priced turns" * (
-            figures.priced_turns < figures.turns
-        )
-        yield "Cost", f"{cost}{priced}; the cache saved {saved}; breaks cost {breaks}"
+        left_out = figures.unpriced_requests + figures.uncounted_requests
+        priced = f", without {counted(left_out, 'unpriced request')}" * bool(left_out)
+        yield "Cost", f"{paid}{priced}; the cache saved {saved}; breaks cost {breaks}"
     if figures.joules:
         yield "Energy", f"{figures.joules:,.0f} J"
 
@@ -80,6 +111,10 @@ def counted(count: int, noun: str) -> str:
 
 def amount(value: float, currency: str) -> str:
     return f"{value:,.{2 if abs(value) >= 1 else 4}f} {currency}"
+
+
+def cost(tally: Tally) -> str:
+    return " + ".join(amount(each.cost, unit) for unit, each in tally.money.items()) or ABSENT
 
 
 def percent(share: Share | None) -> str:

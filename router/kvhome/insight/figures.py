@@ -11,7 +11,7 @@ class Share(Struct):
     text: str
 
 
-class Figures(Tally, kw_only=True):
+class Figures(Tally, kw_only=True, array_like=False):
     """A rate is None when nothing was counted."""
 
     hit_rate: Share | None
@@ -22,11 +22,11 @@ class Figures(Tally, kw_only=True):
 
 
 def figures(tally: Tally) -> Figures:
-    counted = tally.counted_tokens
+    counted, cached = tally.measured_tokens, tally.measured_cached_tokens
     return Figures(
         **asdict(tally),
-        hit_rate=share(tally.cache_read_tokens, counted),
-        uncached_share=share(counted - tally.cache_read_tokens, counted),
+        hit_rate=share(cached, counted),
+        uncached_share=share(counted - cached, counted),
         home_share=share(tally.stayed_home, tally.continued),
         without_session_id_share=share(tally.without_session_id, tally.turns),
         breaks_in_100_turns=100 * tally.breaks / tally.turns if tally.turns else None,

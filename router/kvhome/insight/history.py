@@ -1,27 +1,27 @@
-"""What one replica remembers of the turns that it served, in a bounded space."""
+"""The requests that one replica remembers one by one, in a bounded space."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
-from heapq import nlargest
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import msgpack
 from msgspec.structs import asdict, astuple
 
-from kvhome.insight.names import Variety
 from kvhome.insight.record import TurnRecord
-from kvhome.insight.tally import Tally
-from kvhome.insight.totals import SessionTotals, Totals, client_name
+from kvhome.insight.selection import Selection
+from kvhome.insight.session_totals import SessionTotals, count_in
 
 # These come to about 25 MB.
 MAX_TURNS = 50_000
 MAX_SESSIONS = 10_000
 MAX_TURNS_OF_SESSION = 500
-MAX_CLIENTS = 100
 
 
 class _Packed(TurnRecord, frozen=True, array_like=True):
     """Stored without its fields' names."""
+
+
+_pack, _unpack = msgpack.Encoder().encode, msgpack.Decoder(_Packed).decode
 
 
 class _Kept(NamedTuple):
@@ -31,40 +31,67 @@ class _Kept(NamedTuple):
 
 
 class History:
-    """The session that has been idle longest goes first. `totals` forget nothing."""
+    """The session that has been idle longest goes first. Requests that are not turns are kept as
+    one more session, whose id is empty.
+
+    A search yields once for each session, so that its caller can pause between them.
+    """
 
     def __init__(self) -> None:
-        self.totals = Totals()
         self._sessions: OrderedDict[str, _Kept] = OrderedDict()
         self._turns = 0
-        self._clients = Variety(MAX_CLIENTS)
 
     def add(self, turn: TurnRecord) -> None:
-        tally = Tally.of(turn)
-        self.totals.count(turn, tally, self._clients.of(client_name(turn), admit=not turn.failed))
-
-        if not turn.session:
-            return
-        kept = self._sessions.pop(turn.session, None)
-        kept = kept or _Kept(SessionTotals(session=turn.session), [])
-        self._sessions[turn.session] = kept
-        kept.totals.add(SessionTotals.of(turn, tally))
-        kept.turns.append(msgpack.encode(astuple(turn)))
-        if len(kept.turns) > MAX_TURNS_OF_SESSION:
-            del kept.turns[0]
+        sessions, id = self._sessions, turn.session
+        if kept := sessions.get(id):
+            sessions.move_to_end(id)
+        else:
+            kept = sessions[id] = _Kept(SessionTotals(id, turn.started_at), [])
+        totals, turns = kept
+        totals.count(turn)
+        turns.append(_pack(astuple(turn)))
+        if len(turns) > MAX_TURNS_OF_SESSION:
+            del turns[0]
         else:
             self._turns += 1
-        while self._turns > MAX_TURNS or len(self._sessions) > MAX_SESSIONS:
-            self._turns -= len(self._sessions.popitem(last=False)[1].turns)
+        while self._turns > MAX_TURNS or len(sessions) > MAX_SESSIONS:
+            self._turns -= len(sessions.popitem(last=False)[1].turns)
 
-    def worst(self, most: int) -> list[SessionTotals]:
-        sessions = (kept.totals for kept in self._sessions.values())
-        return nlargest(most, sessions, key=lambda each: each.rank)
+    def selected(
+        self, selection: Selection, ids: Iterable[str] | None = None
+    ) -> Iterator[SessionTotals | None]:
+        """Each session's sums over its turns in the selection's span, or None if it has none."""
+        since, until = selection.span
+        for id in list(self._sessions) if ids is None else ids:
+            totals, turns = self._sessions.get(id) or (None, ())
+            if not (id and totals and selection.names(totals) and totals.overlaps(since, until)):
+                yield None
+            elif since <= totals.first_at and totals.last_at < until:
+                yield totals
+            else:
+                part: dict[str, SessionTotals] = {}
+                for turn in map(_unpack, turns):
+                    if since <= turn.started_at < until:
+                        count_in(part, turn)
+                yield part.get(id)
 
-    def sessions(self, ids: Iterable[str]) -> list[SessionTotals]:
-        return [self._sessions[id].totals for id in ids if id in self._sessions]
+    def ids_starting(self, start: str) -> list[str]:
+        return [id for id in self._sessions if id.startswith(start)]
+
+    def children(self, parents: Collection[str]) -> list[str]:
+        return [id for id, kept in self._sessions.items() if kept.totals.parent in parents]
 
     def turns(self, session: str) -> list[TurnRecord]:
         kept = self._sessions.get(session)
-        packed = (msgpack.decode(turn, type=_Packed) for turn in (kept.turns if kept else ()))
-        return [TurnRecord(**asdict(turn)) for turn in packed]
+        return [_record(turn) for turn in (kept.turns if kept else ())]
+
+    def requests(self, id: str) -> Iterator[list[TurnRecord]]:
+        """Those with this request id or trace id. An index would cost every request memory."""
+        packed_id = _pack(id)
+        for kept in list(self._sessions.values()):
+            likely = [_record(turn) for turn in kept.turns if packed_id in turn]
+            yield [turn for turn in likely if id in (turn.request_id, turn.trace_id)]
+
+
+def _record(packed: bytes) -> TurnRecord:
+    return TurnRecord(**asdict(_unpack(packed)))

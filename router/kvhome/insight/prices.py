@@ -1,5 +1,6 @@
 """What tokens cost, by model and by hour."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Annotated, NamedTuple
 from zoneinfo import ZoneInfo
@@ -47,8 +48,11 @@ class Prices(NamedTuple):
     time_zone: ZoneInfo | None = None
     peak_hours: tuple[Hours, ...] = ()
 
-    def rate(self, model: str, at: float) -> TokenPrices | None:
-        tariff = self.models.get(model) or self.models.get(ANY_MODEL)
+    def rate(self, model: str, at: float, bases: Sequence[str] = ()) -> TokenPrices | None:
+        """The model's own, or that of the nearest model that it stands for, or that of `*`."""
+        for name in (model, *bases, ANY_MODEL):
+            if tariff := self.models.get(name):
+                break
         if tariff is None or tariff.off_peak is None:
             return tariff
         clock = datetime.fromtimestamp(at, self.time_zone)
@@ -57,7 +61,8 @@ class Prices(NamedTuple):
 
     def priced(self, turn: TurnRecord) -> TurnRecord:
         """Without a count of cached tokens, or a price for the model, a turn has no cost."""
-        rate, read = self.rate(turn.model, turn.started_at), turn.cache_read_tokens
+        rate = self.rate(turn.model, turn.started_at, turn.base_models)
+        read = turn.cache_read_tokens
         if rate is None or read is None:
             return replace(turn, currency=None, money=None)
         missed, written = turn.input_tokens or 0, turn.cache_write_tokens or 0
@@ -65,6 +70,8 @@ class Prices(NamedTuple):
         prompt = read * rate.hit + uncached
         cost = prompt + (turn.output_tokens or 0) * rate.output
         saved = (read + missed + written) * rate.miss - prompt
-        breaks = (turn.reread_tokens or 0) * (uncached / max(1, missed + written) - rate.hit)
-        money = Money(cost / PER_TOKENS, saved / PER_TOKENS, max(0.0, breaks) / PER_TOKENS)
+        breaks = 0.0
+        if reread := turn.reread_tokens:
+            breaks = max(0.0, reread * (uncached / max(1, missed + written) - rate.hit))
+        money = Money(cost / PER_TOKENS, saved / PER_TOKENS, breaks / PER_TOKENS)
         return replace(turn, currency=self.currency, money=money)

@@ -1,8 +1,8 @@
-"""Sums over turns. Those of several replicas add up to the cluster's."""
+"""Sums over requests. Those of several replicas add up to the cluster's."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -12,50 +12,58 @@ from kvhome.insight.record import Kind, Money, TurnRecord
 BUCKET_RATIO = 1.05
 SHORTEST_SECONDS = 0.0001
 
+K = TypeVar("K")
 
-class Tally(Struct, kw_only=True):
+# Looking up a member of an enum costs as much as several of the sums below.
+_OTHER, _BREAK = Kind.OTHER, Kind.BREAK
+_LOG_RATIO = math.log(BUCKET_RATIO)
+
+
+class Tally(Struct, kw_only=True, array_like=True, gc=False):
+    # This first group is of turns alone.
     turns: int = 0
     failed: int = 0
     breaks: int = 0
     without_session_id: int = 0
-    # Turns that followed an earlier one, and of those, the ones that ran on the same node.
+    # Turns that followed an earlier one. Of those, the ones that ran on the same node, and the
+    # ones that ran on another and found their prefix there.
     continued: int = 0
     stayed_home: int = 0
+    carried: int = 0
+    # Turns whose prompt was computed by a prefill node.
+    split: int = 0
+    priced_turns: int = 0
+    # What the hit rate is made of: the prompts whose cached tokens an engine counted.
+    measured_tokens: int = 0
+    measured_cached_tokens: int = 0
+    reread_tokens: int = 0
 
+    # Requests that are not turns, such as embeddings.
+    other_requests: int = 0
+    other_failed: int = 0
+
+    # The rest is of all requests, and includes estimates.
     input_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
-    # Prompt tokens of turns with no count of cached ones. They are in no rate.
+    # Prompt tokens with no count of cached ones.
     uncounted_tokens: int = 0
     output_tokens: int = 0
-    reread_tokens: int = 0
-
+    estimated_requests: int = 0
+    estimated_tokens: int = 0
+    # Requests with tokens and no cost: for want of a cached count, and for want of a price.
+    uncounted_requests: int = 0
+    unpriced_requests: int = 0
     joules: float = 0.0
-    priced_turns: int = 0
     # By currency, as prices can be changed.
     money: dict[str, Money] = {}
 
     @classmethod
-    def of(cls, turn: TurnRecord) -> "Tally":
-        continued = turn.previous_node is not None and not turn.failed
-        money = {turn.currency: turn.money} if turn.currency and turn.money else {}
-        return cls(
-            turns=1,
-            failed=int(turn.failed),
-            breaks=int(turn.kind is Kind.BREAK),
-            without_session_id=int(not turn.has_session_id),
-            continued=int(continued),
-            stayed_home=int(continued and turn.previous_node == turn.node),
-            input_tokens=turn.input_tokens or 0,
-            cache_read_tokens=turn.cache_read_tokens or 0,
-            cache_write_tokens=turn.cache_write_tokens or 0,
-            uncounted_tokens=(turn.prompt_tokens or 0) if turn.cache_read_tokens is None else 0,
-            output_tokens=turn.output_tokens or 0,
-            reread_tokens=turn.reread_tokens or 0,
-            joules=turn.joules or 0.0,
-            priced_turns=len(money),
-            money=money,
-        )
+    def of(cls, turns: Iterable[TurnRecord]) -> "Tally":
+        tally = cls()
+        for turn in turns:
+            tally.count(turn)
+        return tally
 
     @classmethod
     def sum(cls, tallies: Iterable["Tally"]) -> "Tally":
@@ -64,30 +72,105 @@ class Tally(Struct, kw_only=True):
             total.add(tally)
         return total
 
+    def count(self, turn: TurnRecord) -> None:
+        """It runs for every request, so it touches only the sums that change."""
+        read, money = turn.cache_read_tokens, turn.money
+        self.output_tokens += turn.output_tokens or 0
+        if read is not None:
+            missed, written = turn.input_tokens or 0, turn.cache_write_tokens or 0
+            self.cache_read_tokens += read
+            self.input_tokens += missed
+            self.cache_write_tokens += written
+        elif turn.prompt_tokens:
+            self.uncounted_tokens += turn.prompt_tokens
+            self.uncounted_requests += 1
+        if turn.estimated:
+            self.estimated_requests += 1
+            self.estimated_tokens += (turn.prompt_tokens or 0) + (turn.output_tokens or 0)
+        if turn.joules:
+            self.joules += turn.joules
+        if money and (currency := turn.currency):
+            before = self.money.get(currency)
+            self.money[currency] = before + money if before else money
+            self.priced_turns += turn.kind is not _OTHER
+        elif read is not None:
+            self.unpriced_requests += 1
+
+        if turn.kind is _OTHER:
+            self.other_requests += 1
+            self.other_failed += turn.failed
+            return
+        self.turns += 1
+        if read is not None and not turn.estimated:
+            self.measured_tokens += read + missed + written
+            self.measured_cached_tokens += read
+        if turn.reread_tokens:
+            self.reread_tokens += turn.reread_tokens
+        if turn.kind is _BREAK:
+            self.breaks += 1
+        if not turn.has_session_id:
+            self.without_session_id += 1
+        if turn.prefill_node:
+            self.split += 1
+        if turn.failed:
+            self.failed += 1
+        elif turn.previous_node is not None:
+            self.continued += 1
+            if turn.previous_node == turn.node:
+                self.stayed_home += 1
+            elif turn.reread_tokens == 0:
+                self.carried += 1
+
     def add(self, other: "Tally") -> None:
         for name in _NUMBERS:
             if amount := getattr(other, name):
                 setattr(self, name, getattr(self, name) + amount)
-        for currency, money in other.money.items():
-            self.money[currency] = self.money.get(currency, Money()) + money
+        add_money(self.money, other.money)
 
     @property
-    def counted_tokens(self) -> int:
-        """What the hit rate is a share of. Output is left out."""
-        return self.input_tokens + self.cache_read_tokens + self.cache_write_tokens
+    def requests(self) -> int:
+        return self.turns + self.other_requests
+
+    @property
+    def failed_requests(self) -> int:
+        return self.failed + self.other_failed
+
+    @property
+    def prompt_tokens(self) -> int:
+        cached = self.cache_read_tokens + self.cache_write_tokens
+        return self.input_tokens + cached + self.uncounted_tokens
+
+    @property
+    def cost(self) -> float:
+        """To rank by. It adds up currencies, so it is never shown."""
+        return sum([money.cost for money in self.money.values()])
 
 
 _NUMBERS = tuple(name for name in Tally.__struct_fields__ if name != "money")
 
 
-def bucket_of(seconds: float) -> int:
-    return round(math.log(max(seconds, SHORTEST_SECONDS), BUCKET_RATIO))
+def add_money(into: dict[str, Money], more: Mapping[str, Money]) -> None:
+    for currency, money in more.items():
+        into[currency] = into[currency] + money if currency in into else money
 
 
-def percentile(histograms: Iterable[Mapping[int, int]], share: float) -> float | None:
-    counts: Counter[int] = sum(map(Counter, histograms), Counter())
-    left = share * counts.total()
-    for bucket in sorted(counts):
-        if (left := left - counts[bucket]) <= 0:
-            return BUCKET_RATIO**bucket
-    return None
+def add_counts(into: dict[K, int], counts: Mapping[K, int]) -> None:
+    for key, count in counts.items():
+        into[key] = into.get(key, 0) + count
+
+
+def count_seconds(buckets: dict[int, int], seconds: float) -> None:
+    least = seconds if seconds > SHORTEST_SECONDS else SHORTEST_SECONDS
+    bucket = math.floor(math.log(least) / _LOG_RATIO + 0.5)
+    buckets[bucket] = buckets.get(bucket, 0) + 1
+
+
+def percentiles(buckets: Mapping[int, int], shares: Sequence[float]) -> list[float | None]:
+    """Of the times given to `count_seconds`. The shares are in rising order."""
+    found: list[float | None] = []
+    total, seen = sum(buckets.values()), 0
+    for bucket in sorted(buckets):
+        seen += buckets[bucket]
+        while len(found) < len(shares) and seen >= shares[len(found)] * total:
+            found.append(BUCKET_RATIO**bucket)
+    return found + [None] * (len(shares) - len(found))

@@ -1,8 +1,44 @@
 """Where a request's time went."""
 
-from kvhome.insight.record import EarlierAttempt, Spent
+from msgspec import Struct
+
+from kvhome.insight.record import EarlierAttempt, Spent, TurnRecord
 from kvhome.placement.rates import Rates
 from kvhome.scheduling.request import Attempt
+
+# The router's own work on a request is listed only if it took this long.
+NOTABLE_SECONDS = 0.0005
+
+
+class Phase(Struct, frozen=True):
+    name: str
+    seconds: float
+    estimated: bool = False
+
+
+def phases(turn: TurnRecord) -> list[Phase]:
+    """In order. They add up to the request's whole time."""
+    queue = "In the router's queue" + (f" ({turn.wait_reason})" if turn.wait_reason else "")
+    found = [Phase(queue, turn.wait_seconds)]
+    if spent := turn.spent:
+        last = [
+            Phase("Behind other prefills", spent.behind_seconds, True),
+            Phase("Loading the prefix", spent.loading_seconds, True),
+            Phase("Computing the prompt", spent.computing_seconds, True),
+            Phase("Decoding", spent.decoding_seconds, turn.first_token_seconds is None),
+        ]
+    else:
+        last = []
+    left = max(0.0, turn.total_seconds - sum(phase.seconds for phase in found + last))
+    for attempt in turn.earlier_attempts:
+        name = f"{'Prefill' if attempt.prefill else 'Attempt'} on {attempt.node}: {attempt.outcome}"
+        # SGLang's two legs run at once, and time that they share is counted once.
+        seconds = min(left, attempt.seconds)
+        found.append(Phase(f"{name} ({attempt.evidence})" if attempt.evidence else name, seconds))
+        left -= seconds
+    if not last:
+        return [*found, Phase(f"On {turn.node}", left)]
+    return [Phase("Reading and routing", left)] * (left >= NOTABLE_SECONDS) + found + last
 
 
 def time_spent(attempt: Attempt, rates: Rates) -> Spent | None:

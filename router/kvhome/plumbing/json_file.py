@@ -6,10 +6,10 @@ import json
 import re
 import sys
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn, TypeVar
 
 from kvhome.errors import UserError
 
@@ -28,6 +28,8 @@ _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\0]*")
 _NEXT_RECORD = re.compile(r"[\s\ufeff\0]*(\{|\Z)")
 _NOT_A_NUMBER = re.compile(r"[:,[]\s*(NaN|-?Infinity)")
 
+T = TypeVar("T")
+
 
 class Record(NamedTuple):
     # The line on which it starts, or its place if it is in an array.
@@ -40,24 +42,49 @@ class Record(NamedTuple):
 
 def read_records(path: Path, what: str = "JSON", cut: list[int] | None = None) -> Iterator[Record]:
     """`what` names a record in errors. Given `cut`, lines cut short are left out and put there."""
-    try:
-        with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as file:
-            yield from records_in(file, str(path), what, cut)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    with _opened(path) as file:
+        yield from records_in(file, str(path), what, cut)
+
+
+def read_quickly(
+    path: Path,
+    decode_lines: Callable[[str], list[T]],
+    decode: Callable[[Record], T],
+    what: str,
+    cut: list[int],
+) -> Iterator[T]:
+    """For long files with a record on each line, which `decode_lines` takes many at a time.
+    Text that it refuses with a ValueError is read as by `read_records`, and goes to `decode`."""
+    with _opened(path) as file, _text_of(file, str(path)) as text:
+        for each in _Reader(text, str(path), what, cut).records(decode_lines):
+            yield from [decode(each)] if isinstance(each, Record) else each
 
 
 def records_in(
     file: Any, name: str, what: str = "JSON", cut: list[int] | None = None
 ) -> Iterator[Record]:
     """From a buffered binary file, gzipped or not, in any encoding that JSON allows."""
+    with _text_of(file, name) as text:
+        yield from _Reader(text, name, what, cut).records()
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with sys.stdin.buffer if path == STANDARD_INPUT else path.open("rb") as file:
+            yield file
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+
+
+@contextmanager
+def _text_of(file: Any, name: str) -> Iterator[IO[str]]:
     try:
         with ExitStack() as stack:
             if file.peek(2).startswith(GZIP_MARK):
                 file = stack.enter_context(gzip.GzipFile(fileobj=file))
             encoding = json.detect_encoding(file.peek(4))
-            text = stack.enter_context(io.TextIOWrapper(file, encoding, "surrogateescape"))
-            yield from _Reader(text, name, what, cut).records()
+            yield stack.enter_context(io.TextIOWrapper(file, encoding, "surrogateescape"))
     except (OSError, EOFError, zlib.error, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"cannot read {name}: {cause}") from None
@@ -81,10 +108,15 @@ class _Reader:
         self._file, self._name, self._what, self._cut = file, name, what, cut
         # `_at` is the first character of the window that has not been used, on line `_line`.
         self._window, self._at, self._line, self._ended = "", 0, 1, False
+        self._tried = False
 
-    def records(self) -> Iterator[Record]:
+    def records(self, decode_lines: Callable[[str], list[Any]] | None = None) -> Iterator[Any]:
+        """Each is a `Record`, or a list from `decode_lines`."""
         in_array, items = False, 0
         while first := self._next_character():
+            if decode_lines and not in_array and (many := self._whole_lines(decode_lines)):
+                yield many
+                continue
             if first == ("]" if in_array else "["):
                 in_array = not in_array
                 self._at += 1
@@ -101,6 +133,18 @@ class _Reader:
             self._advance(end)
         if in_array:
             raise UserError(f"{self._name} is cut short: its array has no `]` after item {items}")
+
+    def _whole_lines(self, decode_lines: Callable[[str], list[Any]]) -> list[Any]:
+        """Each window is tried once, so that an odd line slows only its neighbours."""
+        if self._tried:
+            return []
+        self._tried, end = True, max(self._at, self._window.rfind("\n"))
+        try:
+            many = decode_lines(self._window[self._at : end])
+        except (ValueError, RecursionError):
+            return []
+        self._advance(end)
+        return many
 
     def _next_character(self) -> str:
         """The first of the next record or bracket. It is empty at the end of the file."""
@@ -151,7 +195,7 @@ class _Reader:
             raise self._error(self._at, fault)
         room = MAX_RECORD_CHARACTERS + 1 - len(rest)
         more = self._file.read(min(room, max(READ_CHARACTERS, len(rest))))
-        self._ended = not more
+        self._ended, self._tried = not more, False
         self._window, self._at = rest + (more or "\n" * (not rest.endswith("\n"))), 0
         return True
 

@@ -1,0 +1,125 @@
+"""Whether the fleet is well now, and if not, what is to blame and what to do about it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from kvhome.admin.fleet_view import FleetView, NodeView
+from kvhome.insight.advice import ADVICE, REPAIR_ADVICE
+from kvhome.insight.figures import percent
+from kvhome.insight.series import Point
+from kvhome.insight.totals import AccountSums, NodeSums, Totals
+from kvhome.placement.health import State
+
+# A node that fails this share of its attempts is named, though its health check may pass.
+FAILING_SHARE = 0.05
+# Re-reading this share of the prompt tokens about doubles an agent fleet's prefill.
+REREAD_SHARE = 0.1
+
+# A fault fails requests or loses a node. A warning costs time or money. A note is by choice.
+Level = Literal["fault", "warning", "note"]
+LEVELS: tuple[Level, ...] = ("fault", "warning", "note")
+
+NODE_FIXES = {
+    State.DOWN: "Start its engine, or take it out of the fleet.",
+    State.SILENT: "Its engine hangs: restart it.",
+    State.FAILING: "Read its engine's log, and restart it. It comes back when a probe succeeds.",
+    State.REFUSING: "Check its engine's key, models and queue limit, with kvhome doctor.",
+}
+
+
+class Trouble(Struct):
+    level: Level
+    what: str
+    fix: str
+    # The nodes to blame.
+    nodes: list[str] = []
+
+
+class Status(Struct):
+    fleet: FleetView
+    # The gravest first.
+    troubles: list[Trouble]
+
+
+def troubles(fleet: FleetView, recent: Totals, points: Sequence[Point]) -> list[Trouble]:
+    """`recent` and `points` are of the last minute or two."""
+    found = [
+        *_of_nodes(fleet.nodes, recent),
+        *_of_models(fleet),
+        *_of_requests(recent.whole(), points),
+        *_of_router(fleet),
+    ]
+    return sorted(found, key=lambda trouble: LEVELS.index(trouble.level))
+
+
+def _of_nodes(nodes: Sequence[NodeView], recent: Totals) -> Iterator[Trouble]:
+    if not nodes:
+        yield Trouble("fault", "There are no nodes.", "Name an engine with kvhome serve --node.")
+    in_service = [node for node in nodes if not node.drain]
+    for state, fix in NODE_FIXES.items():
+        if out := [node for node in in_service if node.health is state]:
+            yield _blame("fault", out, f"{state}: {out[0].fault}", fix)
+    working = (node for node in in_service if node.health not in NODE_FIXES)
+    if failing := [node for node in working if _fails_often(recent.nodes.get(node.name))]:
+        count = sum(recent.nodes[node.name].failed_attempts for node in failing)
+        what = f"failing or refusing requests ({count:,} lately), though health checks pass"
+        yield _blame("warning", failing, what, "Read the engine's log, and drain it if it goes on.")
+    if drained := [node for node in nodes if node.drain]:
+        yield _blame("note", drained, "out of service for a drain", "kvhome undrain ends a drain.")
+
+
+def _fails_often(sums: NodeSums | None) -> bool:
+    if sums is None:
+        return False
+    return sums.failed_attempts > FAILING_SHARE * (sums.all.requests + sums.prefills)
+
+
+def _blame(level: Level, nodes: Sequence[NodeView], what: str, fix: str) -> Trouble:
+    who = f"{nodes[0].name} and {len(nodes) - 1} more are" if nodes[1:] else f"{nodes[0].name} is"
+    return Trouble(level, f"{who} {what}.", fix, [node.name for node in nodes])
+
+
+def _of_models(fleet: FleetView) -> Iterator[Trouble]:
+    listed = {model for node in fleet.nodes for model in node.models}
+    for model, queue in fleet.queues.items():
+        if not queue.nodes and model in listed:
+            yield Trouble("fault", f"No node is in service for {model}.", "Start or undrain one.")
+        elif queue.waiting:
+            needs = f"Its load needs {math.ceil(queue.nodes_needed)}, and it has {queue.nodes}."
+            what = f"Requests for {model} are waiting for room: {queue.waiting:,} now."
+            yield Trouble("warning", what, f"Add nodes. {needs}")
+
+
+def _of_requests(sums: AccountSums, points: Sequence[Point]) -> Iterator[Trouble]:
+    tally = sums.all
+    if refused := sum(point.refused for point in points):
+        what = f"Requests got a 429 or a 5xx from the router: {refused:,} in the last minute."
+        yield Trouble("warning", what, "Each has a line in the router's log that says why.")
+    if sums.causes and tally.reread_tokens > REREAD_SHARE * tally.measured_tokens > 0:
+        advice = ADVICE[max(sums.causes, key=lambda cause: sums.causes[cause].reread_tokens)]
+        share = percent(tally.reread_tokens, tally.measured_tokens)
+        what = f"{share} of recent prompt tokens were computed twice. Main cause: {advice.title}."
+        yield Trouble(
+            "warning", what, " ".join([advice.fix, *map(REPAIR_ADVICE.__getitem__, sums.repairs)])
+        )
+    if tally.uncounted_requests:
+        fix = (
+            "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report."
+        )
+        what = "An engine reports no cached tokens, so what it computes twice is not known."
+        yield Trouble("warning", what, fix)
+
+
+def _of_router(fleet: FleetView) -> Iterator[Trouble]:
+    if fleet.etcd_fault:
+        what = f"This replica cannot use etcd: {fleet.etcd_fault}."
+        yield Trouble("warning", what, "It routes from its own copy meanwhile. Run kvhome doctor.")
+    if fleet.etcd_paused:
+        what = f"This replica writes no sessions to etcd: {fleet.etcd_paused}."
+        yield Trouble("warning", what, "Run kvhome doctor.")
+    if fleet.policy == "hash":
+        what = "Turns are placed by session hash, whatever the caches and queues hold."
+        yield Trouble("note", what, "kvhome policy priced ends that.")

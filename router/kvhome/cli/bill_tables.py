@@ -1,0 +1,93 @@
+"""A bill, as a table on a terminal or as CSV."""
+
+import csv
+import io
+import re
+import sys
+from collections.abc import Iterator
+
+from kvhome.cli.tables import ABSENT, Page, cost, number, percent
+from kvhome.insight.bill import Bill, BillRow
+from kvhome.insight.figures import figures
+from kvhome.insight.names import printable
+from kvhome.insight.tally import Tally
+
+TOKENS = (
+    *("prompt_tokens", "input_tokens", "cache_read_tokens", "cache_write_tokens"),
+    *("uncounted_tokens", "output_tokens", "reread_tokens"),
+)
+SUMS = "requests", "failed", *TOKENS, "joules", "unpriced_requests"
+MONEY = "currency", "money.cost", "money.saved", "money.breaks"
+# What a spreadsheet would run as a formula, or turn into a number, a date or a truth value.
+NOT_TEXT = re.compile(
+    r"""\s*([=+\-@'"]|[\d.,$(][\d\s.,:/%eE+\-)]*$|(true|false)\s*$"""
+    r"|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[ /-]?\d+$)",
+    re.IGNORECASE,
+)
+
+
+def write_csv(bill: Bill) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*bill.columns, "estimated", *SUMS, *MONEY])
+    for row in bill.rows:
+        writer.writerows(_csv_rows(row))
+    sys.stdout.buffer.write(text.getvalue().encode())
+
+
+def _csv_rows(row: BillRow) -> Iterator[list[object]]:
+    """Each further currency has a row with only its money, so that every column can be summed."""
+    names = [name if column == "day" else _as_text(name) for column, name in row.names.items()]
+    tally = row.figures
+    sums: list[object] = [tally.requests, tally.failed_requests]
+    sums += [getattr(tally, name) for name in TOKENS[:-1]]
+    sums += [
+        tally.reread_tokens if tally.hit_rate else "",
+        _decimal(tally.joules) if tally.joules else "",
+    ]
+    sums += [tally.unpriced_requests + tally.uncounted_requests]
+    amounts = [
+        [_as_text(currency), *map(_decimal, (money.cost, money.saved, money.breaks))]
+        for currency, money in sorted(tally.money.items())
+    ]
+    for money_cells in amounts or [[""] * len(MONEY)]:
+        yield [*names, str(row.estimated).lower(), *sums, *money_cells]
+        sums = [""] * len(SUMS)
+
+
+def _as_text(name: str) -> str:
+    # Where lists are separated by semicolons, what follows one starts a cell.
+    name = re.sub(r";(?=\s*[=+\-@\"])", ";'", printable(name))
+    return f"'{name}" if NOT_TEXT.match(name) else name
+
+
+def _decimal(value: float) -> str:
+    return f"{value:.9f}".rstrip("0").rstrip(".")
+
+
+def print_bill(bill: Bill) -> None:
+    page = Page()
+    if not bill.rows:
+        page.line("No requests.")
+        return page.gaps(bill.gaps)
+    total = figures(Tally.sum(row.figures for row in bill.rows))
+    blanks = dict.fromkeys(bill.columns, " ") | {bill.columns[0]: "Total"}
+    columns = [">requests", ">failed", ">prompt", ">cached", ">hit rate", ">output"]
+    columns += [">cost"] * bool(total.money) + [""] * bool(total.estimated_requests)
+    rows = (_cells(row, bool(total.money)) for row in (*bill.rows, BillRow(blanks, False, total)))
+    width = len(bill.columns) + len(columns)
+    page.table([*bill.columns, *columns], (cells[:width] for cells in rows))
+    page.unpriced(bill.unpriced)
+    return page.gaps(bill.gaps)
+
+
+def _cells(row: BillRow, has_money: bool) -> list[str]:
+    tally = row.figures
+    cached = tally.cache_read_tokens if tally.prompt_tokens > tally.uncounted_tokens else None
+    return [
+        *(name or ABSENT for name in row.names.values()),
+        *map(number, (tally.requests, tally.failed_requests, tally.prompt_tokens, cached)),
+        *(percent(tally.hit_rate), number(tally.output_tokens)),
+        *[cost(tally)] * has_money,
+        "estimated" * row.estimated,
+    ]

@@ -1,0 +1,94 @@
+"""`kvhome request`."""
+
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from kvhome.admin.client import LOCAL, Admin
+from kvhome.cli.tables import Page, amount, number, print_json, seconds
+from kvhome.cli.turn_files import LogFile, read_turns
+from kvhome.errors import UserError
+from kvhome.insight.accounts import client_name
+from kvhome.insight.selection import clock_time
+from kvhome.insight.session_views import Matches, TurnView, turn_view
+
+ESTIMATED = "(estimated)"
+
+
+async def request(id: str, /, *files: LogFile, admin: Admin = LOCAL, json: bool = False) -> None:
+    """Show where one request's time went, from the running replicas or from turn logs.
+
+    Example: `kvhome request 5d1c0e7a9b3f4c21`
+
+    Parameters
+    ----------
+    id
+        From the `x-request-id` reply header, or a trace id.
+    files
+        Written by `kvhome serve --turn-log`, gzipped or not.
+    json
+        Print JSON instead of tables.
+    """
+    if not (id := id.strip()):
+        raise UserError("the request's id is empty")
+    if files:
+        turns = (turn for turn in read_turns(files) if id in (turn.request_id, turn.trace_id))
+        found = Matches(requests=[turn_view(turn) for turn in turns])
+        absent = "those turn logs have no request with that id."
+    else:
+        found = await admin.call(
+            "GET", f"request?id={quote(id, safe='', errors='replace')}", Matches
+        )
+        absent = "no replica remembers a request with that id. Give turn logs for an older one."
+    if not found.requests:
+        refused = "One that was refused before it reached a node is only in the router's log."
+        raise UserError(" ".join([absent, refused, *found.gaps]))
+    if json:
+        return print_json({"requests": found.requests, "silent_replicas": found.silent_replicas})
+    page = Page()
+    for index, turn in enumerate(found.requests):
+        if index:
+            page.line()
+        _print(page, turn)
+    return page.gaps(found.gaps)
+
+
+def _print(page: Page, turn: TurnView) -> None:
+    outcome = turn.outcome or ("failed" if turn.failed else "ended")
+    page.line(f"Request {turn.request_id}: {outcome} in {seconds(turn.total_seconds)}", "bold")
+    page.table(["", ""], ((name, text) for name, text in _facts(turn) if text))
+    page.heading("Where its time went")
+    rows = ((each.name, seconds(each.seconds), ESTIMATED * each.estimated) for each in turn.phases)
+    page.table(["", ">", ""], rows)
+    if turn.causes:
+        page.heading(turn.story)
+        page.line(turn.fix, indent=2)
+
+
+def _facts(turn: TurnView) -> Iterator[tuple[str, str | None]]:
+    mark = f" {ESTIMATED}" * turn.estimated
+    yield "Arrived", clock_time(turn.started_at)
+    yield "Route", turn.route
+    yield "Trace", turn.trace_id
+    yield "Tenant", turn.tenant + (f", key {turn.key_id}" if turn.key_id else "")
+    yield "Client", client_name(turn)
+    yield "Model", " -> ".join([turn.model, *turn.base_models])
+    yield "Session", turn.session and f"{turn.session}, turn {turn.turn} ({turn.kind})"
+    yield "Rewrites", ", ".join(turn.rewrites)
+    yield "Node", turn.node + (f" ({turn.reason})" if turn.reason else "")
+    yield "Prefill node", turn.prefill_node
+    if turn.runner_up:
+        extra = turn.runner_up_extra_seconds or 0.0
+        margin = f"{seconds(abs(extra))} {'less' if extra < 0 else 'more'}"
+        yield "Runner-up", f"{turn.runner_up}, at a cost of {margin} {ESTIMATED}"
+    yield "Attempts", number(turn.attempts)
+    if turn.prompt_tokens is not None:
+        read = turn.cache_read_tokens
+        cached = "no count of cached ones" if read is None else f"{read:,} cached"
+        reread = f", {turn.reread_tokens:,} re-read" if turn.reread_tokens else ""
+        yield "Prompt", f"{turn.prompt_tokens:,} tokens, {cached}{reread}{mark}"
+    if turn.output_tokens is not None:
+        yield "Output", f"{turn.output_tokens:,} tokens{mark}"
+    if turn.money and turn.currency:
+        yield "Cost", amount(turn.money.cost, turn.currency) + mark
+    if turn.first_token_seconds is not None:
+        yield "First token", seconds(turn.first_token_seconds)

@@ -1,0 +1,85 @@
+"""Reads turn logs."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from cyclopts import Parameter
+from msgspec import Meta
+
+from kvhome.cli.tables import counted
+from kvhome.errors import UserError
+from kvhome.insight.names import printable
+from kvhome.insight.record import READABLE_VERSIONS, Money, TurnRecord
+from kvhome.insight.selection import LATEST_SECONDS
+from kvhome.plumbing.json_file import STANDARD_INPUT, Record, read_quickly
+
+# No true count, time or cost comes near this, and sums of such numbers cannot overflow.
+LARGEST_NUMBER = 10**18
+
+LogFile = Annotated[Path, Parameter(allow_leading_hyphen=True)]
+Count = Annotated[int, Meta(gt=-LARGEST_NUMBER, lt=LARGEST_NUMBER)]
+Amount = Annotated[float, Meta(gt=-LARGEST_NUMBER, lt=LARGEST_NUMBER)]
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Money(Money, frozen=True, gc=False):
+    cost: Amount = 0.0
+    saved: Amount = 0.0
+    breaks: Amount = 0.0
+
+
+class _Logged(TurnRecord, frozen=True, kw_only=True, gc=False):
+    """With bounds on the numbers that are summed, which the decoder checks at no cost."""
+
+    version: Annotated[int, Meta(ge=min(READABLE_VERSIONS), le=max(READABLE_VERSIONS))]
+    started_at: Annotated[float, Meta(ge=0, lt=LATEST_SECONDS)]
+    prompt_tokens: Count | None = None
+    input_tokens: Count | None = None
+    cache_read_tokens: Count | None = None
+    cache_write_tokens: Count | None = None
+    output_tokens: Count | None = None
+    reread_tokens: Count | None = None
+    first_token_seconds: Amount | None = None
+    total_seconds: Amount = 0.0
+    wait_seconds: Amount = 0.0
+    joules: Amount | None = None
+    money: _Money | None = None
+
+
+_DECODER = msgspec.json.Decoder(_Logged, strict=False)
+
+
+def read_turns(files: Iterable[Path]) -> Iterator[TurnRecord]:
+    once = {os.path.realpath(file): file for file in files}.values()  # patterns may overlap
+    for file in once:
+        # To let `-` through, the parser takes any word that it does not know for a file.
+        if str(file).startswith("-") and file != STANDARD_INPUT and not os.path.lexists(file):
+            raise UserError(f"unknown option {str(file).partition('=')[0]}; --help lists them")
+    for file in once:
+        # A crash leaves a line cut short: the last, or one in the middle after a restart.
+        cut: list[int] = []
+        yield from read_quickly(file, _DECODER.decode_lines, _decode, "a turn record", cut)
+        if cut:
+            note = f"left out {counted(len(cut), 'line')} cut short, from line {cut[0]}"
+            print(f"kvhome: {file}: {note}", file=sys.stderr)
+
+
+def _decode(record: Record) -> _Logged:
+    text = record.text.encode(errors="replace")
+    try:
+        version = msgspec.json.decode(text, type=_Versioned, strict=False).version
+        if version not in READABLE_VERSIONS:
+            raise UserError(f"{record.where}: this kvhome cannot read version {version}")
+        return _DECODER.decode(text)
+    except (ValueError, RecursionError) as error:
+        why = printable(str(error))
+        if "$.started_at" in why:
+            why = "`started_at` is not a time in seconds since 1970"
+        raise UserError(f"{record.where}: not a turn record: {why}") from None

@@ -1,0 +1,106 @@
+"""Sessions and single requests, as the admin API answers them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from kvhome.insight.accounts import client_name
+from kvhome.insight.advice import ADVICE, REPAIR_ADVICE, fix, story
+from kvhome.insight.figures import Figures, Share, figures
+from kvhome.insight.record import Cause, TurnRecord
+from kvhome.insight.session_totals import SessionTotals
+from kvhome.insight.tally import Tally
+from kvhome.insight.timing import Phase, phases
+
+
+class SessionRow(Struct):
+    session: str
+    parent: str | None
+    client: str
+    tenant: str
+    model: str
+    node: str
+    last_at: float
+    figures: Figures
+    # The costliest first.
+    causes: list[Cause]
+
+
+class TurnView(TurnRecord, frozen=True, kw_only=True):
+    # Its place in its session, counting the turns that are known to be missing.
+    number: int = 0
+    hit_rate: Share | None
+    phases: list[Phase]
+    # Empty unless it has causes.
+    title: str
+    story: str
+    fix: str
+
+
+class SessionView(SessionRow, kw_only=True):
+    scope: Literal["session"] = "session"
+    silent_replicas: list[str] = []
+    # What it is known to lack, in sentences.
+    gaps: list[str] = []
+    turns: list[TurnView]
+    # The sessions that it started, and those that they started. `total` is theirs and its own.
+    sub_agents: list[SessionRow] = []
+    total: Figures | None = None
+
+
+class Matches(Struct, kw_only=True):
+    """What an id stands for."""
+
+    sessions: list[SessionRow] = []
+    requests: list[TurnView] = []
+    silent_replicas: list[str] = []
+    gaps: list[str] = []
+
+
+def numbered(turns: Iterable[TurnRecord]) -> Iterator[tuple[TurnRecord, int]]:
+    """A turn's depth comes from the record that replicas share, so a jump shows missing turns."""
+    number = deepest = 0
+    for turn in sorted(turns, key=lambda turn: turn.started_at):
+        number, deepest = number + max(1, turn.turn - deepest), max(deepest, turn.turn)
+        yield turn, number
+
+
+def session_view(
+    session: SessionTotals, views: list[TurnView], sub_agents: Sequence[SessionTotals]
+) -> SessionView:
+    known, gaps = max(views[-1].number if views else 0, session.all.turns), []
+    if len(views) < known:
+        summed = session.all.turns
+        gaps.append(
+            f"Only {len(views):,} of this session's {known:,} turns are still remembered"
+            + (f", and its figures are of {summed:,}." if summed < known else ".")
+        )
+    return SessionView(
+        **asdict(session_row(session)),
+        gaps=gaps,
+        turns=views,
+        sub_agents=[session_row(each) for each in sub_agents],
+        total=figures(Tally.sum(each.all for each in (session, *sub_agents))),
+    )
+
+
+def turn_view(turn: TurnRecord, number: int | None = None) -> TurnView:
+    repairs = (REPAIR_ADVICE[rewrite] for rewrite in turn.repairs)
+    return TurnView(
+        **asdict(turn),
+        number=turn.turn if number is None else number,
+        hit_rate=figures(Tally.of([turn])).hit_rate,
+        phases=phases(turn),
+        title=", ".join(ADVICE[cause].title for cause in turn.causes).capitalize(),
+        story=story(turn),
+        fix=" ".join([fix(turn.causes), *repairs]).strip(),
+    )
+
+
+def session_row(totals: SessionTotals) -> SessionRow:
+    lost, client = totals.reread_tokens_by_cause, client_name(totals)
+    labels = totals.session, totals.parent, client, totals.tenant, totals.model, totals.node
+    causes = sorted(lost, key=lambda cause: -lost[cause])
+    return SessionRow(*labels, totals.last_at, figures(totals.all), causes)
