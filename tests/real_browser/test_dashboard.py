@@ -4,28 +4,13 @@ from playwright.async_api import expect
 from harness.processes import free_port
 from kvhome.v1.state_pb2 import Replica
 from tests.insight.agent import Agent
+from tests.real_browser.dashboard import find, node_row, play
 from tests.support.fleet import state_of
 
-expect.set_options(timeout=30_000)
 # The first test may have to install the browser.
 pytestmark = pytest.mark.timeout(900)
 
 HOSTILE = '<img src=x onerror="document.title=1">&amp;'
-
-
-async def play(fleet, router, agent=None):
-    """Six turns, of which the fifth is a break."""
-    agent = agent or Agent("own id")
-    for turn in range(1, 7):
-        if turn == 5:
-            agent.fields["tools"].pop(0)
-        reply = await fleet.say(router, agent, agent.headers)
-    return reply
-
-
-async def find(page, id):
-    await page.get_by_label("Find a session").fill(id)
-    await page.keyboard.press("Enter")
 
 
 async def test_an_empty_page_fills_in_by_itself_and_leads_to_the_break(fleet, page):
@@ -33,7 +18,8 @@ async def test_an_empty_page_fills_in_by_itself_and_leads_to_the_break(fleet, pa
     page.on("request", lambda request: fetched.append(request.url))
     await page.goto(f"http://{router.admin}/")
     await expect(page.get_by_text("No turns yet")).to_be_visible()
-    await expect(page.get_by_role("row", name=engine.name)).to_contain_text("up")
+    await expect(node_row(page, engine)).to_contain_text("up")
+    await expect(page.locator("code")).to_contain_text(f"--url http://{router.http} ")
 
     reply = await play(fleet, router)
     await expect(page.get_by_role("row", name="Tools changed client")).to_contain_text("same tools")
@@ -59,7 +45,7 @@ async def test_names_that_clients_choose_stay_text(fleet, page):
     agent.fields["model"] = HOSTILE
     await play(fleet, router, agent)
     await page.goto(f"http://{router.admin}/")
-    await expect(page.get_by_role("cell", name=HOSTILE)).to_be_visible()
+    await expect(page.get_by_role("link", name=HOSTILE)).to_be_visible()
     await find(page, HOSTILE)
     await expect(page.locator(".facts")).to_contain_text(f"model {HOSTILE}")
     await find(page, f"{HOSTILE}?")
@@ -82,10 +68,10 @@ async def test_the_page_asks_for_the_token_once(fleet, page):
 async def test_a_drain_a_silent_replica_and_a_lost_router_are_shown(fleet, page):
     engine, router = await fleet.engine(), await fleet.router()
     await page.goto(f"http://{router.admin}/")
-    await fleet.request("PUT", router.admin, f"/api/v1/nodes/{engine.name}/drain")
+    await fleet.admin(router, f"nodes/{engine.name}/drain?force=true", "PUT")
     gone = Replica(id="gone", admin_url=f"http://127.0.0.1:{free_port()}")
     state_of(router).store.replicas[gone.id] = gone
-    await expect(page.get_by_role("row", name=engine.name)).to_contain_text("draining")
+    await expect(node_row(page, engine)).to_contain_text("draining")
     await expect(page.get_by_text("Replica gone did not answer")).to_be_visible()
     await fleet.stop(router)
     await expect(page.get_by_text("The router does not answer")).to_be_visible()
@@ -106,6 +92,7 @@ async def test_money_needs_prices_and_counts_and_no_count_is_shown_as_zero(
         assert ("breaks cost €" in text, "no engine has reported" in text) == (counts, not counts)
         whole = await page.locator("main").inner_text()
         assert not any(word in whole for word in ("null", "undefined", "NaN"))
+        assert "nothing has had" not in whole
 
 
 async def test_both_pages_fit_a_phone_and_follow_the_dark_setting(fleet, page):

@@ -12,7 +12,7 @@ from kvhome.admin.query import as_json, id_in
 from kvhome.errors import Refusal
 from kvhome.insight.record import TurnRecord
 from kvhome.insight.session_totals import SessionTotals, by_session
-from kvhome.insight.session_views import Matches, numbered, session_row, session_view, turn_view
+from kvhome.insight.session_views import Matches, session_row, session_view, turn_view, turn_views
 
 MAX_SUB_AGENTS = 500
 
@@ -50,7 +50,7 @@ class SessionApi:
         [session] = found
         turns = chain(*await inquiry.ask(Memory.turns, Question(id=session.session)))
         sub_agents = await _descendants(inquiry, session.session)
-        views = await paced(turn_view(*each) for each in numbered(turns))
+        views = await paced(turn_views(turns))
         view = session_view(session, views, sub_agents)
         view.silent_replicas = inquiry.silent
         view.gaps += inquiry.gaps(session.first_at)

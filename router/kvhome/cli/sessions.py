@@ -86,6 +86,9 @@ def _print_session(session: SessionView) -> None:
     if session.figures.estimated_requests:
         page.line("~ marks the router's estimate, where a reply ended with no count.")
     for turn in session.turns:
+        if turn.carried_from:
+            carry = f"carried from {turn.carried_from} to {turn.previous_node}"
+            page.heading(f"Before turn {turn.number}: {carry}")
         if turn.causes:
             page.heading(f"Turn {turn.number}: {turn.story}")
             if turn.differs_in:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from kvhome.insight.accounts import client_name
 from kvhome.insight.advice import ADVICE, REPAIR_ADVICE, fix, story
@@ -30,7 +30,9 @@ class SessionRow(Struct):
 
 class TurnView(TurnRecord, frozen=True, kw_only=True):
     # Its place in its session, counting the turns that are known to be missing.
-    number: int = 0
+    number: int
+    # Where the turn before ran, if a drain has since carried the session to `previous_node`.
+    carried_from: str | None = None
     hit_rate: Share | None
     phases: list[Phase]
     # Empty unless it has causes.
@@ -59,12 +61,23 @@ class Matches(Struct, kw_only=True):
     gaps: list[str] = []
 
 
-def numbered(turns: Iterable[TurnRecord]) -> Iterator[tuple[TurnRecord, int]]:
-    """A turn's depth comes from the record that replicas share, so a jump shows missing turns."""
+def turn_views(turns: Iterable[TurnRecord]) -> Iterator[TurnView]:
+    """Of one session, in order."""
     number = deepest = 0
+    latest: dict[str, TurnRecord] = {}
     for turn in sorted(turns, key=lambda turn: turn.started_at):
+        # A turn's depth comes from the record that replicas share, so a jump shows missing turns.
         number, deepest = number + max(1, turn.turn - deepest), max(deepest, turn.turn)
-        yield turn, number
+        view, before = replace(turn_view(turn), number=number), latest.get(turn.branch)
+        if (
+            before
+            and before.turn + 1 == turn.turn
+            and turn.previous_node not in (None, before.node)
+        ):
+            view = replace(view, carried_from=before.node)
+        if not turn.failed:
+            latest[turn.branch] = turn
+        yield view
 
 
 def session_view(
@@ -86,11 +99,11 @@ def session_view(
     )
 
 
-def turn_view(turn: TurnRecord, number: int | None = None) -> TurnView:
+def turn_view(turn: TurnRecord) -> TurnView:
     repairs = (REPAIR_ADVICE[rewrite] for rewrite in turn.repairs)
     return TurnView(
         **asdict(turn),
-        number=turn.turn if number is None else number,
+        number=turn.turn,
         hit_rate=figures(Tally.of([turn])).hit_rate,
         phases=phases(turn),
         title=", ".join(ADVICE[cause].title for cause in turn.causes).capitalize(),

@@ -25,11 +25,9 @@ class Tally(Struct, kw_only=True, array_like=True, gc=False):
     failed: int = 0
     breaks: int = 0
     without_session_id: int = 0
-    # Turns that followed an earlier one. Of those, the ones that ran on the same node, and the
-    # ones that ran on another and found their prefix there.
+    # Turns that followed an earlier one, and of those, the ones that ran on the same node.
     continued: int = 0
     stayed_home: int = 0
-    carried: int = 0
     # Turns whose prompt was computed by a prefill node.
     split: int = 0
     priced_turns: int = 0
@@ -118,8 +116,6 @@ class Tally(Struct, kw_only=True, array_like=True, gc=False):
             self.continued += 1
             if turn.previous_node == turn.node:
                 self.stayed_home += 1
-            elif turn.reread_tokens == 0:
-                self.carried += 1
 
     def add(self, other: "Tally") -> None:
         for name in _NUMBERS:

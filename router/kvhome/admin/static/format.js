@@ -23,3 +23,24 @@ export function money(amount, currency) {
 
 export const energy = (joules) =>
   joules < 1000 ? `${joules.toFixed(1)} J` : `${whole(Math.round(joules / 100) / 10)} kJ`;
+
+/** Sums of money by currency, as the router gives them. */
+export const cost = (sums) =>
+  Object.entries(sums)
+    .map(([currency, each]) => money(each.cost, currency))
+    .join(" + ") || ABSENT;
+
+/** In the reader's time zone, with the date unless that is today. */
+export function clock(at, timeStyle = "medium") {
+  const moment = new Date(at * 1000);
+  const today = moment.toDateString() === new Date().toDateString();
+  const day = today ? "" : `${moment.toLocaleDateString([], { month: "short", day: "numeric" })} `;
+  return day + moment.toLocaleTimeString([], { timeStyle, hourCycle: "h23" });
+}
+
+/** Round numbers from zero to at least `most`, in at most `steps` steps. */
+export function axis(most, steps) {
+  const unit = 10 ** Math.floor(Math.log10(most / steps));
+  const step = [1, 2, 5, 10].map((times) => times * unit).find((each) => each * steps >= most);
+  return Array.from({ length: Math.ceil(most / step) + 1 }, (_, index) => index * step);
+}

@@ -1,117 +1,112 @@
 // Fetches what the address names, draws it, and keeps it fresh.
 
+import { address, linkTo, pageOf } from "./address.js";
+import { Locked, Refused, tokenForm } from "./api.js";
 import { card, h } from "./elements.js";
-import { fleetPage } from "./fleet.js";
-import { backLink, sessionPage } from "./session.js";
+import { loadFleet } from "./fleet.js";
+import { clock } from "./format.js";
+import { patch } from "./patch.js";
+import { loadSearch } from "./search.js";
 
 const REFRESH_MS = 2000;
-const TOKEN = "kvhome-admin-token";
+// Rows must not move between a press and its release. A longer press is no click.
+const CLICK_MS = 1000;
 
 const main = document.querySelector("main");
-const offline = document.querySelector("#offline");
+const banner = document.querySelector("#banner");
+const find = document.querySelector("#find");
 
-class Refused extends Error {}
-class Locked extends Error {}
+let pressedAt = -Infinity;
+// How far down each page was left, for Back.
+const places = new Map();
 
-async function get(path) {
-  const token = sessionStorage.getItem(TOKEN);
-  const headers = token ? { authorization: `Bearer ${token}` } : {};
-  const reply = await fetch(`api/v1/${path}`, { headers, signal: AbortSignal.timeout(10_000) });
-  if (reply.status === 401) throw new Locked();
-  const body = await reply.json();
-  if (!reply.ok) throw new Refused(body.error.message);
-  return body;
-}
-
-/** One address, from when it is opened until another is. It also holds what the reader chose. */
+/** One address, from when it is opened until another is. It also holds what the reader points at. */
 class View {
   static current;
-  #id = new URLSearchParams(location.hash.slice(1)).get("session");
+  at = address();
+  // `{ title, content(), gaps }`, and when it was fetched.
   #page;
-  #drawn;
+  #loadedAt;
+  #scrollTo;
 
   static open() {
-    View.current = new View();
-    View.current.#refresh();
+    const [last, view] = [View.current, new View()];
+    View.current = view;
+    if (!last || pageOf(last.at) !== pageOf(view.at)) {
+      if (last) places.set(last.entry, scrollY);
+      view.#scrollTo = places.get(view.entry) ?? 0;
+      find.elements.id.value = view.at.session ?? "";
+      main.replaceChildren(h("p.facts", "Loading…"));
+    }
+    main.setAttribute("aria-busy", "true");
+    document.querySelector(".brand").href = linkTo();
+    view.#refresh();
+  }
+
+  constructor() {
+    this.entry = history.state ?? Math.random();
+    history.replaceState(this.entry, "");
   }
 
   change(choices) {
     Object.assign(this, choices);
-    this.#draw();
+    if (this === View.current && this.#page) patch(main, h("main", this.#page.content()));
   }
 
   async #refresh() {
     if (this !== View.current) return;
     try {
       if (!document.hidden || !this.#page) await this.#load();
-      offline.hidden = true;
+      else this.#warn(`These figures are from ${clock(this.#loadedAt)}. Updating…`);
     } catch (error) {
-      if (error instanceof Locked) return main.replaceChildren(tokenForm());
-      offline.hidden = false;
+      if (this !== View.current) return;
+      if (error instanceof Locked) return this.#showOnly(tokenForm(View.open));
+      const why = error instanceof Refused ? error.message : "The router does not answer";
+      if (!this.#page) this.#showOnly(card("Nothing to show", "This page fills in when it can."));
+      this.#warn(`${why}.${this.#page ? ` These figures are from ${clock(this.#loadedAt)}.` : ""}`);
     }
     setTimeout(() => this.#refresh(), REFRESH_MS);
   }
 
   async #load() {
-    let data;
-    if (this.#id === null) {
-      data = await Promise.all([get("report"), get("nodes")]);
-      this.#page = () => fleetPage(...data, this);
-    } else {
-      try {
-        data = await get(`session?id=${encodeURIComponent(this.#id)}`);
-        this.#page = () => sessionPage(data, this);
-      } catch (error) {
-        if (!(error instanceof Refused)) throw error;
-        data = error.message;
-        this.#page = () => [backLink(), card("No such session", `${this.#id}: ${data}.`)];
-      }
-    }
-    // Drawing again would take away text that the reader has selected.
-    const selecting = this.#drawn && !getSelection().isCollapsed;
-    if (this === View.current && !selecting && JSON.stringify(data) !== this.#drawn) {
-      this.#drawn = JSON.stringify(data);
-      this.#draw();
-    }
+    const page = await (this.at.session === undefined ? loadFleet : loadSearch)(this);
+    while (performance.now() < pressedAt + CLICK_MS) await new Promise((go) => setTimeout(go, 50));
+    if (this !== View.current) return;
+    [this.#page, this.#loadedAt] = [page, Date.now() / 1000];
+    this.change({});
+    this.#label(page.title, [...new Set(page.gaps)].join(" "), false);
+    if (this.#scrollTo === undefined) return;
+    main.querySelector('.turn[aria-pressed="true"]')?.scrollIntoView({ inline: "center" });
+    scrollTo(0, this.#scrollTo);
+    this.#scrollTo = undefined;
   }
 
-  #draw() {
-    const focused = document.activeElement?.dataset.key;
-    const scrolled = [...main.querySelectorAll(".scrolls")].map((each) => each.scrollLeft);
-    main.replaceChildren(h("div", this.#page()));
-    main.querySelectorAll(".scrolls").forEach((each, index) => (each.scrollLeft = scrolled[index]));
-    if (focused) main.querySelector(`[data-key="${focused}"]`)?.focus({ preventScroll: true });
+  #showOnly(content) {
+    main.replaceChildren(content);
+    this.#label("Dashboard", "", false);
+  }
+
+  #warn(text) {
+    this.#label("Out of date", text, Boolean(this.#page));
+  }
+
+  #label(title, warning, stale) {
+    document.title = `${title} · kvhome`;
+    if (banner.textContent !== warning) banner.textContent = warning;
+    banner.hidden = !warning;
+    main.classList.toggle("stale", stale);
+    main.removeAttribute("aria-busy");
   }
 }
 
-function tokenForm() {
-  const refused = sessionStorage.getItem(TOKEN) !== null;
-  sessionStorage.removeItem(TOKEN);
-  // A header can carry nothing but these characters.
-  const input = h("input", {
-    type: "password",
-    required: "",
-    pattern: "[ -~]+",
-    "aria-label": "Admin token",
-  });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    sessionStorage.setItem(TOKEN, input.value.trim());
-    View.open();
-  };
-  return card(
-    "This router asks for its admin token",
-    refused ? "That token was refused." : "It is kept in this tab only, until the tab is closed.",
-    h("form.token", { onsubmit }, input, h("button.primary", "Open")),
-  );
-}
-
-document.querySelector("#find").onsubmit = (event) => {
+find.onsubmit = (event) => {
   event.preventDefault();
-  location.hash = new URLSearchParams({ session: new FormData(event.target).get("id").trim() });
+  location.hash = linkTo({ session: find.elements.id.value.trim() });
 };
-addEventListener("hashchange", () => {
-  scrollTo(0, 0);
-  View.open();
-});
+addEventListener("pointerdown", () => (pressedAt = performance.now()));
+for (const end of ["pointerup", "pointercancel"]) {
+  addEventListener(end, () => (pressedAt = -Infinity));
+}
+history.scrollRestoration = "manual";
+addEventListener("hashchange", View.open);
 View.open();

@@ -1,109 +1,98 @@
 // One session, turn by turn.
 
-import { chart, partsOf, swatch } from "./chart.js";
-import { card, h, sessionLink, silence, table } from "./elements.js";
-import { counted, duration, energy, money, percent, short, whole } from "./format.js";
+import { linkTo } from "./address.js";
+import { backLink, card, facts, h, sessionLink, table, tile } from "./elements.js";
+import { clock, cost, counted, duration, short, whole } from "./format.js";
+import { hasCost } from "./groups.js";
+import { moves, sessionTable } from "./sessions.js";
 import { tiles } from "./tiles.js";
-
-const OUTCOMES = {
-  cancelled: "The client left before the answer had ended.",
-  rejected: "The engine found fault with the request.",
-  refused: "No node would take it.",
-  failed: "The engine failed before any output.",
-  cut: "The engine broke off during the answer.",
-};
-
-const KINDS = {
-  first: "The start of a conversation, so all but a shared beginning is new.",
-  append: "It went on from the turn before, and lost nothing.",
-  branch: "It went on from an earlier turn: a fork, a rewind or a setting switched back.",
-  side_call: "A side call, such as for a title or a summary. It leaves the conversation as it was.",
-};
-
-const WAITS = {
-  room: "for room",
-  busy: "for a busy node",
-  recovery: "for a move",
-  response: "for a stored response",
-};
-
-export const backLink = () => h("a.back", { href: "#" }, "← The whole fleet");
+import { turnDetails } from "./turn.js";
+import { turnChart } from "./turn_chart.js";
 
 export function sessionPage(session, view) {
-  // Turns of a long session that are no longer kept still count.
-  const gone = session.figures.turns - session.turns.length;
-  const turns = session.turns.map((turn, index) => ({ ...turn, number: gone + index + 1 }));
+  const { turns, figures, sub_agents: subAgents, tenant, model } = session;
   const breaks = turns.filter((turn) => turn.causes.length);
   const worst = breaks.toSorted((a, b) => b.reread_tokens - a.reread_tokens)[0];
   const chosen = turns.find((turn) => turn.started_at === view.chosen) ?? worst ?? turns.at(-1);
   const choose = (turn) => view.change({ chosen: turn.started_at });
-  const facts = [
-    `This session's ${counted(session.figures.turns, "turn")}`,
-    session.client,
-    `model ${session.model}`,
-    session.tenant && `tenant ${session.tenant}`,
-    `last on ${session.node}`,
-  ];
-  const parent = session.parent && [" · started by ", sessionLink(session.parent)];
+  const searched = view.at.session;
   return [
     backLink(),
     h("h1", "Session ", h("span.id", session.session)),
-    h("p.facts", facts.filter(Boolean).join(" · "), parent),
-    silence(session.silent_replicas),
-    tiles("Session", session.figures),
-    card(
-      "Prompt tokens, turn by turn",
-      "A healthy turn computes only a sliver of new tokens. Choose a bar to see what happened.",
-      chart(turns, chosen, choose),
-      details(chosen),
+    facts(
+      searched !== session.session && `Found by ${searched}`,
+      counted(figures.turns, "turn"),
+      session.client,
+      ["model ", h("a", { href: linkTo({ model }) }, model)],
+      tenant && ["tenant ", h("a", { href: linkTo({ tenant }) }, tenant)],
+      `last on ${session.node} at ${clock(session.last_at)}`,
+      moves(figures),
+      session.parent && ["started by ", sessionLink(session.parent)],
     ),
+    tiles("Session", figures, subAgents.length > 0 && total(session)),
+    chosen &&
+      card(
+        "Prompt tokens, turn by turn",
+        "A healthy turn computes only a sliver of new tokens. Choose a bar, or use the arrow keys.",
+        turnChart(turns, chosen, choose),
+        turnDetails(chosen),
+      ),
     breaks.length > 0 && breakList(breaks),
+    moveList(turns),
+    subAgents.length > 0 && card("Sub-agents", null, sessionTable(subAgents)),
   ];
 }
 
-function details(turn) {
-  const place = turn.causes.length > 1 ? ` (${turn.differs_in})` : "";
-  const differs =
-    turn.differs_in &&
-    ` The first difference is near token ${whole(turn.differs_at_token)}${place}.`;
-  const unfinished = turn.outcome in OUTCOMES ? turn.outcome : turn.failed && "failed";
-  const kind = unfinished || turn.kind.replace("_", " ");
-  const story = turn.story || (OUTCOMES[unfinished] ?? KINDS[turn.kind]);
-  const facts = [
-    ...Object.entries(partsOf(turn)).map(([part, tokens]) => [swatch(part), whole(tokens)]),
-    ["Hit rate", percent(turn.hit_rate)],
-    turn.wait_reason && [`Waited ${WAITS[turn.wait_reason]}`, duration(turn.wait_seconds)],
-    ["First token", duration(turn.first_token_seconds)],
-    ["Node", turn.node],
-    turn.money && ["Cost", money(turn.money.cost, turn.currency)],
-    turn.joules !== null && ["Energy", energy(turn.joules)],
-  ];
-  return h(
-    `div.details${turn.causes.length ? ".broken" : ""}`,
-    h(
-      "div",
-      h("h3", `Turn ${turn.number}: ${turn.title || kind}`),
-      h("p", story, differs),
-      turn.fix && h("p", h("strong", "Fix: "), turn.fix),
-    ),
-    h(
-      "dl",
-      facts.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))),
-    ),
-  );
+function total({ total, sub_agents: subAgents }) {
+  const turns = counted(total.turns, "turn");
+  const label = `With ${counted(subAgents.length, "sub-agent")}`;
+  return hasCost({ figures: total })
+    ? tile(label, cost(total.money), `in ${turns}`)
+    : tile(label, turns, "its own and theirs");
 }
 
-const breakList = (breaks) =>
-  card(
-    "Every break in this session",
-    null,
-    table(
-      [
-        [">Turn", (turn) => whole(turn.number)],
-        ["What happened, and the fix", (turn) => [turn.story, h("p.note", turn.fix)]],
-        [">Re-read", (turn) => h("strong", short(turn.reread_tokens))],
-        [">First token", (turn) => duration(turn.first_token_seconds)],
-      ],
-      breaks,
-    ),
+const WHEN = [
+  ["Turn", (turn) => whole(turn.number)],
+  ["Time", (turn) => clock(turn.started_at)],
+];
+
+function breakList(breaks) {
+  const columns = [
+    ...WHEN,
+    ["What happened, and the fix", (turn) => [turn.story, h("p.note", turn.fix)]],
+    [">Re-read", (turn) => h("strong", short(turn.reread_tokens))],
+    [">First token", (turn) => duration(turn.first_token_seconds)],
+  ];
+  const rows = table(columns, breaks, (turn) => turn.started_at);
+  return card("Every break in this session", null, rows);
+}
+
+function moveList(turns) {
+  const carry = (turn) =>
+    turn.carried_from && { ...turn, from: turn.carried_from, to: turn.previous_node, why: "carried" };
+  const move = (turn) =>
+    !turn.failed &&
+    turn.previous_node &&
+    turn.previous_node !== turn.node && {
+      ...turn,
+      from: turn.previous_node,
+      to: turn.node,
+      why: turn.reason,
+    };
+  const rows = turns.flatMap((turn) => [carry(turn), move(turn)]).filter(Boolean);
+  const columns = [
+    ...WHEN,
+    ["From", (row) => row.from],
+    ["To", (row) => row.to],
+    ["How", (row) => row.why],
+    [">Re-read", (row) => short(row.reread_tokens)],
+  ];
+  return (
+    rows.length > 0 &&
+    card(
+      "Moves and carries",
+      "A carried session had its prefix loaded on its new home before its next turn.",
+      table(columns, rows, (row) => row.started_at + row.why),
+    )
   );
+}

@@ -1,19 +1,22 @@
 // The headline figures, of the fleet or of one session.
 
 import { h, tile } from "./elements.js";
-import { counted, energy, money, percent, short } from "./format.js";
+import { counted, energy, money, percent, short, whole } from "./format.js";
 
-/** `scope` is "Fleet" or "Session". */
+/** `scope` says whose hit rate it is, such as "Fleet". */
 export function tiles(scope, figures, ...more) {
   const counts = figures.hit_rate !== null;
   const hits = counts ? "of prompt tokens were cached" : "no engine has reported cached tokens";
+  const unknown = figures.uncounted_tokens > 0 ? ", on engines that count" : "";
   return h(
     "div.tiles",
     tile(`${scope} hit rate`, percent(figures.hit_rate), hits),
     tile(
       "Re-read tokens",
       short(counts ? figures.reread_tokens : null),
-      `computed a second time, in ${counted(figures.breaks, "break")}`,
+      counts
+        ? `computed a second time, in ${counted(figures.breaks, "break")}${unknown}`
+        : `not known; ${counted(figures.breaks, "break")} seen in the prompts`,
     ),
     tile("Stayed home", percent(figures.home_share), "of turns ran on their session's node"),
     more,
@@ -24,9 +27,13 @@ export function tiles(scope, figures, ...more) {
 }
 
 function costTile(figures, { cost, saved, breaks }, currency) {
-  const some = figures.priced_turns < figures.turns;
+  const { unpriced_requests: unpriced, uncounted_requests: uncounted } = figures;
+  const but = [
+    unpriced + uncounted > 0 && `${whole(unpriced + uncounted)} unpriced`,
+    figures.estimated_requests > 0 && `${whole(figures.estimated_requests)} estimated`,
+  ].filter(Boolean);
   return tile(
-    some ? `Cost of ${counted(figures.priced_turns, "priced turn")}` : "Cost",
+    but.length ? `Cost (${but.join(", ")})` : "Cost",
     money(cost, currency),
     `the cache saved ${money(saved, currency)}, and breaks cost ${money(breaks, currency)}`,
   );

@@ -1,7 +1,7 @@
 // A bar for each turn. What was computed stands on the axis, so a break towers over its neighbours.
 
-import { h } from "./elements.js";
-import { short, whole } from "./format.js";
+import { h, stepped } from "./elements.js";
+import { axis, clock, short, whole } from "./format.js";
 
 // How many letters of a label fit across the chart.
 const CHART_LETTERS = 150;
@@ -17,24 +17,26 @@ export function partsOf(turn) {
 
 export const swatch = (part) => [h(`i.swatch.${part}`), PARTS[part]];
 
-export function chart(turns, chosen, choose) {
-  const marks = axis(Math.max(1, ...turns.map((turn) => turn.prompt_tokens ?? 0)));
+export function turnChart(turns, chosen, choose) {
+  const marks = axis(Math.max(5, ...turns.map((turn) => turn.prompt_tokens ?? 0)), 5);
   const height = (tokens) => `${(100 * tokens) / marks.at(-1)}%`;
   const slots = Math.max(turns.length, FEWEST_SLOTS);
   const named = withRoomForName(turns, slots);
-  const every = slots > 30 ? 5 * Math.ceil(slots / 100) : 1;
+  const every = slots > 30 ? 5 * Math.ceil(slots / 200) : 1;
 
   const bar = (turn, index) => {
-    const label = `Turn ${turn.number}: ${whole(turn.prompt_tokens)} tokens. ${turn.title}`.trim();
+    const label = `Turn ${turn.number}: ${whole(turn.prompt_tokens)} tokens at ${clock(turn.started_at)}`;
+    const afterGap = turn.number > (turns[index - 1]?.number ?? 0) + 1;
     const side = index / slots > 0.95 ? ".last" : "";
     return h(
-      "button.turn",
+      `button.turn${afterGap ? ".after-gap" : ""}`,
       {
         style: { width: `${100 / slots}%` },
         title: label,
-        "aria-label": label,
+        "aria-label": `${label}. ${turn.title}`.trim(),
         "aria-pressed": turn === chosen,
-        "data-key": `turn-${turn.number}`,
+        tabindex: turn === chosen ? 0 : -1,
+        "data-key": turn.started_at,
         onclick: () => choose(turn),
       },
       Object.entries(partsOf(turn)).map(
@@ -44,6 +46,12 @@ export function chart(turns, chosen, choose) {
       turn.title && h("span.flag", named.has(turn) && h(`span.cause${side}`, nameOf(turn))),
       turn.number % every === 0 && h("span.number", String(turn.number)),
     );
+  };
+  const onkeydown = (event) => {
+    const index = stepped(event, turns.indexOf(chosen), turns.length);
+    if (index === undefined) return;
+    choose(turns[index]);
+    event.currentTarget.children[index].focus();
   };
   const shown = Object.keys(PARTS).filter((part) => turns.some((turn) => part in partsOf(turn)));
   return [
@@ -56,16 +64,9 @@ export function chart(turns, chosen, choose) {
       marks.map((mark) =>
         h("div.rule", { style: { bottom: height(mark) } }, h("span", short(mark))),
       ),
-      h("div.bars", turns.map(bar)),
+      h("div.bars", { onkeydown, role: "toolbar", "aria-label": "Turns" }, turns.map(bar)),
     ),
   ];
-}
-
-/** Round numbers from zero to at least `most`. */
-function axis(most) {
-  const unit = 10 ** Math.floor(Math.log10(Math.max(1, most / 5)));
-  const step = [1, 2, 5, 10].map((times) => times * unit).find((each) => each * 5 >= most);
-  return Array.from({ length: Math.ceil(most / step) + 1 }, (_, index) => index * step);
 }
 
 const nameOf = (turn) => turn.causes.join(", ").replaceAll("_", " ");

@@ -1,0 +1,32 @@
+// Lists of sessions.
+
+import { RANKS } from "./address.js";
+import { card, h, longTable, sessionLink, switcher, tag } from "./elements.js";
+import { ABSENT, clock, cost, counted, percent, whole } from "./format.js";
+import { hasCost, reread } from "./groups.js";
+
+export const rankedSessions = ({ sessions }) =>
+  card(
+    ["Sessions", switcher("Rank by", "rank", RANKS)],
+    "Each row has that session's own figures in this window. Open one to see it turn by turn.",
+    sessionTable(sessions),
+  );
+
+export function sessionTable(rows) {
+  const columns = [
+    ["Session", (row) => [sessionLink(row.session), row.parent && tag("sub-agent")]],
+    ["Client", (row) => [row.client, h("p.note", row.model)]],
+    rows.some((row) => row.tenant) && ["Tenant", (row) => h("span.name", row.tenant)],
+    ["Node", (row) => [row.node, h("p.note", moves(row.figures))]],
+    [">Last turn", (row) => clock(row.last_at)],
+    [">Turns", (row) => whole(row.figures.turns)],
+    [">Hit rate", (row) => percent(row.figures.hit_rate)],
+    [">Re-read", (row) => h("strong", reread(row.figures))],
+    rows.some(hasCost) && [">Cost", (row) => cost(row.figures.money)],
+    ["Main cause", (row) => row.causes[0]?.replaceAll("_", " ") ?? ABSENT],
+  ];
+  return longTable("sessions", columns, rows, (row) => row.session);
+}
+
+export const moves = ({ continued, stayed_home: stayed }) =>
+  continued > stayed && counted(continued - stayed, "move");

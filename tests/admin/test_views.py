@@ -1,0 +1,61 @@
+"""The admin API's answers to odd questions, odd peers and large fleets."""
+
+from collections import Counter
+
+import pytest
+from aiohttp import web
+
+from kvhome.admin import tenant_metrics
+from kvhome.plumbing.address import Address, listen
+from kvhome.v1.state_pb2 import Replica
+from tests.insight.admin import get
+from tests.insight.made_up import made_up
+from tests.insight.test_outlets import scrape
+
+
+@pytest.mark.parametrize(
+    ("path", "status", "complaint"),
+    [
+        ("report?since=soon", 400, "'soon' is not a time"),
+        ("report?rank=size", 400, "`rank` must be one of reread, cost, recent"),
+        ("bill?by=tenant&by=node", 400, "`by` must be one of"),
+        ("timeline?window=1y", 400, "`window` must be one of"),
+        ("session?id=%ff%00", 404, "no replica remembers"),
+        ("session", 404, "no id"),
+    ],
+)
+async def test_a_bad_query_is_refused_with_the_cause(fleet, path, status, complaint):
+    await fleet.engine()
+    reply = await get(fleet, await fleet.router(), path)
+    assert reply.status == status
+    assert complaint in reply.json["error"]["message"]
+
+
+async def test_a_replica_without_these_routes_is_missing_from_every_view(fleet):
+    await fleet.engine()
+    router, older = await fleet.router(), web.AppRunner(web.Application())
+    fleet.push_async_callback(older.cleanup)
+    address = await listen(older, Address("127.0.0.1", 0), None)
+    router.state.store.replicas["old"] = Replica(id="old", admin_url=f"http://{address}")
+    router.insights.keep(made_up(request_id="r"))
+    for path in ("report", "bill", "timeline", "session?id=s", "search?id=s", "request?id=r"):
+        gaps = (await fleet.admin(router, path))["gaps"]
+        assert "Replica old did not answer, or runs another version" in gaps[0]
+
+
+async def test_a_large_fleets_metrics_are_whole_and_tenants_are_bounded(fleet, monkeypatch):
+    monkeypatch.setattr(tenant_metrics, "MAX_TENANTS", 3)
+    await fleet.engine()
+    router = await fleet.router()
+    for n in range(200):
+        router.insights.keep(made_up(node=f"n{n}", tenant=f"t{n}", first_token_seconds=0.25))
+    text = (await fleet.request("GET", router.admin, "/metrics")).body.decode()
+    assert set(Counter(text.splitlines()).values()) == {1}
+    samples = await scrape(fleet, router)
+    tenants = {s.labels["tenant"]: s.value for s in samples if "tenant_requests" in s.name}
+    assert tenants == {"t0": 1, "t1": 1, "t2": 1, "other": 197}
+    buckets = Counter()
+    for sample in samples:
+        if sample.name == "kvhome_first_token_seconds_bucket":
+            buckets[sample.labels["le"]] += sample.value
+    assert (buckets["0.1"], buckets["0.25"], buckets["1.0"], buckets["+Inf"]) == (0, 200, 200, 200)
