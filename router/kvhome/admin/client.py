@@ -56,7 +56,7 @@ class Admin:
         except msgspec.DecodeError:
             message = None
         if message is None or message.startswith("404"):
-            raise UserError(f"{base} is not the admin port of a kvhome router")
+            raise UserError(f"{base} is not the admin port of a kvhome router of this version")
         raise UserError(message)
 
 

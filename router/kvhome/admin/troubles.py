@@ -23,10 +23,10 @@ Level = Literal["fault", "warning", "note"]
 LEVELS: tuple[Level, ...] = ("fault", "warning", "note")
 
 NODE_FIXES = {
-    State.DOWN: "Start its engine, or take it out of the fleet.",
-    State.SILENT: "Its engine hangs: restart it.",
-    State.FAILING: "Read its engine's log, and restart it. It comes back when a probe succeeds.",
-    State.REFUSING: "Check its engine's key, models and queue limit, with kvhome doctor.",
+    State.DOWN: "Start the engine, or take the node out of the fleet.",
+    State.SILENT: "The engine hangs: restart it.",
+    State.FAILING: "Read the engine's log, and restart it. It comes back when a probe succeeds.",
+    State.REFUSING: "Check the engine's key, models and queue limit, with kvhome doctor.",
 }
 
 
@@ -99,12 +99,17 @@ def _of_requests(sums: AccountSums, points: Sequence[Point]) -> Iterator[Trouble
         what = f"Requests got a 429 or a 5xx from the router: {refused:,} in the last minute."
         yield Trouble("warning", what, "Each has a line in the router's log that says why.")
     if sums.causes and tally.reread_tokens > REREAD_SHARE * tally.measured_tokens > 0:
-        advice = ADVICE[max(sums.causes, key=lambda cause: sums.causes[cause].reread_tokens)]
-        share = percent(tally.reread_tokens, tally.measured_tokens)
-        what = f"{share} of recent prompt tokens were computed twice. Main cause: {advice.title}."
-        yield Trouble(
-            "warning", what, " ".join([advice.fix, *map(REPAIR_ADVICE.__getitem__, sums.repairs)])
+        cause = max(sums.causes, key=lambda each: sums.causes[each].reread_tokens)
+        share, title = (
+            percent(tally.reread_tokens, tally.measured_tokens),
+            ADVICE[cause].title,
         )
+        what = f"{share} of recent prompt tokens were computed twice. Main cause: {title}."
+        fixes = [ADVICE[cause].fix]
+        for rewrite, lost in sums.repairs.items():
+            part = percent(lost.reread_tokens, tally.reread_tokens)
+            fixes.append(f"A rewrite would have saved {part}. {REPAIR_ADVICE[rewrite]}")
+        yield Trouble("warning", what, " ".join(fixes))
     if tally.uncounted_requests:
         fix = (
             "Start vLLM with --enable-prompt-tokens-details, or SGLang with --enable-cache-report."

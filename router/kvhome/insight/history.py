@@ -11,7 +11,7 @@ from kvhome.insight.record import TurnRecord
 from kvhome.insight.selection import Selection
 from kvhome.insight.session_totals import SessionTotals, count_in
 
-# These come to about 25 MB.
+# These come to about 40 MB.
 MAX_TURNS = 50_000
 MAX_SESSIONS = 10_000
 MAX_TURNS_OF_SESSION = 500
@@ -21,7 +21,7 @@ class _Packed(TurnRecord, frozen=True, array_like=True):
     """Stored without its fields' names."""
 
 
-_pack, _unpack = msgpack.Encoder().encode, msgpack.Decoder(_Packed).decode
+_ENCODER, _unpack = msgpack.Encoder(), msgpack.Decoder(_Packed).decode
 
 
 class _Kept(NamedTuple):
@@ -39,7 +39,7 @@ class History:
 
     def __init__(self) -> None:
         self._sessions: OrderedDict[str, _Kept] = OrderedDict()
-        self._turns = 0
+        self._turns, self._buffer = 0, bytearray()
 
     def add(self, turn: TurnRecord) -> None:
         sessions, id = self._sessions, turn.session
@@ -49,7 +49,9 @@ class History:
             kept = sessions[id] = _Kept(SessionTotals(id, turn.started_at), [])
         totals, turns = kept
         totals.count(turn)
-        turns.append(_pack(astuple(turn)))
+        # What `encode` returns keeps the spare room of the buffer that it grew in.
+        _ENCODER.encode_into(astuple(turn), self._buffer)
+        turns.append(bytes(self._buffer))
         if len(turns) > MAX_TURNS_OF_SESSION:
             del turns[0]
         else:
@@ -87,7 +89,7 @@ class History:
 
     def requests(self, id: str) -> Iterator[list[TurnRecord]]:
         """Those with this request id or trace id. An index would cost every request memory."""
-        packed_id = _pack(id)
+        packed_id = _ENCODER.encode(id)
         for kept in list(self._sessions.values()):
             likely = [_record(turn) for turn in kept.turns if packed_id in turn]
             yield [turn for turn in likely if id in (turn.request_id, turn.trace_id)]

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from kvhome.insight.accounts import client_name
-from kvhome.insight.advice import ADVICE, REPAIR_ADVICE, fix, story
+from kvhome.insight.advice import ADVICE, fix, story
 from kvhome.insight.figures import Figures, Share, figures
 from kvhome.insight.record import Cause, TurnRecord
 from kvhome.insight.session_totals import SessionTotals
@@ -100,7 +100,6 @@ def session_view(
 
 
 def turn_view(turn: TurnRecord) -> TurnView:
-    repairs = (REPAIR_ADVICE[rewrite] for rewrite in turn.repairs)
     return TurnView(
         **asdict(turn),
         number=turn.turn,
@@ -108,7 +107,7 @@ def turn_view(turn: TurnRecord) -> TurnView:
         phases=phases(turn),
         title=", ".join(ADVICE[cause].title for cause in turn.causes).capitalize(),
         story=story(turn),
-        fix=" ".join([fix(turn.causes), *repairs]).strip(),
+        fix=fix(turn.causes, turn.repairs),
     )
 
 

@@ -45,7 +45,7 @@ export const facts = (...parts) =>
     parts.filter(Boolean).map((part, index) => [index > 0 && " · ", part]),
   );
 
-export const tag = (text, kind = "plain") => h(`span.tag.${kind}`, text);
+export const tag = (text, kind = "plain") => [" ", h(`span.tag.${kind}`, text)];
 
 export const sessionLink = (id) => h("a.id", { href: linkTo({ session: id }) }, id);
 

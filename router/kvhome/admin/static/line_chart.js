@@ -61,7 +61,7 @@ export function lineChart({ title, format, least, lines }, times, pointedAt, poi
       ),
       h(
         "svg",
-        { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
+        { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true },
         lines.toReversed().map(([, colour, value]) => h(`path.${colour}`, { d: path(value).join("") })),
       ),
       pointed && h("div.cursor", { style: { left: `${middle(pointed)}%` } }),

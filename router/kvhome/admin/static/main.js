@@ -8,7 +8,9 @@ import { clock } from "./format.js";
 import { patch } from "./patch.js";
 import { loadSearch } from "./search.js";
 
-const REFRESH_MS = 2000;
+const [REFRESH_MS, SLOWEST_REFRESH_MS] = [2000, 10_000];
+// The page rests this many times as long as its last update took, to spare a large fleet's router.
+const REST_RATIO = 20;
 // Rows must not move between a press and its release. A longer press is no click.
 const CLICK_MS = 1000;
 
@@ -55,6 +57,7 @@ class View {
 
   async #refresh() {
     if (this !== View.current) return;
+    const startedAt = performance.now();
     try {
       if (!document.hidden || !this.#page) await this.#load();
       else this.#warn(`These figures are from ${clock(this.#loadedAt)}. Updating…`);
@@ -65,7 +68,8 @@ class View {
       if (!this.#page) this.#showOnly(card("Nothing to show", "This page fills in when it can."));
       this.#warn(`${why}.${this.#page ? ` These figures are from ${clock(this.#loadedAt)}.` : ""}`);
     }
-    setTimeout(() => this.#refresh(), REFRESH_MS);
+    const rest = Math.min(SLOWEST_REFRESH_MS, REST_RATIO * (performance.now() - startedAt));
+    setTimeout(() => this.#refresh(), Math.max(REFRESH_MS, rest));
   }
 
   async #load() {

@@ -35,9 +35,13 @@ export function nodes(report, { fleet, troubles }) {
   ];
   return card(
     "Nodes",
-    "Failures include attempts that another node made good. Queued is the time to compute the " +
-      "prompts that wait on it. The working set is its active sessions' tokens, of its capacity.",
+    null,
     longTable("nodes", columns, rows, (node) => node.name),
+    h(
+      "p.note",
+      "Failures include attempts that another node made good. Queued is the time to compute the " +
+        "prompts that wait. The working set is the tokens of active sessions.",
+    ),
   );
 }
 
