@@ -5,12 +5,15 @@ import { card, h, longTable, sessionLink, switcher, tag } from "./elements.js";
 import { ABSENT, clock, cost, counted, percent, whole } from "./format.js";
 import { hasCost, reread } from "./groups.js";
 
-export const rankedSessions = ({ sessions }) =>
-  card(
-    ["Sessions", switcher("Rank by", "rank", RANKS)],
+export function rankedSessions({ sessions, figures }) {
+  // With no prices, the router ranks by the tokens that were computed.
+  const ranks = hasCost({ figures }) ? RANKS : { ...RANKS, cost: "Computed" };
+  return card(
+    ["Sessions", switcher("Rank by", "rank", ranks)],
     "Each row has that session's own figures in this window. Open one to see it turn by turn.",
     sessionTable(sessions),
   );
+}
 
 export function sessionTable(rows) {
   const columns = [
