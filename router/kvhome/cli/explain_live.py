@@ -10,7 +10,7 @@ from yarl import URL
 
 from kvhome.cli.pass_through import Copy, PassThrough
 from kvhome.cli.request_file import logged
-from kvhome.edge.body import _inflated, _inflater
+from kvhome.edge.body import inflated, inflater_for
 from kvhome.errors import Refusal
 from kvhome.insight.hindsight import Explained
 from kvhome.insight.names import printable
@@ -60,12 +60,12 @@ async def explain_until_stopped(
 
 
 async def _plain_body(copy: Copy) -> bytes:
-    inflater = _inflater(copy.headers.get("content-encoding", "").lower())
+    inflater = inflater_for(copy.headers.get("content-encoding", "").lower())
     if inflater is None:
         return b"".join(copy.chunks)
     data = bytearray()
     for chunk in copy.chunks:
-        async for piece in _inflated(chunk, inflater):
+        async for piece in inflated(chunk, inflater):
             data += piece
             if len(data) > MAX_BODY_BYTES:
                 raise Refusal(413, f"Unpacked, it is over {MAX_BODY_BYTES // 2**20} MiB.")

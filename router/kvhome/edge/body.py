@@ -28,7 +28,7 @@ Inflater: TypeAlias = "zlib._Decompress | zstd.ZstdDecompressor"
 
 async def read_body(chunks: AsyncIterable[bytes], router: Router, request: Request) -> bytes:
     admission, kept, sent_bytes = router.scheduler.admission, [], 0
-    inflater = _inflater(request.headers.get("content-encoding", "").lower())
+    inflater = inflater_for(request.headers.get("content-encoding", "").lower())
     length = request.headers.get("content-length", "")
     if length.isascii() and length.isdecimal():
         admission.check_size(int(length[:20]))
@@ -40,7 +40,7 @@ async def read_body(chunks: AsyncIterable[bytes], router: Router, request: Reque
                 continue
             # Compressed data can also be long and stand for nothing.
             admission.check_size(sent_bytes := sent_bytes + len(chunk))
-            async for piece in _inflated(chunk, inflater):
+            async for piece in inflated(chunk, inflater):
                 router.hold(request, len(piece))
                 kept.append(piece)
     if inflater and not inflater.eof:
@@ -48,7 +48,7 @@ async def read_body(chunks: AsyncIterable[bytes], router: Router, request: Reque
     return b"".join(kept)
 
 
-def _inflater(encoding: str) -> "Inflater | None":
+def inflater_for(encoding: str) -> "Inflater | None":
     if encoding in ("gzip", "deflate"):
         return zlib.decompressobj(EITHER_HEADER)
     if encoding == "zstd":
@@ -59,7 +59,7 @@ def _inflater(encoding: str) -> "Inflater | None":
     return None
 
 
-async def _inflated(chunk: bytes, inflater: "Inflater") -> AsyncIterator[bytes]:
+async def inflated(chunk: bytes, inflater: "Inflater") -> AsyncIterator[bytes]:
     if inflater.eof:
         raise Refusal(400, MISMATCH)
     try:

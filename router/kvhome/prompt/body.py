@@ -1,6 +1,7 @@
 """The fields of a request body that the router reads. The rest is skipped, never parsed."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -101,7 +102,7 @@ class ControlFields(NamedTuple):
 
     def to_remove(self, body: Addressed) -> tuple[str, ...]:
         """Of a body that was decoded with these."""
-        return tuple(name for name in self.removed if getattr(body, name))
+        return tuple([name for name in self.removed if getattr(body, name)])
 
 
 NO_CONTROLS = ControlFields()
@@ -124,10 +125,15 @@ def _with_fields(shape: type[T], controls: ControlFields) -> type:
     )
 
 
+@cache
+def _decoder(shape: Any) -> Callable[[bytes | msgspec.Raw], Any]:
+    return msgspec.json.Decoder(shape).decode
+
+
 def parse(data: bytes | msgspec.Raw, shape: Any, where: str = "") -> Any:
     """msgspec's errors name a field or a byte offset, and never quote the input."""
     try:
-        return msgspec.json.decode(data, type=shape)
+        return _decoder(shape)(data)
     except msgspec.DecodeError as error:
         cause = "it holds half of a surrogate pair" if HALF_PAIR.search(memoryview(data)) else error
         raise Refusal(400, f"Invalid request body: {cause}{where}") from None

@@ -4,9 +4,11 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from hashlib import sha256
 from math import inf
 from operator import attrgetter
+from struct import Struct
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -26,6 +28,8 @@ MAX_MARKED_TOOLS = 128
 UNSETTLED = 3
 # What a remembered chain takes besides its arrays.
 ENTRY_BYTES = 1500
+
+_unpack_shown = Struct(">Q").unpack_from
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +75,7 @@ class OpenEnd:
         return self.answers.get(tail_bytes)
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Fingerprint:
     model: str
     # hashes[i] names the first sizes[i] bytes of the prompt. Piece 0 is the scope, of size 0.
@@ -161,7 +165,8 @@ class Chain:
         cls, parts: Outline, state: bytes, dialogue: bytes, key: Key, budget: Budget
     ) -> "Chain":
         chain = cls(state, dialogue, dialogue, array("Q", [_shown(state)]), array("I", [0]))
-        tools = read_tools(parts.tools, budget)
+        if not ((tools := read_tools(parts.tools, budget)) or parts.effort or parts.system):
+            return chain
         for text in (parts.effort, b"".join(tool.text for tool in tools), parts.system):
             chain._add(text)
         links = [_link(key.state, tool.text) for tool in tools]
@@ -180,30 +185,31 @@ class Chain:
 
     def add_message(self, message: Message) -> list[bytes]:
         """Returns the state before each of its pieces, and after the last."""
-        text, from_assistant, from_system = message
-        if from_system:
+        text, from_assistant = message.text, message.from_assistant
+        if message.from_system:
             self.late_system_messages += 1
             self.late_system_bytes += len(text)
         if from_assistant and not self.replying:
             self.answered_digest, self.answered_size = self.last_digest, self.sizes[-1]
             self.replies.append(0)
-        self.last_digest, self.replying = xxh3_128_digest(text), from_assistant
-        self.dialogue = sha256(self.dialogue + self.last_digest).digest()
-        self.messages.append(_shown(self.dialogue))
+        self.last_digest, self.replying = (digest := xxh3_128_digest(text)), from_assistant
+        self.dialogue = dialogue = sha256(self.dialogue + digest).digest()
+        self.messages.append(shown := _unpack_shown(dialogue)[0])
         if from_assistant:
-            self.replies[-1] = self.messages[-1]
+            self.replies[-1] = shown
         elif not self.replies:
-            self.opening = self.dialogue
+            self.opening = dialogue
         return self._add(text)
 
     def _add(self, text: bytes) -> list[bytes]:
-        states = [self.state]
-        for start in range(0, len(text), PIECE_BYTES):
+        """`_link` and `_shown` are written out, since this loop is most of a long prompt's time."""
+        states, size, length = [state := self.state], self.sizes[-1], len(text)
+        for start in range(0, length, PIECE_BYTES):
             piece = text[start : start + PIECE_BYTES]
-            states.append(_link(states[-1], piece))
-            self.hashes.append(_shown(states[-1]))
-            self.sizes.append(self.sizes[-1] + len(piece))
-        self.state = states[-1]
+            states.append(state := sha256(state + xxh3_128_digest(piece)).digest())
+            self.hashes.append(_unpack_shown(state)[0])
+            self.sizes.append(size := size + len(piece))
+        self.state = state
         return states
 
 
@@ -218,9 +224,7 @@ def fingerprint(
     budget = Budget(max_steps)
     parts = outline(body, budget)
     previous = (body.previous_response_id or "") if isinstance(body, ResponsesBody) else ""
-    # Not scoped by model, so that a conversation is known again after a change of model.
-    dialogue = key.within("messages", body.cache_salt or "", previous).state
-    state = key.within("prompt", body.model or "", body.cache_salt or "", previous).state
+    dialogue, state = _first_states(key.state, body.model or "", body.cache_salt or "", previous)
 
     marks = bookmarks(state, parts) if memo else {}
     known, found = memo.recall(marks) if memo else (0, None)
@@ -268,6 +272,17 @@ def fingerprint(
     )
 
 
+@lru_cache(maxsize=256)
+def _first_states(secret: bytes, model: str, salt: str, previous: str) -> tuple[bytes, bytes]:
+    """That of the messages is not scoped by model, so a conversation is known after a change."""
+    key = Key(secret)
+    messages, prompt = (
+        key.within("messages", salt, previous),
+        key.within("prompt", model, salt, previous),
+    )
+    return messages.state, prompt.state
+
+
 def _api_of(body: Body) -> Api:
     if isinstance(body, ChatBody):
         return Api.MESSAGES if isinstance(body, MessagesBody) else Api.CHAT
@@ -307,4 +322,5 @@ def _link(state: bytes, text: bytes) -> bytes:
 
 
 def _shown(state: bytes) -> int:
-    return int.from_bytes(state[:8])
+    shown: int = _unpack_shown(state)[0]
+    return shown

@@ -1,7 +1,6 @@
 """All that the router needs to know of a request body, and all its edits to it, in one go."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
@@ -147,9 +146,8 @@ def rewritten(
         prompt = fingerprint(draft.body, key, memo, max_steps)
     if rewrites.billing_line and prompt.has_billing_line:
         draft.drop_billing_line()
-        prompt = replace(prompt, has_billing_line=False)
-    if moved_bytes := draft.append_lines():
-        prompt = replace(prompt, moved_bytes=moved_bytes)
+        prompt.has_billing_line = False
+    prompt.moved_bytes = draft.append_lines()
     return prompt, draft
 
 

@@ -6,6 +6,7 @@ the rendered text, so their count stands in for a count of tokens.
 
 from array import array
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -48,10 +49,18 @@ UNRENDERED = frozenset(
     | {"provider_specific_fields"}  # LiteLLM's
 )
 
+EFFORT_FIELDS = (
+    *("reasoning_effort", "reasoning", "output_config", "thinking"),
+    *("chat_template", "chat_template_kwargs", "documents"),
+)
+_effort_fields = attrgetter(*EFFORT_FIELDS)
+_NOT_FIELDS = UNRENDERED | {"content"}
+_encode = msgspec.json.encode
+
 Tools = Annotated[list[Json], msgspec.Meta(max_length=MAX_TOOLS)] | None
 
 
-class Message(NamedTuple):
+class Message(msgspec.Struct, frozen=True, gc=False):
     text: bytes
     from_assistant: bool = False
     from_system: bool = False
@@ -120,13 +129,15 @@ def without_billing_line(content: Content) -> Content:
 
 
 def read_tools(tools: msgspec.Raw, budget: Budget) -> list[Tool]:
+    if tools is NULL:
+        return []
     return [_tool(tool, budget) for tool in parse(tools, Tools, " in `tools`") or ()]
 
 
 def read_message(message: msgspec.Raw | Message, budget: Budget) -> Message:
     if isinstance(message, Message):
         return message
-    return _message(parse(message, Json, IN_MESSAGE), budget)
+    return _message(parse(message, dict, IN_MESSAGE), budget)
 
 
 class _Role(msgspec.Struct):
@@ -160,6 +171,8 @@ def _plain(prompt: str | list[Any]) -> bytes:
 
 
 def _effort(body: Body) -> bytes:
+    if _effort_fields(body).count(None) == len(EFFORT_FIELDS):
+        return b""
     thinking = body.thinking or {}
     settings = {
         "reasoning_effort": body.reasoning_effort,
@@ -194,12 +207,13 @@ def _system(content: Content, budget: Budget) -> bytes:
 
 
 def _message(message: Json, budget: Budget) -> Message:
-    role, kind = message.get("role"), message.get("type")
-    # On Responses the model's turn is several items, and only its text has a role.
-    by_model = role is None and isinstance(kind, str) and kind.endswith(("reasoning", "_call"))
     out = [b"\x1e"]
     _write_fields(message, out, budget)
-    return Message(b"".join(out), role == "assistant" or by_model, role in SYSTEM_ROLES)
+    if (role := message.get("role")) is not None:
+        return Message(b"".join(out), role == "assistant", role in SYSTEM_ROLES)
+    # On Responses the model's turn is several items, and only its text has a role.
+    kind = message.get("type")
+    return Message(b"".join(out), isinstance(kind, str) and kind.endswith(("reasoning", "_call")))
 
 
 def _write_fields(block: Json, out: list[bytes], budget: Budget) -> None:
@@ -209,7 +223,7 @@ def _write_fields(block: Json, out: list[bytes], budget: Budget) -> None:
     """
     budget.spend(OBJECT_STEPS + len(block))
     for key in sorted(block):
-        if key == "content" or key in UNRENDERED or not (value := block[key]):
+        if key in _NOT_FIELDS or not (value := block[key]):
             continue
         if key == "output":
             out.append(b"output=")
@@ -217,16 +231,22 @@ def _write_fields(block: Json, out: list[bytes], budget: Budget) -> None:
             out.append(b"\x1d")
             continue
         if key == "tool_calls" and isinstance(value, list):
+            budget.spend(len(value))
             value = [_call(call, budget) for call in value]
-        out.append(b"%b=%b\x1d" % (key.encode(), msgspec.json.encode(value)))
-    _write_content(block.get("content"), out, budget)
+        out += key.encode(), b"=", _encode(value), b"\x1d"
+    if type(content := block.get("content")) is str:
+        out.append(content.encode())
+    else:
+        _write_content(content, out, budget)
 
 
 def _call(call: Any, budget: Budget) -> Any:
     """A tool call by name and arguments alone: SDKs differ in the keys around those."""
     function = call.get("function", call) if isinstance(call, dict) else call
-    budget.spend(1 + len(function) if isinstance(function, dict) else 1)
-    return sorted(function.items()) if isinstance(function, dict) else function
+    if not isinstance(function, dict):
+        return function
+    budget.spend(len(function))
+    return sorted(function.items())
 
 
 def _write_content(content: Any, out: list[bytes], budget: Budget) -> None:

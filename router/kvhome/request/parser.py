@@ -20,6 +20,8 @@ INLINE_BYTES = 6 * 2**20
 INLINE_VALUES = 2**18
 # About 10 ms, or a thousand messages that no earlier request had.
 INLINE_STEPS = 10_000
+# A shorter body is read again sooner than it is looked up.
+MEMO_BYTES = 4096
 # A number takes time by the square of its length. One of 512 digits shows as this in every 32nd
 # byte of the body, which is much quicker to search than all of it.
 LONG_NUMBER, LONG_NUMBER_STRIDE = re.compile(rb"[0-9][0-9]{15}"), 32
@@ -53,7 +55,7 @@ class Parser:
         if not _decodes_quickly(body):
             return await self._process.run(read, body, key)
         with suppress(OutOfSteps):
-            return read(self._memo, INLINE_STEPS)
+            return read(self._memo if len(body) > MEMO_BYTES else None, INLINE_STEPS)
         # With what the other process has read in our memo, the session's next turn is quick.
         parsed, memo = await self._process.run(partial(_with_new_memo, read), body, key)
         self._memo.take_from(memo)
