@@ -162,8 +162,11 @@ class Pod:
                 ports = {port["name"]: port["containerPort"] for port in container["ports"]}
                 url = f"{get['scheme'].lower()}://{self.address}:{ports[get['port']]}{get['path']}"
                 try:
-                    async with aiohttp.ClientSession(raise_for_status=True) as http:
-                        await http.get(url, ssl=False, timeout=aiohttp.ClientTimeout(5))
+                    async with (
+                        aiohttp.ClientSession(raise_for_status=True) as http,
+                        http.get(url, ssl=False, timeout=aiohttp.ClientTimeout(5)) as reply,
+                    ):
+                        await reply.read()
                 except (aiohttp.ClientError, TimeoutError):
                     return False
         return True
