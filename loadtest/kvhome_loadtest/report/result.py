@@ -36,6 +36,7 @@ class Result(Struct, kw_only=True, gc=False):
 
     node: str | None = None
     reason: str | None = None  # the router's
+    split: bool = False  # another node computed its prompt; only a simulation knows
     error: str | None = None
 
     @classmethod

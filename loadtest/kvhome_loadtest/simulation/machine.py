@@ -3,12 +3,22 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from kvhome.placement.decision import Handoff
+from kvhome.placement.node import Role
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome_loadtest.simulation.clock import Clock
 from kvhome_workers.simulated.blocks import Prompt
 from kvhome_workers.simulated.job import Job
 from kvhome_workers.simulated.model import EngineModel
+
+
+class FirstLeg(NamedTuple):
+    """A prompt that one node has computed for another."""
+
+    machine: "Machine"
+    job: Job
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +32,12 @@ class ClientTurn:
     answer: Callable[[Job | None, str | None, str | None], None]
     # For a refusal, with its Retry-After if it has one.
     refused: Callable[[int | None], None] = lambda retry_seconds: None
+    # Of its latest try, if that was split.
+    first_leg: FirstLeg | None = None
+
+    def cached_tokens(self, job: Job) -> int:
+        """What no node had to compute, given the job that answered."""
+        return min(job.cached_tokens, (self.first_leg.job if self.first_leg else job).cached_tokens)
 
 
 @dataclass(slots=True)
@@ -33,20 +49,47 @@ class Watcher:
 
 
 class Machine:
-    def __init__(self, name: str, model: EngineModel, clock: Clock) -> None:
-        self.name, self.model = name, model
+    def __init__(self, name: str, model: EngineModel, clock: Clock, role: Role = Role.BOTH) -> None:
+        self.name, self.model, self.role = name, model, role
         self.up, self.draining = True, False
         # As its metrics give it, in which 0 would mean unknown.
         self.started_at = clock.now + 1
         self.jobs: dict[Job, Watcher] = {}
+        # Turns that a rule will send it once their first legs have ended.
+        self.promised: set[ClientTurn] = set()
+        # By the job that is pulling them, the blocks that another node holds.
+        self._pulling: dict[Job, FirstLeg] = {}
         self._clock = clock
         self._wake_at = math.inf
 
-    def submit(self, prompt: Prompt, output_tokens: int, watcher: Watcher) -> Job:
-        job = self.model.submit(prompt, output_tokens, self._clock.now)
-        self.jobs[job] = watcher
+    @property
+    def requests(self) -> int:
+        return len(self.jobs) + len(self.promised)
+
+    def answer(self, turn: ClientTurn, watcher: Watcher) -> Job:
+        """It pulls what it lacks from a node that holds the prompt's blocks for it."""
+        held = turn.first_leg if turn.first_leg and turn.first_leg.job.hold else None
+        now = self._clock.now
+        job = self.model.submit(turn.prompt, turn.output_tokens, now, transferred=bool(held))
+        if held:
+            self._pulling[job] = held
+        return self._watch(job, watcher)
+
+    def prefill(
+        self, turn: ClientTurn, ended: Callable[[Job], None], handoff: Handoff | None
+    ) -> Job:
+        """The first leg of a split turn. Its blocks are held, unless they pass through the pool."""
+
+        def note(job: Job) -> None:
+            turn.first_leg = FirstLeg(self, job) if job.phase == "done" else None
+            ended(job)
+
+        job = self.model.submit(turn.prompt, 1, self._clock.now, hold=handoff != "pool")
+        return self._watch(job, Watcher(note))
+
+    def free(self, job: Job) -> None:
+        self.model.free(job, self._clock.now)
         self._sleep()
-        return job
 
     def prefetch(self, prompt: Prompt, done: Callable[[float], None]) -> None:
         """`done` is given the share of the prompt that the pool had."""
@@ -59,13 +102,24 @@ class Machine:
         if watcher := self.jobs.pop(job, None):
             self.model.abort(job, self._clock.now)
             self._sleep()
+            self._end_pull(job)
             watcher.ended(job)
 
     def crash(self) -> None:
         self.up = False
         self._wake()
         for job in self.model.restart(self._clock.now):
+            self._end_pull(job)
             self.jobs.pop(job).ended(job)
+
+    def _watch(self, job: Job, watcher: Watcher) -> Job:
+        self.jobs[job] = watcher
+        self._sleep()
+        return job
+
+    def _end_pull(self, job: Job) -> None:
+        if held := self._pulling.pop(job, None):
+            held.machine.free(held.job)
 
     def _sleep(self) -> None:
         if (wake_at := self.model.wake_at) < self._wake_at:
@@ -80,6 +134,7 @@ class Machine:
         self._wake_at = math.inf
         for kind, job, _ in self.model.advance(self._clock.now):
             if kind == "first_token":
+                self._end_pull(job)
                 self.jobs[job].first_token()
             else:
                 self.jobs.pop(job).ended(job)

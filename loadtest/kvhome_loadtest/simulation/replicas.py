@@ -72,13 +72,14 @@ class Replica:
 
     def __init__(self, name: str, scenario: Scenario, clock: Clock) -> None:
         self.state = FleetState(name)
-        self.scheduler = Scheduler(Placer(self.state, scenario.pool), Limits())
+        self.scheduler = Scheduler(Placer(self.state, scenario.pool, scenario.handoff), Limits())
         self.scheduler.set_alarm = self._set_alarm
         self._scenario, self._clock = scenario, clock
         self._machines: dict[str, Machine] = {}
         self._open: dict[Request, ClientTurn] = {}
         self._kept: dict[BranchKey, ClientTurn] = {}
-        self._planner, self._reporter = DrainPlanner(self.state, self._kept), Reporter(self.state)
+        self._planner = DrainPlanner(self.state, self._kept if scenario.pool else None)
+        self._reporter = Reporter(self.state)
         self._reporting = self._carrying = False
         self._report_after, self._alarms = 0.0, 0
         clock.every(SWEEP_SECONDS, self._tidy)
@@ -92,7 +93,7 @@ class Replica:
         state, now = self.state, self._clock.now
         if machine.name not in state.nodes:
             self._machines[machine.name] = machine
-            state.add_node(node := Node(machine.name, url=machine.name))
+            state.add_node(node := Node(machine.name, url=machine.name, role=machine.role))
             check = partial(self._check, node, Readings(state), count())
             node.health.joined_at = now
             node.health.check_soon = partial(self._clock.after, FOLLOW_UP_SECONDS, check)
@@ -138,12 +139,42 @@ class Replica:
                 self._refuse(request, result)
 
     def _forward(self, attempt: Attempt) -> None:
+        self._open[attempt.request].first_leg = None
+        try:
+            leg = self.scheduler.split(attempt, self._clock.now)
+        except Refusal as refusal:
+            return self._refuse(attempt.request, refusal)
+        return self._prefill(leg, attempt) if leg else self._decode(attempt)
+
+    def _prefill(self, leg: Attempt, attempt: Attempt) -> None:
+        machine, turn = self._machines[leg.node.name], self._open[leg.request]
+        if not machine.up:
+            self._record_fault(leg, Fault.UNREACHABLE)
+            return self._forward(attempt)
+        ended = partial(self._prefilled, leg, attempt)
+        job = machine.prefill(turn, ended, self._scenario.handoff)
+        self.scheduler.deadlines.watched[leg] = partial(machine.abort, job)
+        return None
+
+    def _prefilled(self, leg: Attempt, attempt: Attempt, job: Job) -> None:
+        self.scheduler.deadlines.watched.pop(leg, None)
+        if job.phase != "done":
+            self._record_fault(leg, Fault.ERROR)
+            return self._forward(attempt)
+        self._take_usage(leg, job)
+        self.scheduler.record_output(leg, True, self._clock.now)
+        self.scheduler.finish(leg, self._clock.now)
+        return self._decode(attempt)
+
+    def _decode(self, attempt: Attempt) -> None:
         machine, turn = self._machines[attempt.node.name], self._open[attempt.request]
         if not machine.up:
+            if turn.first_leg:
+                turn.first_leg.machine.free(turn.first_leg.job)
             return self._fail(attempt, Fault.UNREACHABLE)
         first_token = partial(self._output, attempt) if self._scenario.stream else lambda: None
         watcher = Watcher(partial(self._ended, attempt), first_token)
-        job = machine.submit(turn.prompt, turn.output_tokens, watcher)
+        job = machine.answer(turn, watcher)
         self.scheduler.deadlines.watched[attempt] = partial(machine.abort, job)
         return None
 
@@ -161,16 +192,24 @@ class Replica:
             return self._fail(attempt, Fault.ERROR, job)
         if not attempt.has_output:
             self._output(attempt)
-        cached_tokens = job.cached_tokens if self._scenario.report_cached else None
-        attempt.usage = Usage(job.prompt.tokens, cached_tokens, job.output_tokens)
-        attempt.whole = True
+        self._take_usage(attempt, job)
         return self._answer(attempt.request, job)
 
+    def _take_usage(self, attempt: Attempt, job: Job) -> None:
+        """After a transfer an engine repeats the prefill node's count of cached tokens."""
+        turn = self._open[attempt.request]
+        counted = turn.cached_tokens(job) if job.transferred else job.cached_tokens
+        cached_tokens = counted if self._scenario.report_cached else None
+        attempt.usage = Usage(job.prompt.tokens, cached_tokens, job.output_tokens)
+        attempt.whole = True
+
+    def _record_fault(self, attempt: Attempt, fault: Fault) -> None:
+        self.scheduler.record_fault(attempt, fault, "it has crashed", self._clock.now)
+        self.scheduler.finish(attempt, self._clock.now)
+
     def _fail(self, attempt: Attempt, fault: Fault, job: Job | None = None) -> None:
-        scheduler, now = self.scheduler, self._clock.now
-        scheduler.record_fault(attempt, fault, "it has crashed", now)
-        scheduler.finish(attempt, now)
-        if scheduler.may_retry(attempt.request, now):
+        self._record_fault(attempt, fault)
+        if self.scheduler.may_retry(attempt.request, self._clock.now):
             self._place(attempt.request)
         else:
             self._answer(attempt.request, job)

@@ -6,35 +6,72 @@ the conversation that a request belongs to, whether or not it has an id.
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 from random import Random
+from typing import NamedTuple, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
 from kvhome.errors import UserError
+from kvhome.placement.decision import Handoff
+from kvhome.placement.node import Role
 from kvhome_loadtest.simulation.machine import ClientTurn, Machine, Watcher
+from kvhome_loadtest.simulation.split_rules import SPLIT_RULES
 from kvhome_workers.simulated.job import Job
 
 Machines = Sequence[Machine]
+Answer = TypeVar("Answer")
+
+
+class Rule(NamedTuple):
+    choose: Callable[["RuleRouter", ClientTurn, Machines], Machine]
+    # Given the tokens that the chosen node lacks, and those of the whole prompt.
+    splits: Callable[[int, int], bool]
 
 
 class RuleRouter:
-    def __init__(self, rule: str, machines: Machines, seed: int) -> None:
-        self._choose = partial(parse_rule(rule), self)
+    """The same rule chooses among the decode nodes, and then among the prefill nodes."""
+
+    def __init__(
+        self, rule: str, machines: Machines, seed: int, handoff: Handoff | None = None
+    ) -> None:
+        self._rule, self._handoff = parse_rule(rule, handoff), handoff
         self._machines = machines
         self._random = Random(seed)
-        self._turns = count()
-        self._homes: dict[str, Machine] = {}
+        self._turns: defaultdict[Role, Iterator[int]] = defaultdict(count)
+        self._homes: dict[tuple[str, Role], Machine] = {}
         self._cached_tokens: dict[Job, int] = {}  # as of its dispatch
 
     def send(self, request: ClientTurn) -> None:
-        machines = [each for each in self._machines if each.up and not each.draining]
-        if not machines:
+        request.first_leg = None
+        serving = [each for each in self._machines if each.up and not each.draining]
+        prefills = [each for each in serving if each.role is Role.PREFILL]
+        machines = [each for each in serving if each.role is not Role.PREFILL]
+        if not machines or (self._handoff == "sglang" and not prefills):
             return request.answer(None, None, None)
-        machine = self._choose(request, machines)
+        machine, tokens = self._rule.choose(self, request, machines), request.prompt.tokens
+        if prefills and self._rule.splits(tokens - _reusable_tokens(request, machine), tokens):
+            return self._prefill(request, self._rule.choose(self, request, prefills), machine)
+        return self._decode(request, machine)
 
+    def _prefill(self, request: ClientTurn, source: Machine, machine: Machine) -> None:
+        def ended(job: Job) -> None:
+            del self._cached_tokens[job]
+            machine.promised.remove(request)
+            if request.first_leg and machine.up:
+                return self._decode(request, machine)
+            source.free(job)
+            return self.send(request)
+
+        machine.promised.add(request)
+        cached_tokens = _reusable_tokens(request, source)
+        job = source.prefill(request, ended, self._handoff)
+        self._cached_tokens[job] = cached_tokens
+
+    def _decode(self, request: ClientTurn, machine: Machine) -> None:
         def ended(job: Job) -> None:
             del self._cached_tokens[job]
             if job.first_token_at == math.inf:
@@ -42,20 +79,18 @@ class RuleRouter:
             else:
                 request.answer(job, machine.name, None)
 
-        storage, prompt = machine.model.storage, request.prompt
-        cached_tokens = max(storage.cached_tokens(prompt), storage.pooled_tokens(prompt))
-        job = machine.submit(prompt, request.output_tokens, Watcher(ended))
-        self._cached_tokens[job] = cached_tokens
-        return None
+        cached_tokens = _reusable_tokens(request, machine)
+        job = machine.answer(request, Watcher(ended))
+        self._cached_tokens[job] = job.prompt.tokens if job.transferred else cached_tokens
 
     def notice(self, machine: Machine) -> None:
         """A rule sees every machine as it is."""
 
     def round_robin(self, request: ClientTurn, machines: Machines) -> Machine:
-        return machines[next(self._turns) % len(machines)]
+        return machines[next(self._turns[machines[0].role]) % len(machines)]
 
     def least_loaded(self, request: ClientTurn, machines: Machines) -> Machine:
-        return self._least(machines, lambda each: len(each.jobs))
+        return self._least(machines, lambda each: each.requests)
 
     def session_hash(self, request: ClientTurn, machines: Machines) -> Machine:
         name = request.conversation
@@ -63,15 +98,16 @@ class RuleRouter:
 
     def sticky(self, request: ClientTurn, machines: Machines) -> Machine:
         """The first turn on the least loaded node, and then always there."""
-        if self._homes.get(request.conversation) not in machines:
-            self._homes[request.conversation] = self.least_loaded(request, machines)
-        return self._homes[request.conversation]
+        key = request.conversation, machines[0].role
+        if self._homes.get(key) not in machines:
+            self._homes[key] = self.least_loaded(request, machines)
+        return self._homes[key]
 
     def threshold(self, request: ClientTurn, machines: Machines, *, match: float = 0.3) -> Machine:
         """SGLang's gateway and SMG: the best match, unless its load is far above the mean."""
-        best = self._least(machines, lambda each: (-_match(request, each), len(each.jobs)))
-        mean = sum(len(each.jobs) for each in machines) / len(machines)
-        if _match(request, best) > match and len(best.jobs) <= max(1.5 * mean, mean + 64):
+        best = self._least(machines, lambda each: (-_match(request, each), each.requests))
+        mean = sum(each.requests for each in machines) / len(machines)
+        if _match(request, best) > match and best.requests <= max(1.5 * mean, mean + 64):
             return best
         return self.least_loaded(request, machines)
 
@@ -112,7 +148,8 @@ class RuleRouter:
             local_tokens = machine.model.storage.cached_tokens(prompt)
             credit = local * local_tokens + pool * max(0, pooled_tokens - local_tokens)
             prefill = self._queued_tokens(machine) + prompt.tokens - credit
-            return w * prefill + sum(job.prompt.tokens for job in machine.jobs)
+            in_decode = sum(job.prompt.tokens for job in machine.jobs)
+            return w * prefill + in_decode + sum(each.prompt.tokens for each in machine.promised)
 
         return self._least(machines, cost)
 
@@ -124,6 +161,11 @@ class RuleRouter:
 
     def _least(self, machines: Iterable[Machine], key: Callable[[Machine], object]) -> Machine:
         return min(machines, key=lambda each: (key(each), self._random.random()))
+
+
+def _reusable_tokens(request: ClientTurn, machine: Machine) -> int:
+    storage = machine.model.storage
+    return max(storage.cached_tokens(request.prompt), storage.pooled_tokens(request.prompt))
 
 
 def _match(request: ClientTurn, machine: Machine) -> float:
@@ -142,16 +184,28 @@ RULES: dict[str, Callable[..., Machine]] = {
 }
 
 
-def parse_rule(text: str) -> Callable[[RuleRouter, ClientTurn, Machines], Machine]:
-    """Reads `blocks` or `blocks:w=512:pool=0.75`."""
-    name, *settings = text.split(":")
+def parse_rule(text: str, handoff: Handoff | None = None) -> Rule:
+    """Reads `blocks`, `blocks:w=512:pool=0.75`, or `sticky+uncached:tokens=4096`."""
+    choice, plus, split = text.partition("+")
+    if (name := choice.partition(":")[0]) == "kvhome":
+        raise UserError(f"kvhome takes no settings and no rule for splitting: {text!r}")
     if name not in RULES:
         raise UserError(f"there is no rule {name!r}; the rules are kvhome, {', '.join(RULES)}")
-    known, values = inspect.getfullargspec(RULES[name]).kwonlyargs, {}
+    split = split if plus else "always"
+    if (name := split.partition(":")[0]) not in SPLIT_RULES:
+        raise UserError(f"there is no way to split {name!r}; there are {', '.join(SPLIT_RULES)}")
+    if handoff == "sglang" and name != "always":
+        raise UserError(f"SGLang's decode nodes cannot prefill, so {text} needs another --handoff")
+    return Rule(_with_settings(choice, RULES), _with_settings(split, SPLIT_RULES))
+
+
+def _with_settings(text: str, rules: Mapping[str, Callable[..., Answer]]) -> Callable[..., Answer]:
+    name, *settings = text.split(":")
+    known, values = inspect.getfullargspec(rules[name]).kwonlyargs, {}
     for setting in settings:
         key, _, value = setting.partition("=")
         if key not in known or not value.replace(".", "", 1).isdecimal():
             takes = ", ".join(f"{each}=NUMBER" for each in known) or "no settings"
             raise UserError(f"the rule {name} takes {takes}, not {setting!r}")
         values[key] = float(value)
-    return partial(RULES[name], **values)
+    return partial(rules[name], **values)

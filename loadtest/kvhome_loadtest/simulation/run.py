@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import count
 
+from kvhome.placement.node import Role
 from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.simulation.clock import Clock
 from kvhome_loadtest.simulation.machine import ClientTurn, Machine
@@ -13,11 +14,12 @@ from kvhome_loadtest.simulation.prompts import Renderer
 from kvhome_loadtest.simulation.replicas import Replicas
 from kvhome_loadtest.simulation.rules import RuleRouter
 from kvhome_loadtest.simulation.scenario import Incident, Scenario
-from kvhome_loadtest.simulation.stream_gaps import RecordingModel
+from kvhome_loadtest.simulation.stream_gaps import StepLog
 from kvhome_loadtest.workloads.ideal import IdealCache
 from kvhome_loadtest.workloads.session import Session
 from kvhome_workers.simulated.costs import prefill_seconds
 from kvhome_workers.simulated.job import Job
+from kvhome_workers.simulated.model import EngineModel
 from kvhome_workers.simulated.pool import SharedPool
 
 KVHOME = "kvhome"
@@ -49,7 +51,7 @@ class Simulation:
         self.machines: list[Machine] = []
         self._scenario, self._settings = scenario, scenario.engine()
         self._pool = SharedPool(scenario.pool_tokens * scenario.nodes) if scenario.pool else None
-        self._models: dict[str | None, RecordingModel] = {}  # by node
+        self._steps: dict[str | None, StepLog] = {}  # by node
         self._ideal = IdealCache()
         self._sessions = iter(list[Session]())
         self._ends_at = 0.0
@@ -59,7 +61,7 @@ class Simulation:
         self.router = (
             Replicas(scenario, self.machines, self.clock)
             if rule == KVHOME
-            else RuleRouter(rule, self.machines, seed)
+            else RuleRouter(rule, self.machines, seed, scenario.handoff)
         )
         for incident in scenario.incidents():
             self.clock.at(incident.at_seconds, partial(self._happen, incident))
@@ -99,7 +101,8 @@ class Simulation:
         result.ideal_tokens = self._ideal.serve(turn.prompt)
 
         def answer(job: Job | None, node: str | None, reason: str | None) -> None:
-            self._record(result, job, node, reason)
+            result.node, result.reason = node, reason
+            self._record(result, sent, job)
             if number + 1 < len(session.turns):
                 due = clock.now + session.turns[number + 1].pause_seconds
                 if due < self._ends_at:
@@ -123,8 +126,7 @@ class Simulation:
         )
         self.router.send(sent)
 
-    def _record(self, result: Result, job: Job | None, node: str | None, why: str | None) -> None:
-        result.node, result.reason = node, why
+    def _record(self, result: Result, turn: ClientTurn, job: Job | None) -> None:
         result.total_seconds = self.clock.now - result.sent_seconds
         if job is None:
             result.error = "no node could take the request"
@@ -132,15 +134,17 @@ class Simulation:
             result.error = "the engine died during the reply"
         else:
             result.first_token_seconds = job.first_token_at - result.sent_seconds
-            result.token_gaps = self._models[node].token_gaps(job)
-            result.cached_tokens = job.cached_tokens
+            result.token_gaps = self._steps[result.node].token_gaps(job)
+            result.cached_tokens = turn.cached_tokens(job)
+            result.split = turn.first_leg is not None
         self.results.append(result)
 
     def _add_machine(self) -> Machine:
         number = len(self.machines)
         name = f"node-{number}"
-        self._models[name] = RecordingModel(self._scenario.engine(number), self._pool)
-        self.machines.append(Machine(name, self._models[name], self.clock))
+        model = EngineModel(self._scenario.engine(number), self._pool)
+        self._steps[name] = StepLog(model)
+        self.machines.append(Machine(name, model, self.clock, self._scenario.role(number)))
         return self.machines[-1]
 
     def _happen(self, incident: Incident) -> None:
@@ -155,7 +159,8 @@ class Simulation:
                 self.router.notice(self._add_machine())
         else:
             serving = [each for each in self.machines if each.up and not each.draining]
-            for machine in serving[: incident.nodes]:
+            meant = [m for m in serving if (m.role is Role.PREFILL) == (kind == "kill-prefill")]
+            for machine in meant[: incident.nodes]:
                 if kind == "drain":
                     machine.draining = True
                     self.router.notice(machine)

@@ -7,6 +7,8 @@ from typing import Annotated, Literal, NamedTuple
 from cyclopts import Parameter
 
 from kvhome.errors import UserError
+from kvhome.placement.decision import Handoff
+from kvhome.placement.node import Role
 from kvhome_loadtest.cli.bounds import within
 from kvhome_loadtest.simulation.profiles import PROFILES, UNFITTED, Profile, ProfileName
 from kvhome_workers.simulated.settings import EngineSettings
@@ -22,7 +24,9 @@ HARDWARE_FLAGS = (
     "load_tokens_per_second",
 )
 
-INCIDENT = re.compile(r"(?:(drain|kill|restart|add):(\d{1,4})|(pool-down|pool-up))@(\d+\.?\d*)")
+INCIDENT = re.compile(
+    r"(?:(drain|kill|kill-prefill|restart|add):(\d{1,4})|(pool-down|pool-up))@(\d+\.?\d*)"
+)
 
 
 class Incident(NamedTuple):
@@ -57,7 +61,13 @@ class Scenario:
     pool_tokens: Tokens = 32_000_000
     """What each node lends to the pool."""
     load_tokens_per_second: Positive | None = None
-    """The rate of each node's link from the pool. The default is the profile's, or 100,000."""
+    """The rate of each node's link from the pool, or from a prefill node. The default is the
+    profile's, or 100,000."""
+    handoff: Handoff | None = None
+    """How KV passes between the two nodes of a split turn. Without --prefill-nodes, every node has
+    the role both."""
+    # Its flag takes several counts, and so belongs to the command.
+    prefill_nodes: Annotated[int, Parameter(parse=False)] = 0
     replicas: Annotated[int, Parameter(validator=within(1, 100))] = 1
     """kvhome replicas, which take requests in rotation."""
     state_delay: Annotated[float, Parameter(validator=within(0))] = 0.01
@@ -70,13 +80,28 @@ class Scenario:
     """The cache's size as the engines' metrics state it, over the true one. 0 if they do not."""
     incident: tuple[str, ...] = ()
     """What happens, to how many nodes, at which second: drain:2@600, kill:1@600, restart:1@600,
-    add:4@600, pool-down@600 or pool-up@900. Repeat it for more."""
+    kill-prefill:1@600, add:4@600, pool-down@600 or pool-up@900. Repeat it for more."""
 
     def __post_init__(self) -> None:
         if any(each.kind.startswith("pool") for each in self.incidents()) and not self.pool:
             raise UserError("pool-down and pool-up need --pool")
         if self.slow_nodes > self.nodes:
             raise UserError(f"--slow-nodes cannot be more than the {self.nodes} nodes")
+        if self.handoff == "pool" and not self.pool:
+            raise UserError("--handoff pool needs --pool")
+        if self.prefill_nodes and not self.handoff:
+            raise UserError("--prefill-nodes needs --handoff nixl, pool or sglang")
+        if not 0 <= self.prefill_nodes < self.nodes:
+            raise UserError(
+                f"--prefill-nodes takes 0 to {self.nodes - 1}, so that one of the "
+                f"{self.nodes} nodes is left to decode, not {self.prefill_nodes}"
+            )
+
+    def role(self, number: int) -> Role:
+        """The prefill nodes are the last of the first fleet. Nodes that are added decode."""
+        if not self.prefill_nodes:
+            return Role.BOTH
+        return Role.PREFILL if 0 < self.nodes - number <= self.prefill_nodes else Role.DECODE
 
     def incidents(self) -> list[Incident]:
         incidents = []

@@ -4,6 +4,7 @@ Call `advance` at `wake_at`, and read `wake_at` again after every call. Time nev
 """
 
 import math
+from collections.abc import Callable
 from heapq import heapify, heappop, heappush
 from itertools import count
 
@@ -20,6 +21,8 @@ class EngineModel:
     def __init__(self, settings: EngineSettings, pool: SharedPool | None = None) -> None:
         self.settings = settings
         self.counters = Counters()  # they outlast a restart
+        # Told of each stretch of steps as it ends: how many, and when they began and ended.
+        self.on_steps: Callable[[int, float, float], None] = lambda steps, began, ended: None
         self._pool = pool
         self._events: list[Event] = []
         self._order = count()
@@ -165,6 +168,7 @@ class EngineModel:
 
     def _finish_stretch(self, now: float) -> None:
         assert self._stretch
+        self.on_steps(self._stretch.steps, self._stretch.start, now)
         self._steps += self._stretch.steps
         self._context_tokens += self._stretch.steps * len(self._decoding)
         for job in self.queue.finish_chunks(self._chunks):
