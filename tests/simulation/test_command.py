@@ -30,6 +30,18 @@ def test_a_set_number_of_sessions_is_measured_whole_under_each_rule(capsys):
     }
 
 
+def test_ratios_are_compared_with_the_unsplit_fleet_on_both_kinds_of_engine(capsys):
+    simulate("--json --warmup 0 --nodes 3 --handoff nixl --prefill-nodes 0 1 2")
+    reports = json.loads(capsys.readouterr().out)
+    assert {name: len(each["measured"]["by_node"]) for name, each in reports.items()} == {
+        "kvhome unsplit": 3,
+        "kvhome interleaved": 3,
+        "kvhome 1P 2D": 2,
+        "kvhome 2P 1D": 1,
+    }
+    assert any("of turns were split" in note for note in reports["kvhome 1P 2D"]["notes"])
+
+
 def test_a_timed_trace_keeps_its_arrival_times(capsys, tmp_path):
     lines = [
         {
@@ -96,6 +108,14 @@ def test_agents_have_sessions_so_long_that_first_turns_do_not_decide_p95(capsys)
         ("--rule sticky:w=2", "takes no settings"),
         ("--incident drain@5", "drain:2@600"),
         ("--incident pool-down@5", "need --pool"),
+        ("--prefill-nodes 1", "needs --handoff"),
+        ("--handoff nixl --prefill-nodes 1 2", "left to decode, not 2"),
+        ("--handoff pool", "needs --pool"),
+        ("--handoff sglang", "needs --prefill-nodes"),
+        ("--handoff sglang --prefill-nodes 1 --rule sticky+never", "cannot prefill"),
+        ("--rule sticky+never", "needs --prefill-nodes"),
+        ("--rule sticky+often", "no way to split 'often'"),
+        ("--rule kvhome+always", "kvhome takes no settings"),
         ("--warmup 0 --incident drain:1@900", "before --incident drain:1@900"),
         ("--gap-sweep --gaps 1,100", "a gap of 100 s needs a longer --duration"),
         ("--capacity 5 --sessions 4", "sets the load"),

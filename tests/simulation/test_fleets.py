@@ -78,6 +78,13 @@ def test_a_drained_nodes_sessions_are_carried_and_their_next_turn_is_at_home():
     assert all(r.node != "node-0" for r in simulation.results if r.sent_seconds > 300 + 120)
 
 
+def test_with_no_pool_a_drained_node_serves_its_sessions_until_the_deadline_at_most():
+    simulation = played(replace(BUSY, pool=False, incident=("drain:1@300",)))
+    last_seconds = max(r.sent_seconds for r in simulation.results if r.node == "node-0")
+    assert 300 + 60 < last_seconds <= 300 + 120
+    assert simulation.router.all[0].state.nodes["node-0"].closed
+
+
 @pytest.mark.parametrize("rule", ["kvhome", "sticky"])
 def test_a_crash_costs_only_replies_under_way_and_new_nodes_get_work(rule):
     simulation = played(replace(BUSY, incident=("restart:1@250", "add:1@250")), rule)

@@ -33,16 +33,17 @@ def limit_facts(limit_seconds: float, warmup_seconds: float, fleet: Scenario) ->
 
 
 def hardware_facts(fleet: Scenario) -> dict[str, object]:
-    engine = fleet.engine(fleet.slow_nodes)
+    engine, has_link = fleet.engine(fleet.slow_nodes), fleet.pool or fleet.handoff
     return {
         "profile": fleet.profile,
         "source": fleet.hardware.source,
         "not_published": fleet.hardware.assumed,
         "nodes": fleet.nodes,
+        "handoff": fleet.handoff,
         "slow_nodes": fleet.slow_nodes,
         **{name: getattr(engine, name) for name in RATES},
         "pool_tokens": fleet.pool_tokens if fleet.pool else None,
-        "load_tokens_per_second": engine.load_tokens_per_second if fleet.pool else None,
+        "load_tokens_per_second": engine.load_tokens_per_second if has_link else None,
         "replicas": fleet.replicas,
         "incidents": ", ".join(fleet.incident) or None,
     }

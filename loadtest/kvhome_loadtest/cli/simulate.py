@@ -24,7 +24,7 @@ from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.report.rows import duration
 from kvhome_loadtest.report.summary import Report, summarize
 from kvhome_loadtest.simulation.capacity import Trial, most_sessions
-from kvhome_loadtest.simulation.rules import parse_rule
+from kvhome_loadtest.simulation.entries import Entry, line_up
 from kvhome_loadtest.simulation.run import KVHOME, Simulation, rare_collections
 from kvhome_loadtest.simulation.scenario import Scenario
 from kvhome_loadtest.workloads.session import Session, endless
@@ -57,6 +57,9 @@ class _WorkloadOptions(WorkloadOptions):
 def simulate(
     *,
     rule: Annotated[tuple[str, ...], Parameter(consume_multiple=True)] = (KVHOME,),
+    prefill_nodes: Annotated[
+        tuple[int, ...], Parameter(consume_multiple=True, group="Fleet", negative=())
+    ] = (),
     capacity: Amount = None,
     subagents: Annotated[bool, Parameter(negative="--no-subagents")] = True,
     fleet: Scenario | None = None,
@@ -71,7 +74,12 @@ def simulate(
     ----------
     rule
         kvhome, round-robin, least-loaded, session-hash, sticky, threshold, weighted, filter or
-        blocks, with settings as in blocks:w=512:pool=0.75. Several are compared.
+        blocks, with settings as in blocks:w=512:pool=0.75. Several are compared. With prefill
+        nodes, a peer's rule splits every turn, or as in sticky+never, blocks+conditional or
+        weighted+uncached:tokens=8192.
+    prefill_nodes
+        How many of the nodes only prefill, while the others decode. It needs --handoff. Several
+        counts are compared. 0 is the unsplit fleet, which is also run with interleaving engines.
     capacity
         Find how many sessions a node can carry with 95% of first tokens within these seconds.
         Refusals and errors count as late.
@@ -79,24 +87,24 @@ def simulate(
         Play the requests of sub-agents.
     """
     rules = list(dict.fromkeys(",".join(rule).replace(",", " ").split())) or [KVHOME]
-    for name in set(rules) - {KVHOME}:
-        parse_rule(name)
-    output = output or _ReportOptions()
-    runs = _Runs(fleet or Scenario(), workload or _WorkloadOptions(), output, subagents)
+    fleet, output = fleet or Scenario(), output or _ReportOptions()
+    entries = line_up(rules, fleet, prefill_nodes)
+    runs = _Runs(fleet, workload or _WorkloadOptions(), output, subagents)
     if output.html and capacity is not None:
         raise UserError("--html shows runs at one load, so it cannot be given with --capacity")
 
     if capacity is not None:
-        found = {name: runs.capacity(name, capacity) for name in rules}
+        found = {name: runs.capacity(entry, capacity) for name, entry in entries.items()}
         return capacity_report.print_capacities(found, runs.assumed(capacity), json=output.json)
     date, entrants = datetime.now(UTC).replace(microsecond=0), dict[str, Entrant]()
-    for name in rules:
+    for name, entry in entries.items():
         if not runs.interrupted:
-            report = runs.report(name)
+            report = runs.report(entry)
             entrants[name] = Entrant(report, output.failed_limits(report), not runs.interrupted)
-    first = entrants[rules[0]].report
-    if len(rules) == 1:
-        output.publish(first, f"{runs.workload.name}, simulated with {rules[0]}")
+    first_name = next(iter(entries))
+    first = entrants[first_name].report
+    if len(entries) == 1:
+        output.publish(first, f"{runs.workload.name}, simulated with {first_name}")
     else:
         subject = f"{runs.workload.name}, simulated with {', '.join(entrants)}"
         output.publish_comparison(
@@ -121,35 +129,38 @@ class _Runs:
         if workload.gap_sweep and longest_seconds >= self._warmup_seconds() + fleet.duration:
             raise UserError(f"a gap of {longest_seconds:g} s needs a longer --duration")
 
-    def report(self, rule: str) -> Report:
-        run, measured = self._play(rule, self.fleet.sessions_per_node)
+    def report(self, entry: Entry) -> Report:
+        run, measured = self._play(entry, self.fleet.sessions_per_node)
         stopped_seconds = self._warmup_seconds() + self.fleet.duration
         report = summarize(
             run.results,
             warmup_seconds=self._warmup_seconds(),
             prices=self.output.prices,
             gap_sweep=self.workload.gap_sweep,
-            nodes=len(run.machines),
+            nodes=len(run.machines) - entry.fleet.prefill_nodes,
             stopped_seconds=stopped_seconds if self._endless and not self.interrupted else None,
         )
         if floor := Percentiles.of(map(run.floor_seconds, measured)):
             report.notes.append(
                 f"Simulated. With an ideal cache and no queue, p95 would be {duration(floor.p95)}."
             )
+        if entry.fleet.handoff and measured:
+            share = sum(result.split for result in measured) / len(measured)
+            report.notes.append(f"{share:.1%} of turns were split.")
         if self.interrupted:
             report.notes.append("The run was cut short. Requests still in flight are not counted.")
         if self.workload.trace and (oversized := self._shape.oversized_turns):
             report.notes.append(f"{oversized:,} requests were left out: they exceed the context.")
         return report
 
-    def capacity(self, rule: str, limit_seconds: float) -> Trial:
+    def capacity(self, entry: Entry, limit_seconds: float) -> Trial:
         """If no load meets the limit, 0 sessions with the figures of one."""
         if not self._endless:
             raise UserError("--capacity sets the load: leave out --sessions, or a timed trace")
 
         @cache
         def trial(seats: int) -> Trial:
-            run, measured = self._play(rule, seats)
+            run, measured = self._play(entry, seats)
             if self.interrupted:
                 sys.exit(INTERRUPTED_STATUS)
             return Trial.of(
@@ -188,9 +199,10 @@ class _Runs:
             **self.output.facts(),
         }
 
-    def _play(self, rule: str, seats: int) -> tuple[Simulation, list[Result]]:
+    def _play(self, entry: Entry, seats: int) -> tuple[Simulation, list[Result]]:
         """The run, and its results after the warm-up."""
-        run = Simulation(replace(self.fleet, sessions_per_node=seats), rule, self.workload.seed)
+        rule, fleet = entry
+        run = Simulation(replace(fleet, sessions_per_node=seats), rule, self.workload.seed)
         warmup_seconds = self._warmup_seconds()
         with Console(stderr=True).status(f"Simulating {rule}"):
             try:

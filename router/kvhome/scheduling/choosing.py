@@ -66,6 +66,8 @@ class Chooser:
         if isinstance(answer, Choice):
             if request in self._queue.waits:
                 self._note_let_in(request, now)
+                if answer.decision:
+                    self._room.record_let_in(answer.decision, now)
             return answer
         if not may_wait:
             return choice
@@ -132,7 +134,8 @@ class Chooser:
     ) -> Choice | Wait:
         """A warm turn goes at once, to its home if no other node has room. A cold one queues."""
         excluded = excluded | self._too_short(request, choice) - {choice.node}
-        cause, home = RoomFor(decision.prompt.model, frozenset(excluded)), decision.warm_home
+        cause = RoomFor(decision.prompt.model, frozenset(excluded))
+        home = self._room.warm_home(decision)
         longest = self._queue.longest_for(cause)
         if request.batch and longest:  # so that it gives up its room
             return Wait(WaitReason.ROOM, cause, math.inf, deadline)
@@ -197,13 +200,12 @@ class Chooser:
 
     def _forced_at(self, request: Request, decision: Decision, cause: RoomFor, now: float) -> float:
         """When the longest waiter's share of the fleet's time will have paid for its prefill."""
-        model, chosen = decision.prompt.model, decision.chosen
         since = max(self._let_in_at.get(cause, 0.0), request.first_asked_at)
-        nodes = sum(node.health.usable and node.holds_sessions_of(model) for node in self._nodes)
+        nodes = sum(node.health.usable for node in self._room.keepers(decision.prompt.model))
         lateness = (now - request.first_asked_at - LONG_SECONDS) / (TOO_LONG_SECONDS - LONG_SECONDS)
         share = LONGEST_WAITER_SHARE * (1 + (MAX_SHARE_FACTOR - 1) * min(1.0, max(0.0, lateness)))
         share *= max(1, nodes) / max(1, len(self._state.store.replicas))
-        return since + (chosen.prefill_seconds + chosen.load_seconds) / share
+        return since + self._room.cold_seconds(decision) / share
 
     def _with_queue_space(
         self, request: Request, choice: Choice, excluded: set[Node], now: float, deadline: float

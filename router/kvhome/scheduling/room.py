@@ -3,15 +3,19 @@
 When live sessions outgrow a cache, each evicts the next one's prefix, and hits go to nothing. So a
 node is given a cold prompt only while its working set leaves room. That is the sessions which have
 a request open on it, or have been idle for less than a learned time.
+
+SGLang's decode nodes cannot prefill, so the caches that matter for their turns are those of the
+prefill nodes. Such a decode node has room when a prefill node has.
 """
 
 import math
 import statistics
+from collections.abc import Sequence
 
-from kvhome.placement.cache import tokens_of
+from kvhome.placement.cache import Entry, tokens_of
 from kvhome.placement.cost import patience_seconds
 from kvhome.placement.decision import Decision, Placer
-from kvhome.placement.node import Node
+from kvhome.placement.node import Node, Role
 
 # The rest of a cache is for replies, and for the growth of the sessions that it has.
 FILL = 0.9
@@ -37,11 +41,13 @@ class Room:
         self._state, self._has_pool, self._handoff = placer.state, placer.has_pool, placer.handoff
         # By model, as of the last `review`: how long an idle session keeps its room.
         self.idle_seconds: dict[str, float] = {}
+        # By model: until then, the waiter last let in may not yet have its prefill node.
+        self._unplaced_until: dict[str, float] = {}
 
     def review(self) -> None:
         state, self.idle_seconds = self._state, {}
         for model in state.prefixes.pauses.keys() & state.rates.models.keys():
-            nodes = (node for node in state.nodes.values() if node.holds_sessions_of(model))
+            nodes = self.keepers(model)
             capacities = [size for node in nodes if (size := node.cache.size_tokens) < math.inf]
             if not capacities:
                 continue
@@ -51,6 +57,41 @@ class Room:
             token_seconds = rates.prefill_seconds(0, tokens) / tokens
             capacity = sum(capacities) / len(capacities)
             self.idle_seconds[model] = pauses.worth_keeping(capacity, token_seconds)
+
+    def keepers(self, model: str) -> list[Node]:
+        """The nodes whose caches spare the model's turns from being computed again."""
+        idle_role = Role.DECODE if self._handoff == "sglang" else Role.PREFILL
+        nodes = self._state.nodes.values()
+        return [node for node in nodes if node.role is not idle_role and node.serves(model)]
+
+    def warm_home(self, decision: Decision) -> Node | None:
+        """Where the turn needs no new room."""
+        if not self._cannot_prefill(decision.node):
+            return decision.warm_home
+        return decision.node if any(_holds(n, decision) for n in self._prefills(decision)) else None
+
+    def cold_seconds(self, decision: Decision) -> float:
+        """How much of the fleet's time a turn with no warm home takes."""
+        if self._cannot_prefill(decision.node):
+            rates = self._state.rates.of(decision.prompt.model)
+            return rates.prefill_seconds(0, decision.prompt_tokens)
+        return decision.chosen.prefill_seconds + decision.chosen.load_seconds
+
+    def for_first_leg(
+        self, nodes: Sequence[Node], decision: Decision, now: float
+    ) -> Sequence[Node]:
+        """Those that hold the prefix or have room for it. If none does, it was let in anyway."""
+        if not (self._cannot_prefill(decision.node) and self.applies_to(decision, batch=False)):
+            return nodes
+        prefills = [node for node in self._prefills(decision) if node in nodes]
+        fit = [n for n in prefills if _holds(n, decision) or self.free_at(n, decision, now) <= now]
+        return fit or nodes
+
+    def record_let_in(self, decision: Decision, now: float) -> None:
+        """A waiter takes its room on a prefill node only a moment later, with its first leg."""
+        model = decision.prompt.model
+        if self._cannot_prefill(decision.node) and model in self.idle_seconds:
+            self._unplaced_until[model] = now + self._state.rates.of(model).overhead_seconds.value
 
     def nodes_needed(self, model: str, now: float) -> float:
         """To hold the working set and the waiting prompts, and to keep up with the prefill."""
@@ -79,15 +120,15 @@ class Room:
         model = decision.prompt.model
         if not self.idle_seconds.get(model) or self._state.policy == "hash":
             return False
-        if self._handoff == "sglang":  # whose decode nodes keep no prefix to protect
-            return False
-        new_tokens = decision.prompt_tokens - decision.chosen.local_tokens
+        held_tokens = 0 if self._cannot_prefill(decision.node) else decision.chosen.local_tokens
+        new_tokens = decision.prompt_tokens - held_tokens
         is_slight = (
             not batch and new_tokens <= self._state.prefixes.pauses[model].usual_growth_tokens
         )
-        nodes = (node for node in self._state.nodes.values() if node.holds_sessions_of(model))
-        sizes = (node.cache.size_tokens for node in nodes if node.health.usable)
-        return not is_slight and any(decision.prompt_tokens <= size for size in sizes)
+        return not is_slight and any(
+            node.health.usable and decision.prompt_tokens <= node.cache.size_tokens
+            for node in self.keepers(model)
+        )
 
     def has_outgrown(self, decision: Decision) -> bool:
         """Whether it is so much longer than the turn before that it needs room of its own."""
@@ -104,6 +145,9 @@ class Room:
         A `forced` prompt needs no room, and only waits for the cold one before it.
         """
         model, limit = decision.prompt.model, self.limit_tokens(node)
+        if self._cannot_prefill(node):
+            times = (self.free_at(each, decision, now, forced) for each in self._prefills(decision))
+            return max(min(times, default=now), self._unplaced_until.get(model, now))
         growth_tokens = GROWTH_TURNS * self._state.prefixes.pauses[model].usual_growth_tokens
         needed = decision.prompt_tokens + growth_tokens
         if node.cache.total_tokens + needed <= TIGHT * limit:
@@ -113,7 +157,7 @@ class Room:
         if self._has_pool and self._pool_can_refill(node, model, now):
             return now
         idle_seconds, key = self.idle_seconds[model], decision.lineage[:2]
-        active = [e for e in node.cache.since(now - idle_seconds) if e.at_home and e.key != key]
+        active = [e for e in self._active(node, now - idle_seconds) if e.key != key]
         shared, shared_tokens = decision.shared
         needed -= shared_tokens if any(entry.shared == shared for entry in active) else 0
         tokens = tokens_of(active) + needed
@@ -123,8 +167,27 @@ class Room:
             return now
         patience = patience_seconds(self._state.rates.of(model, node.name))
         busy_seconds = ledger.link_seconds(now) if pooled else ledger.backlog_seconds(now, patience)
-        allowed = max(patience, OVERLAP * (chosen.prefill_seconds + chosen.load_seconds))
+        allowed = max(patience, OVERLAP * self.cold_seconds(decision))
         return now + busy_seconds - allowed / 2 if busy_seconds > allowed else now
+
+    def _active(self, node: Node, since: float) -> list[Entry]:
+        """Oldest first. A prefill node's sessions are in use while they are on their own homes."""
+        if node.role is not Role.PREFILL:
+            return [entry for entry in node.cache.since(since) if entry.at_home]
+        known, active = self._state.prefixes, []
+        for entry in node.cache.since(min(since, node.cache.horizon)):
+            branch = known.branches.get(entry.key)
+            own = known.caches[branch.copies[0].node].entries.get(entry.key) if branch else None
+            if own and own.at_home and own.used_at >= since:
+                active.append(entry._replace(used_at=own.used_at))
+        return sorted(active)
+
+    def _cannot_prefill(self, node: Node) -> bool:
+        return self._handoff == "sglang" and node.role is Role.DECODE
+
+    def _prefills(self, decision: Decision) -> list[Node]:
+        nodes = self.keepers(decision.prompt.model)
+        return [node for node in nodes if node.role is Role.PREFILL and node.in_service]
 
     def _pool_can_refill(self, node: Node, model: str, now: float) -> bool:
         rates, ledger = self._state.rates.of(model), node.ledger
@@ -134,3 +197,8 @@ class Room:
             and ledger.link_share(now) < SPARE_LINK_SHARE
             and ledger.backlog_seconds(now) <= SPARE_BACKLOG_PROMPTS * usual_seconds
         )
+
+
+def _holds(node: Node, decision: Decision) -> bool:
+    previous = decision.lineage.previous
+    return previous is not None and node.cache.holds((previous.session, previous.branch))

@@ -14,7 +14,7 @@ from kvhome.placement.lineage import identify
 from kvhome.placement.node import Node, Role
 from kvhome.placement.prefix_match import inherited_size
 from kvhome.placement.reservation import PrefillReservation, Reservation
-from kvhome.placement.splitting import plan_split
+from kvhome.placement.splitting import Splitter
 from kvhome.placement.store import next_version
 from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.scheduling.admission import Admission, Limits
@@ -44,6 +44,7 @@ class Scheduler:
         self.deadlines = Deadlines(limits, self._has_better_node)
         self.queue, self.room = Queue(self.state.load), Room(placer)
         self._chooser = Chooser(placer, self.retries, self.queue, self.room)
+        self._splitter = Splitter(placer)
         # Asks for `step` to be called at this time, in place of any time asked for before.
         self.set_alarm: Callable[[float], None] = lambda when: None
         self._alarm_at = math.inf
@@ -69,7 +70,7 @@ class Scheduler:
         if not (self.placer.handoff and decision and request.sender is Sender.ROUTER):
             return None
         able = [node for node in self.state.nodes.values() if self._may_prefill(request, node, now)]
-        split = plan_split(self.placer, decision, able, now)
+        split = self._splitter.plan(decision, self.room.for_first_leg(able, decision, now), now)
         if split or attempt.prefill:
             attempt.reservation.expect(split.decode if split else decision.chosen, bool(split), now)
         attempt.prefill, attempt.started_at = None, now

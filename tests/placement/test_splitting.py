@@ -1,0 +1,96 @@
+"""Which turns are split, and with which node."""
+
+from random import Random
+
+import pytest
+
+from kvhome.placement.decision import Placer
+from kvhome.placement.lateness import Lateness
+from kvhome.placement.ledger import Work
+from kvhome.placement.node import Role
+from kvhome.placement.splitting import Splitter
+from tests.placement.rig import Chat, Rig
+
+
+class SplitRig(Rig):
+    """A decode node d, and prefill nodes p and q."""
+
+    def __init__(self, handoff="nixl"):
+        super().__init__("dpq")
+        for name, node in self.nodes.items():
+            node.role = Role.DECODE if name == "d" else Role.PREFILL
+        self.placer = Placer(self.state, False, handoff)
+        self.splitter = Splitter(self.placer)
+
+    def prefill_node(self, chat):
+        split = self.splitter.plan(self.decide(chat), self.nodes.values(), self.now)
+        return split and split.prefill.node.name
+
+    def queue(self, names, seconds):
+        for name in names:
+            self.nodes[name].ledger.queue(Work(seconds, streamed=True), self.now)
+
+    def busy_with_warm_turns(self):
+        for _ in range(40):
+            self.nodes["d"].ledger.open(work := Work(0.0, streamed=True), self.now)
+            self.nodes["d"].ledger.close(work, self.now)
+
+
+@pytest.mark.parametrize("tokens", [2000, 3000, 5000, 6000, 7000, 8000, 10_000, 100_000])
+def test_an_idle_fleet_splits_a_cold_prompt_however_often_it_has_seen_its_like(tokens):
+    rig = SplitRig()
+    rig.settled("d", tokens=100)
+    assert all(rig.prefill_node(Chat(tokens)) for _ in range(200))
+
+
+@pytest.mark.parametrize("tokens", [2000, 100_000])
+def test_a_warm_turn_stays_on_its_node_even_behind_a_queue_unless_that_cannot_prefill(tokens):
+    for handoff, is_split in (("nixl", False), ("sglang", True)):
+        rig = SplitRig(handoff)
+        chat = rig.settled("d", tokens=tokens)
+        rig.busy_with_warm_turns()
+        rig.queue("d", 5)
+        assert bool(rig.prefill_node(chat.grow(500))) == is_split
+
+
+def test_a_long_prompt_waits_for_a_prefill_node_only_if_it_would_make_other_turns_late():
+    rig = SplitRig()
+    rig.queue("pq", 60)
+    assert rig.prefill_node(Chat(50_000)) is None
+    rig.busy_with_warm_turns()
+    assert rig.prefill_node(Chat(50_000))
+    assert rig.prefill_node(Chat(4000)) is None
+    rig.queue("pq", 600)
+    assert rig.prefill_node(Chat(50_000)) is None
+
+
+def test_the_prefill_node_with_the_shorter_queue_is_chosen():
+    for busy, free in ("pq", "qp"):
+        rig = SplitRig()
+        rig.queue(busy, 2)
+        assert rig.prefill_node(Chat()) == free
+
+
+def test_nothing_is_split_on_a_quiet_fleet_whose_link_is_slower_than_computing():
+    rig = SplitRig()
+    for rates in rig.state.rates.to_teach(Chat().fingerprint.model, "d"):
+        rates.adopt({"handoff_cost_share": 2.0})
+    assert rig.prefill_node(Chat()) is None
+
+
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_the_limit_of_lateness_finds_the_p95_and_keeps_above_its_floor(scale):
+    lateness, random = Lateness(0.1), Random(0)
+    for _ in range(5000):
+        lateness = lateness.after(random.random() * scale, 0.1)
+    assert lateness.limit_seconds == pytest.approx(0.95 * scale, rel=0.1)
+    for _ in range(5000):
+        lateness = lateness.after(0.0, 0.1)
+    assert lateness.limit_seconds == 0.1
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 1), (0, 2), (1.8, 2.2), (1, 9), (5, 6), (2, 2)])
+def test_the_mean_charge_is_that_of_the_times_between(low, high):
+    lateness = Lateness(2.0)
+    charges = [lateness.charge(low + (high - low) * (n + 0.5) / 1000) for n in range(1000)]
+    assert lateness.mean_charge(low, high) == pytest.approx(sum(charges) / 1000, rel=0.001)
