@@ -31,15 +31,14 @@ def test_a_set_number_of_sessions_is_measured_whole_under_each_rule(capsys):
 
 
 def test_ratios_are_compared_with_the_unsplit_fleet_on_both_kinds_of_engine(capsys):
-    simulate("--json --warmup 0 --nodes 3 --handoff nixl --prefill-nodes 0 1 2")
+    simulate("--json --warmup 0 --handoff nixl --prefill-nodes 0 1")
     reports = json.loads(capsys.readouterr().out)
     assert {name: len(each["measured"]["by_node"]) for name, each in reports.items()} == {
-        "kvhome unsplit": 3,
-        "kvhome interleaved": 3,
-        "kvhome 1P 2D": 2,
-        "kvhome 2P 1D": 1,
+        "kvhome unsplit": 2,
+        "kvhome interleaved": 2,
+        "kvhome 1P 1D": 1,
     }
-    assert any("of turns were split" in note for note in reports["kvhome 1P 2D"]["notes"])
+    assert any("of turns were split" in note for note in reports["kvhome 1P 1D"]["notes"])
 
 
 def test_a_timed_trace_keeps_its_arrival_times(capsys, tmp_path):

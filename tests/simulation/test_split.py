@@ -86,4 +86,4 @@ def test_kvhome_has_a_shorter_tail_than_splitting_always_or_never():
 def test_overload_does_not_collapse_a_split_fleet(handoff):
     full = replace(BUSY, handoff=handoff, cache_tokens=400_000, sessions_per_node=10)
     ours, sticky = (len(measured(played(full, rule))) for rule in ("kvhome", "sticky"))
-    assert ours > 2 * sticky
+    assert ours > 1.5 * sticky

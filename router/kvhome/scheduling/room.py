@@ -12,6 +12,8 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from kvhome.placement.cache import Entry, tokens_of
 from kvhome.placement.cost import patience_seconds
 from kvhome.placement.decision import Decision, Placer
@@ -179,7 +181,7 @@ class Room:
             branch = known.branches.get(entry.key)
             own = known.caches[branch.copies[0].node].entries.get(entry.key) if branch else None
             if own and own.at_home and own.used_at >= since:
-                active.append(entry._replace(used_at=own.used_at))
+                active.append(replace(entry, used_at=own.used_at))
         return sorted(active)
 
     def _cannot_prefill(self, node: Node) -> bool:
