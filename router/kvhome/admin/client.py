@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, TypeVar
 
-import aiohttp
 import msgspec
 from cyclopts import Parameter
 
@@ -37,6 +36,8 @@ class Admin:
     """The authority that signed its certificate, if not a public one."""
 
     async def call(self, method: str, path: str, shape: type[T]) -> T:
+        import aiohttp  # it is slow to load, and a command that reads files has no use for it
+
         base = (self.admin if "://" in self.admin else f"http://{self.admin}").rstrip("/")
         timeout = aiohttp.ClientTimeout(ANSWER_SECONDS)
         token, url = (self.admin_token or "").strip(), f"{base}/api/v1/{path}"

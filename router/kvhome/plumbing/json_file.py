@@ -19,7 +19,7 @@ GZIP_MARK = b"\x1f\x8b"
 # Twice the largest request body. A file may be of any length, but a record is held whole.
 MAX_RECORD_CHARACTERS = 128 * 2**20
 # Enough for many records, since one that runs past the end of what was read is parsed again.
-READ_CHARACTERS = 2**18
+READ_CHARACTERS = 2**16
 # Each crash of the writer cuts one line. A file with more than this is of some other kind.
 MAX_CUT_LINES = 1000
 
