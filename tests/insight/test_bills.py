@@ -14,9 +14,10 @@ from kvhome.cli.request import request
 from kvhome.errors import UserError
 from kvhome.insight.record import Cause, Kind, Money
 from kvhome.prompt.rewrites import Rewrite
+from tests.insight.agent import Agent
 from tests.insight.made_up import PRICES, made_up, two_replicas, write, write_log
 from tests.insight.test_outlets import scrape
-from tests.support.fleet import PATHS, Conversation
+from tests.support.fleet import PATHS, Conversation, idle
 from tests.support.meddling import Holding, answers
 
 MARCH = 1_772_323_200  # 2026-03-01 00:00 UTC
@@ -243,3 +244,17 @@ async def test_a_request_shows_its_attempts_and_marks_estimates(fleet, tmp_path,
         await request(id[:-1], admin=admin)
     await fleet.stop(router)
     assert await printed(id, log, command=request) == live
+
+
+async def test_a_client_that_shuffles_its_tools_leads_to_the_flag(fleet, printed):
+    await fleet.engine()
+    router, agent = await fleet.router(), Agent()
+    for _ in range(3):
+        await fleet.say(router, agent, agent.headers)
+        agent.fields["tools"].reverse()
+        agent.fields["tools"].append(agent.fields["tools"].pop(0))
+    await until(lambda: idle(router))
+    whole = await printed(admin=Admin(admin=str(router.admin)), json=True)
+    [repair] = whole["repairs"]
+    assert "--rewrite tool-order" in repair["fix"]
+    assert 0 < repair["saved_tokens"] <= whole["figures"]["reread_tokens"]
