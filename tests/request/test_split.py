@@ -139,6 +139,31 @@ async def test_on_sglang_another_prefill_node_is_tried_and_with_none_the_refusal
     assert b"No prefill node" in reply.body
 
 
+@pytest.mark.parametrize("api", PATHS)
+async def test_on_sglang_a_late_prefill_leg_spoils_neither_the_count_nor_the_map(fleet, api):
+    """A real prefill engine that is busy answers only after its next batch."""
+    split, conversation = await Split.start(fleet, "sglang"), cold(api)
+
+    async def late(request, handler):
+        response = await handler(request)
+        if request.method == "POST":
+            await asyncio.Future()
+        return response
+
+    await fleet.say(split.router, conversation)
+    await until(lambda: split.turns)
+    split.prefill = await fleet.engine(dialect="sglang", handoff="prefill", speed=20)
+    nodes = f"{split.decode.url},role=decode", f"{split.prefill.url},role=prefill"
+    router, split.prefill.meddle = await fleet.router(node=nodes, handoff="sglang"), late
+    turns = watch_turns(router)
+    # Only the decode engine has this prefix, and it counts that as cached.
+    assert answer(await fleet.say(router, conversation)).cached_tokens == 0
+    await until(lambda: turns)
+    assert (turns[0].cache_read_tokens or 0, turns[0].estimated) == (0, True)
+    warm = answer(await fleet.say(router, conversation))
+    assert warm.cached_tokens > 0.9 * turns[0].prompt_tokens
+
+
 @pytest.mark.parametrize("held", ["prefill", "decode"])
 @pytest.mark.parametrize("handoff", HANDOFFS)
 async def test_a_client_that_leaves_ends_both_legs(fleet, handoff, held):

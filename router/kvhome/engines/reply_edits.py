@@ -10,6 +10,7 @@ from kvhome.engines.reading import MAX_KEPT_BYTES
 from kvhome.prompt.body import Json
 
 EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\n\r\n)")
+CACHED_COUNT = re.compile(rb'"(cached|cache_read_input)_tokens"')
 BOOTSTRAP_FIELD = re.compile(r"""(, )?['"]?bootstrap_\w+['"]?[:=] ?[^,} ]+""")
 
 # Changes an event or a whole reply in place, and says whether the client is to get it.

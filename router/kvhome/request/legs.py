@@ -34,6 +34,8 @@ class Legs:
         """`pool` is given if it can tell when a prefix has arrived."""
         self._router, self._scheduler, self._pool = router, router.scheduler, pool
         self._releases: set[asyncio.Task[None]] = set()
+        # SGLang's first legs, by the attempt that each runs beside.
+        self._beside_legs: dict[Attempt, asyncio.Task[None]] = {}
 
     @asynccontextmanager
     async def prefilled(self, attempt: Attempt) -> AsyncIterator[bytes]:
@@ -57,6 +59,11 @@ class Legs:
             turned_away = attempt.fault in (Fault.BUSY, Fault.DENIED, Fault.INVALID)
             if fields and leg and (turned_away or not attempt.sent):
                 self._release(leg, fields)
+
+    async def counted(self, attempt: Attempt) -> None:
+        """Waits a moment for a first leg that still runs, since its counts limit the other's."""
+        if (running := self._beside_legs.get(attempt)) and not running.done():
+            await asyncio.wait([running], timeout=OTHER_LEG_SECONDS)
 
     async def _ahead(self, leg: Attempt, attempt: Attempt) -> dict[str, object]:
         """vLLM computes one token first. Returns what to add to the second request."""
@@ -107,9 +114,17 @@ class Legs:
                 scheduler.deadlines.watched[attempt]()
 
         async with in_background(run()) as running:
-            yield
-            if attempt.whole:
-                await asyncio.wait([running], timeout=OTHER_LEG_SECONDS)
+            self._beside_legs[attempt] = running
+            try:
+                yield
+                if attempt.whole:
+                    await self.counted(attempt)
+            finally:
+                del self._beside_legs[attempt]
+                # A busy node answers only after its next batch, but it has computed the prompt.
+                if attempt.has_output and not running.done():
+                    scheduler.record_output(leg, False, clock.now())
+                    attempt.reservation.hand_over(leg.node, clock.now())
 
     async def _run(self, leg: Attempt, body: bytes) -> bytes:
         """Reads the first leg's reply to its end."""

@@ -1,13 +1,20 @@
 """An engine's reply on its way to the client, and what it shows of its attempt."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol, Self
 
 from kvhome.engines.connections import ConnectionLost, EngineError
 from kvhome.engines.reading import ReplyReader, fault_of
-from kvhome.engines.reply_edits import Edit, ReplyEditor, hide_handoff, hide_usage, limit_cached
+from kvhome.engines.reply_edits import (
+    CACHED_COUNT,
+    Edit,
+    ReplyEditor,
+    hide_handoff,
+    hide_usage,
+    limit_cached,
+)
 from kvhome.errors import EngineRefusal, Refusal
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
@@ -52,10 +59,12 @@ class ResponseStream:
         upstream: Upstream,
         scheduler: Scheduler,
         on_output: Callable[[Attempt, bool], None],
+        prefill_counted: Callable[[Attempt], Awaitable[None]],
     ) -> None:
         self.attempt, self.status, self.headers = attempt, upstream.status, upstream.headers
         self.streamed = self.headers.get("content-type", "").startswith("text/event-stream")
         self._upstream, self._scheduler, self._on_output = upstream, scheduler, on_output
+        self._prefill_counted = prefill_counted
         is_read = attempt.request.computes and self._is_ok
         self._reader = ReplyReader(self.streamed) if is_read else None
         self._editor = _editor_for(attempt, self.streamed, self._is_ok)
@@ -85,6 +94,8 @@ class ResponseStream:
             if shortcut and attempt.has_output and self.streamed and self._reader:
                 noting = _noting(shortcut, self._reader, self._editor, attempt)
                 self._upstream.shortcut, shortcut = noting, None
+            if attempt.prefill and CACHED_COUNT.search(chunk):
+                await self._prefill_counted(attempt)
             if chunk := self._editor.feed(chunk) if self._editor else chunk:
                 attempt.awaiting_client = True
                 yield chunk

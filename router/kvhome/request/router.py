@@ -258,7 +258,7 @@ class Router:
 
     def reading(self, attempt: Attempt, upstream: Upstream) -> ResponseStream:
         on_output = (lambda *_: None) if attempt.is_prefill else self.record_output
-        return ResponseStream(attempt, upstream, self.scheduler, on_output)
+        return ResponseStream(attempt, upstream, self.scheduler, on_output, self._legs.counted)
 
     def record_output(self, attempt: Attempt, streamed: bool) -> None:
         """The engine has computed the prompt, so from now on a drain can carry its branch."""

@@ -171,9 +171,14 @@ class Attempt:
 
     @property
     def most_cached_tokens(self) -> float:
-        """What a prefill node computed was not cached, whatever the decode node says."""
-        counts = self.prefill.usage if self.prefill else Usage()
-        return math.inf if counts.prompt_tokens is None else counts.cached_tokens or 0
+        """What a prefill node computed was not cached, whatever the decode node says.
+
+        A busy SGLang node gives its count after the decode node's. Until then the map stands in.
+        """
+        leg = self.prefill
+        if leg and leg.usage.prompt_tokens is not None:
+            return leg.usage.cached_tokens or 0
+        return round(leg.decision.chosen.cached_tokens) if leg and leg.decision else math.inf
 
     @property
     def shown_usage(self) -> Usage:
@@ -189,7 +194,8 @@ class Attempt:
         if not (self.has_output and self.request.computes):
             return Usage(), False
         if usage.prompt_tokens is not None and (self.whole or not decision):
-            return usage, False
+            unreported = self.prefill is not None and self.prefill.usage.prompt_tokens is None
+            return usage, unreported and usage != self.usage
         if decision is None:
             return Usage(self.sent_bytes // BYTES_PER_TOKEN), True
         prompt_tokens, cached_tokens = usage.prompt_tokens, usage.cached_tokens

@@ -91,7 +91,10 @@ class Engine(Endpoint):
             return sum(rank[f"num_{name}"] for rank in (await reply.json())["loads"])
 
     async def computed_tokens(self):
-        return await self.metric("realtime_tokens_total", mode="prefill_compute")
+        """A decode engine's scheduler knows best. Another's also counts each health check."""
+        if self.role == "decode":
+            return await self.metric("realtime_tokens_total", mode="prefill_compute")
+        return await self.metric("prompt_tokens_total") - await self.metric("cached_tokens_total")
 
     async def holds_blocks(self):
         """For a request. Blocks that are only cached do not count."""

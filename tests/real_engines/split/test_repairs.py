@@ -42,8 +42,10 @@ def agent(api, way):
 
 async def play(front, api, way=None):
     """All say the same words, and a salt keeps each from the others' blocks."""
-    one, salt = agent(api, way), {"cache_salt": secrets.token_hex()}
-    _, *turns = [(await front.ask(one.path, one.next_body() | salt))[1] for _ in range(TURNS)]
+    # With one token, no word that the model happens to choose is cached for the next turn.
+    limit = "max_output_tokens" if api == "responses" else "max_tokens"
+    one, fields = agent(api, way), {"cache_salt": secrets.token_hex(), limit: 1}
+    _, *turns = [(await front.ask(one.path, one.next_body() | fields))[1] for _ in range(TURNS)]
     prompt_tokens = sum(turn.prompt_tokens for turn in turns)
     return Played(sum(turn.cache_read_tokens or 0 for turn in turns) / prompt_tokens, prompt_tokens)
 
