@@ -66,7 +66,7 @@ class _Engine:
         tag, tokens = next(TAG.finditer(body))[0], len(body) // BYTES_PER_TOKEN
         usage = format.usage(tokens, self._held.get(tag, 0), events)
         self._held[tag], ends = tokens, body[:FIELDS_WITHIN_BYTES] + body[-FIELDS_WITHIN_BYTES:]
-        if b'"stream":true' not in ends:
+        if b'"stream":false' in ends:
             page = whole(usage, " word" * events, hands_off=b"do_remote_decode" in ends)
             return writer.write(PAGE % (b"200 OK", len(page), page))
         writer.write(STREAM)

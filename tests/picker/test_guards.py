@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from harness.processes import until
-from kvhome.app.logs import JsonFormatter
+from kvhome.app.logs import json_line
 from tests.picker.gateway import answer, gateway_for, head
 from tests.support.fleet import PATHS, Conversation, idle, state_of, suspicions
 
@@ -171,6 +171,6 @@ async def test_prompt_text_is_in_no_refusal_status_or_log(gateway, caplog, monke
     with pytest.raises(grpc.aio.AioRpcError) as raised:
         await gateway.ask(CHAT, Conversation().next_body())
     assert raised.value.code() is grpc.StatusCode.INTERNAL
-    logged = [JsonFormatter().format(record) for record in caplog.records]
+    logged = [json_line(record).decode() for record in caplog.records]
     assert any("the picker failed" in line for line in logged)
     assert CANARY not in repr([refusals, raised.value, logged])

@@ -20,21 +20,20 @@ WRITE_SECONDS = 0.2
 LAST_WRITE_SECONDS = 2
 
 
-class JsonFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        ours = record.name.startswith("kvhome")
-        line: dict[str, object] = {
-            "time": datetime.fromtimestamp(record.created, UTC),
-            "level": record.levelname.lower(),
-            # A library's arguments and exceptions can quote a request, so only its wording is kept.
-            "message": record.getMessage() if ours else str(record.msg).partition("\n")[0],
-        }
-        line.update({name: value for name, value in getattr(record, "facts", {}).items() if value})
-        if record.exc_info and (error := record.exc_info[1]):
-            frames = traceback.extract_tb(error.__traceback__)
-            line["error"] = type(error).__name__
-            line["stack"] = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames]
-        return msgspec.json.encode(line).decode()
+def json_line(record: logging.LogRecord) -> bytes:
+    ours = record.name.startswith("kvhome")
+    line: dict[str, object] = {
+        "time": datetime.fromtimestamp(record.created, UTC),
+        "level": record.levelname.lower(),
+        # A library's arguments and exceptions can quote a request, so only its wording is kept.
+        "message": record.getMessage() if ours else str(record.msg).partition("\n")[0],
+        **{name: value for name, value in getattr(record, "facts", {}).items() if value},
+    }
+    if record.exc_info and (error := record.exc_info[1]):
+        frames = traceback.extract_tb(error.__traceback__)
+        line["error"] = type(error).__name__
+        line["stack"] = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames]
+    return msgspec.json.encode(line) + b"\n"
 
 
 class _Batching(logging.Handler):
@@ -42,14 +41,16 @@ class _Batching(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lines: deque[str] = deque(maxlen=MAX_WAITING_LINES)
+        self._lines: deque[bytes] = deque(maxlen=MAX_WAITING_LINES)
         self.stopping = threading.Event()
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def handle(self, record: logging.LogRecord) -> bool:
+        """With no lock, which a deque does not need."""
         try:
-            self._lines.append(self.format(record) + "\n")
+            self._lines.append(json_line(record))
         except Exception:
             self.handleError(record)
+        return True
 
     def write_until_stopped(self) -> None:
         stopped, unwritten = False, b""
@@ -57,7 +58,7 @@ class _Batching(logging.Handler):
             stopped = self.stopping.wait(WRITE_SECONDS)
             if not (unwritten := _write(unwritten)):
                 lines = [self._lines.popleft() for _ in range(len(self._lines))]
-                unwritten = _write("".join(lines).encode())
+                unwritten = _write(b"".join(lines))
 
 
 def _write(text: bytes) -> bytes:
@@ -71,7 +72,6 @@ def _write(text: bytes) -> bytes:
 @contextmanager
 def json_logs(level: str) -> Iterator[None]:
     handler = _Batching()
-    handler.setFormatter(JsonFormatter())
     # No line says where it was made, and finding that out costs more than the rest of it.
     logging._srcfile, logging.logThreads, logging.logProcesses = None, False, False
     logging.logMultiprocessing = False

@@ -86,7 +86,10 @@ class _Counts(msgspec.Struct):
 
 
 def _first(*counts: int | None) -> int | None:
-    return next((count for count in counts if count is not None), None)
+    for count in counts:
+        if count is not None:
+            return count
+    return None
 
 
 class _Whole(msgspec.Struct):
@@ -186,10 +189,11 @@ class ReplyReader:
                 self._tail = [b"".join(self._tail)[-USAGE_WITHIN_BYTES:]]
             return
         self.keep(chunk)
-        if not self.has_output:
-            for data in self._splitter.feed(chunk):
-                self._note(event := parse_event(data))
-                self.has_output |= event.has_output and not self.fault
+        for data in () if self.has_output else self._splitter.feed(chunk):
+            self._note(event := parse_event(data))
+            if event.has_output and not self.fault:
+                self.has_output = True
+                return
 
     def keep(self, chunk: bytes) -> None:
         """All that `feed` does for a stream once it has output."""
@@ -209,9 +213,13 @@ class ReplyReader:
         else:
             events = [b"".join(self._tail)]
         for data in events:
+            if data == b"[DONE]":
+                self.ended = True
+                continue
             self._note(event := parse_event(data))
-            self.ended |= event.ends_answer or data == b"[DONE]"
-            self.finished |= any(choice.finish_reason for choice in event.choices)
+            self.ended |= event.ends_answer
+            for choice in event.choices:
+                self.finished |= bool(choice.finish_reason)
         self.ended |= self._unparsed_bytes > 0
 
     def _last_events(self) -> bytes:
@@ -228,7 +236,7 @@ class ReplyReader:
             text = msgspec.json.encode(event.error or event.whole.error or event.message)
             code = ERROR_CODE.search(text)
             self.fault = fault_of(int(code[1]) if code else None, text)
-        self.response_id = self.response_id or event.whole.id
-        if counts := event.whole.usage:
-            pairs = zip(self.usage, counts.usage(), strict=True)
-            self.usage = Usage(*(old if new is None else new for old, new in pairs))
+        whole = event.whole
+        self.response_id = self.response_id or whole.id
+        if whole.usage:
+            self.usage = Usage._make(map(_first, whole.usage.usage(), self.usage))

@@ -10,6 +10,7 @@ from kvhome.placement.node import Node
 from kvhome.placement.prefix_match import ANCHOR_REFRESH_SECONDS, anchors_to_write
 from kvhome.placement.store import next_version
 from kvhome.placement.usage import Usage
+from kvhome.prompt.fingerprint import PIECE_BYTES
 from kvhome.v1.state_pb2 import Branch, Copy, Prefix, StoredResponse
 
 # A branch's version counts its turns in the high bits, and changes to a turn in the low ones.
@@ -18,6 +19,9 @@ TURN_STEP = 2**16
 MAX_COPIES = 4
 # Work that takes this many times as long as an empty turn is worth telling other replicas of.
 BIG_WORK = 4
+# A first prompt of less than one piece takes no room to speak of, and costs little to lose. So its
+# record is written once and not twice, and only one in so many of them is learned from.
+SLIGHT_SAMPLE = 8
 
 
 class Reservation:
@@ -40,7 +44,8 @@ class Reservation:
         # When the node was sent the request, which in a split turn is after the first leg.
         self.sent_at = now
         self.first_token_at: float | None = None
-        self._handed_off, self._counts_own_cache = False, placer.handoff == "pool"
+        self._handed_off = self._is_slight = False
+        self._counts_own_cache = placer.handoff == "pool"
         self._state, self._has_pool, self._ended = placer.state, placer.has_pool, False
         if decision is None:
             self._work = Work(0.0, streamed)
@@ -108,12 +113,13 @@ class Reservation:
             self._write_anchors(decision, now)
         if from_engine and (usage.prompt_tokens or self.first_token_at is not None):
             self._learn(decision, usage, now)
-        if record := self._amendment():
-            # Few tokens are shorter than two bytes, so this is all that the moved lines took.
-            moved_tokens = (decision.prompt.moved_bytes + 1) // 2
-            record.prompt_tokens = (
-                max(1, usage.prompt_tokens - moved_tokens) if usage.prompt_tokens else 0
-            )
+        # Few tokens are shorter than two bytes, so this is all that the moved lines took.
+        moved_tokens = (decision.prompt.moved_bytes + 1) // 2
+        prompt_tokens = max(1, usage.prompt_tokens - moved_tokens) if usage.prompt_tokens else 0
+        if self._is_slight:
+            self._record.prompt_tokens = prompt_tokens
+        elif record := self._amendment():
+            record.prompt_tokens = prompt_tokens
             for copy in record.copies:
                 if copy.node == self._node.name:  # it was in use until now
                     copy.idle_seconds = self._started_at - now
@@ -139,6 +145,13 @@ class Reservation:
             self._state.store.write(record, now)
 
     def _learn(self, decision: Decision, usage: Usage, now: float) -> None:
+        rates = self._state.rates.of(decision.prompt.model, self._node.name)
+        if (
+            self._is_slight
+            and rates.overhead_seconds.trusted
+            and self._record.branch % SLIGHT_SAMPLE
+        ):
+            return
         timing = Timing(self.sent_at, self.first_token_at, now, *self._ahead, self._handed_off)
         if self._handed_off:
             decision = decision._replace(chosen=self.chosen)
@@ -154,7 +167,8 @@ class Reservation:
     def _write_branch(self, decision: Decision, asked_at: float, batch: bool, now: float) -> None:
         self._replaced = self._state.prefixes.branches.get(decision.lineage[:2])
         self._record = self._dispatched(decision, now)
-        self._record.batch = batch
+        self._is_slight = decision.prompt.size < PIECE_BYTES and not decision.lineage.previous
+        self._record.batch, self._record.running = batch, not self._is_slight
         if (previous := decision.lineage.previous) and not previous.running:
             ended_at = previous.used_at - previous.copies[0].idle_seconds
             self._record.pause_seconds = max(0, asked_at - ended_at)
@@ -184,7 +198,7 @@ class Reservation:
         record.session, record.branch, record.side_call = session, branch, side_call
         record.version = ((self._replaced or record).version // TURN_STEP + 1) * TURN_STEP
         record.turn = decision.turn
-        record.running, record.expected_tokens = True, round(decision.prompt_tokens)
+        record.expected_tokens = round(decision.prompt_tokens)
         record.shared, record.shared_tokens = decision.shared
         inherited_tokens = (
             decision.inherited_size * decision.prompt_tokens / max(1, decision.prompt.size)

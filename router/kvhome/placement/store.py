@@ -145,7 +145,7 @@ class Store:
 
 
 def next_version(record: R) -> R:
-    """A copy to change and write. A record in the store is never changed in place."""
+    """A copy to change and write. A record in the store is not changed in a way that it indexes."""
     copy = type(record)()
     copy.CopyFrom(record)  # type: ignore[arg-type]
     copy.version += 1

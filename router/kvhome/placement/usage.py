@@ -18,7 +18,7 @@ class Usage(NamedTuple):
 
     def checked(self) -> "Usage":
         """With any count that cannot be true made unknown."""
-        prompt, cached, output, written = (
+        prompt, cached, output, written = [
             n if n is None or 0 <= n < MAX_TOKENS else None for n in self
-        )
+        ]
         return Usage(prompt, None if prompt and (cached or 0) > prompt else cached, output, written)

@@ -52,6 +52,8 @@ class PromptQuarantine:
         if self._incidents:
             self.review(now)
         replicas, short = self._state.store.replicas.values(), prompt >> ENGINE_BITS
+        if not any(each.suspects or each.bystanders for each in replicas):
+            return False
         suspect = {n for each in replicas for n in each.suspects if n >> ENGINE_BITS == short}
         present = {n for each in replicas for n in each.bystanders if n >> ENGINE_BITS == short}
         if len(suspect) < DEATHS_AS_SUSPECT:
