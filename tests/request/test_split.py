@@ -136,6 +136,7 @@ async def test_on_sglang_another_prefill_node_is_tried_and_with_none_the_refusal
     for _ in range(2):
         reply = await fleet.post(split.router, PATHS["chat"], cold().next_body())
         assert (reply.status, b"prefill node" in reply.body) in ((502, True), (503, True))
+        assert not any(engine.name.encode() in reply.body for engine in split.prefills)
     assert b"No prefill node" in reply.body
 
 

@@ -109,7 +109,8 @@ class Legs:
             if leg.fault in (Fault.INVALID, Fault.TOO_LONG):  # the other's answer will say why
                 await asyncio.sleep(OTHER_LEG_SECONDS)
             if not (attempt.has_output or attempt.fault):
-                evidence = f"its prefill node {leg.node.name} failed: {leg.evidence}"
+                # The client is told this, so the node's name is left to the logs.
+                evidence = f"its prefill node failed: {leg.evidence}"
                 scheduler.record_fault(attempt, Fault.PREFILL, evidence, clock.now())
                 scheduler.deadlines.watched[attempt]()
 

@@ -154,7 +154,9 @@ async def test_killing_the_prefill_engine_fails_no_request_or_on_sglang_fails_it
                 assert answer.status in (502, 503) and "prefill node" in answer.raw
             else:
                 assert (answer.status, answer.text) == (200, await unsplit_text(pair, api))
-            assert not [word for word in PRIVATE if word in answer.raw], answer.raw
+            # Every reply's headers name the decode node, and so may an error.
+            said = answer.raw.replace(pair.decode.name, "")
+            assert not [word for word in PRIVATE if word in said], said
         turns = await until(lambda: len(turns := front.turns()) >= len(APIS) and turns)
         legs = [leg for turn in turns for leg in turn.earlier_attempts if leg.prefill]
         assert "failed" in {leg.outcome for leg in legs}
