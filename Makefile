@@ -12,12 +12,12 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/python -m harness.programs etcd grpcurl helm:kubernetes-helm prometheus docker-compose
 	$(BIN)/python -m harness.envoy
-	command -v promtool || $(BIN)/python -m tests.support.debian_etcd promtool promtool
+	command -v promtool || $(BIN)/python -m tests.support.debian promtool promtool
 	$(BIN)/pytest --numprocesses 3
 
 test-etcd: .venv/installed-dev
 	$(BIN)/python -m harness.programs etcd
-	folder=$$($(BIN)/python -m tests.support.debian_etcd) && PATH="$$folder:$$PATH" \
+	folder=$$($(BIN)/python -m tests.support.debian) && PATH="$$folder:$$PATH" \
 		$(BIN)/python -m pytest -p tests.support.limited_user \
 		tests/cluster tests/faults/test_etcd.py tests/doctor/test_etcd.py tests/agent/test_agent.py
 

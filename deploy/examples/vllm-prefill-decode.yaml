@@ -94,7 +94,7 @@ spec:
       # Or the Service would set VLLM_PORT.
       enableServiceLinks: false
       # The preStop hook, and time for vLLM to stop.
-      terminationGracePeriodSeconds: 270
+      terminationGracePeriodSeconds: 170
       containers:
         - name: engine
           image: vllm/vllm-openai:v0.32.0
@@ -121,9 +121,9 @@ spec:
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
           lifecycle:
-            # The 120 s for which a drain serves live sessions, and then the longest reply.
+            # The 20 s for which a drain serves live sessions, and then the longest reply.
             preStop:
-              sleep: {seconds: 240}
+              sleep: {seconds: 140}
           resources:
             limits: {nvidia.com/gpu: 1, memory: 40Gi}
           volumeMounts:

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from harness.programs import ROOT
-from tests.support.debian_etcd import install
+from tests.support.debian import install
 
 PROMTOOL = shutil.which("promtool") or install("promtool", "promtool") / "promtool"
 RULES = ROOT / "deploy/helm/kvhome/monitoring/alerts.yaml"

@@ -11,7 +11,7 @@ from harness.programs import ROOT, program
 from kvhome.admin.price_file import load_prices
 from kvhome.app.reload import RELOADED
 from kvhome.app.settings import traces_are_wanted
-from kvhome.scheduling.drains import DRAIN_SECONDS
+from kvhome.fleet.membership import LEAVING_SECONDS
 from tests.kubernetes.commands import parse
 
 HELM = program("helm", "kubernetes-helm")
@@ -213,7 +213,7 @@ def test_with_no_pool_a_simulated_engine_outlasts_its_drain():
     engines = render({"simulated": {"enabled": True}})["Deployment/kvhome-simulated"]
     hook = container(engines)["lifecycle"]["preStop"]["sleep"]["seconds"]
     grace = engines["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
-    assert grace > hook > DRAIN_SECONDS
+    assert grace > hook > LEAVING_SECONDS
 
 
 def test_prefill_engines_scale_on_their_own_backlog(everything):

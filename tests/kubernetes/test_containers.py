@@ -9,6 +9,7 @@ import tomllib
 import yaml
 
 from harness.programs import ROOT, program
+from kvhome.fleet.membership import LEAVING_SECONDS
 from kvhome.scheduling.drains import DRAIN_SECONDS
 from tests.kubernetes.commands import parse
 
@@ -61,4 +62,4 @@ def test_the_split_examples_pods_have_roles_and_decode_engines_outlast_a_drain()
         assert service["spec"]["selector"].items() <= labels.items()
         assert pod["spec"]["terminationGracePeriodSeconds"] > hook
         hooks[labels["kvhome.io/role"]] = hook
-    assert set(hooks) == {"prefill", "decode"} and hooks["decode"] > DRAIN_SECONDS
+    assert set(hooks) == {"prefill", "decode"} and hooks["decode"] > LEAVING_SECONDS

@@ -55,7 +55,9 @@ async def say(fleet, etcd, router, conversation, headers=None):
 
 
 @pytest.mark.parametrize("ids", [True, False])
-async def test_conversations_alternate_and_each_replica_reports_on_both(fleet, etcd, pair, ids):
+async def test_conversations_alternate_and_each_replica_says_that_its_report_is_partial(
+    fleet, etcd, pair, ids
+):
     sessions = []
     for api in PATHS:
         conversation = Conversation(api, turn_bytes=4000)
@@ -68,13 +70,13 @@ async def test_conversations_alternate_and_each_replica_reports_on_both(fleet, e
 
     for router in pair:
         report = await fleet.admin(router, "report")
-        assert (report["silent_replicas"], report["figures"]["turns"]) == ([], 4 * len(PATHS))
+        assert (len(report["silent_replicas"]), report["figures"]["turns"]) == (1, 2 * len(PATHS))
         assert {each["session"] for each in report["sessions"]} == set(sessions)
         for id in sessions:
             session = await fleet.admin(router, f"session?id={id}")
-            assert session["silent_replicas"] == []
-            assert [turn["turn"] for turn in session["turns"]] == [1, 2, 3, 4]
-            assert all(turn["cache_read_tokens"] > 800 for turn in session["turns"][1:])
+            assert len(session["silent_replicas"]) == 1
+            assert [turn["turn"] for turn in session["turns"]] in ([1, 3], [2, 4])
+            assert session["turns"][1]["cache_read_tokens"] > 800
 
 
 async def test_a_drain_through_one_is_carried_out_by_the_other(fleet, etcd, pair):

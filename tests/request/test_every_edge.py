@@ -224,11 +224,14 @@ class TestWhereTheRouterForwards:
         monkeypatch.setattr(health, "BUSY_SECONDS", 60)
         edge, conversation = await start(), Conversation(api, stream=True)
         first = await edge.say(conversation)
-        home, holding = fleet.engines[first.node], Holding()
+        # With its first token out, it is no prefill that a turn would rather not wait behind.
+        home, holding = fleet.engines[first.node], Holding(tokens=1)
         rates = state_of(edge.replica).rates.of("sim")
         home.meddle, seconds_per_token = holding, rates.prefill_seconds_per_token.value
         accepted = asyncio.create_task(edge.send(conversation.path, conversation.body()))
-        await until(lambda: holding.open)
+        await until(
+            lambda: holding.open and not state_of(edge.replica).nodes[home.name].ledger.prefills
+        )
 
         home.meddle = full
         waiting = asyncio.create_task(edge.say(conversation))

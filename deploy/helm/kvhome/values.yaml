@@ -138,7 +138,7 @@ simulated:
   # Prefill engines, which hand prompts to the others through that pool.
   prefillReplicas: 0
   # How long an engine stays up once it is told to stop. 0 means 20 s with a pool, and otherwise
-  # 140 s, since a drain then serves live sessions for up to 120 s.
+  # 40 s, since a drain then serves live sessions for up to 20 s.
   drainSeconds: 0
 
 # Runs `kvhome loadtest` against the routers, once for each install or upgrade.

@@ -15,7 +15,7 @@ import msgspec
 # While stderr takes nothing, this many of the newest lines are kept: a few megabytes.
 MAX_WAITING_LINES = 10_000
 # Soon enough for someone who follows the log.
-WRITE_SECONDS = 0.2
+WRITE_SECONDS = 0.5
 # How long a stalled stderr may hold up the exit.
 LAST_WRITE_SECONDS = 2
 

@@ -81,7 +81,7 @@ class Replica:
         restartable = not access and Address.parse(settings.listen).port
         self._drain_file = DrainFile(state, settings.listen, clock.now()) if restartable else None
         self.certificate = settings.certificate()
-        self.membership = Membership(state)
+        self.membership = Membership(state, settings.pool != "none")
         self.router = self._build_router()
         self.reloader = Reloader(settings, reread, self._apply)
 

@@ -92,10 +92,9 @@ class Exchange:
 
     def write_if_free(self, chunk: bytes) -> bool:
         """For a chunked response. This is all that most events of a stream meet on their way."""
-        if not self._writable or self._transport.is_closing():
-            return False
-        self._transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
-        return True
+        if free := self._writable and not self._transport.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        return free
 
     async def until_writable(self) -> None:
         while not self._writable:

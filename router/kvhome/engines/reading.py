@@ -176,7 +176,8 @@ class ReplyReader:
         self.response_id: str | None = None
         self.usage = Usage()
         self._splitter = EventSplitter()
-        self._tail: list[bytes] = []
+        # Its latest chunks. Once a stream has output, `feed` only adds to these and trims them.
+        self.tail: list[bytes] = []
         self._unparsed_bytes = 0
         # Known after `finish`: about how many events it had.
         self.events = 0
@@ -184,34 +185,33 @@ class ReplyReader:
     def feed(self, chunk: bytes) -> None:
         if not self.streamed:
             self._unparsed_bytes += len(chunk)
-            self._tail.append(chunk)
+            self.tail.append(chunk)
             if self._unparsed_bytes > MAX_KEPT_BYTES:
-                self._tail = [b"".join(self._tail)[-USAGE_WITHIN_BYTES:]]
+                self.tail = [b"".join(self.tail)[-USAGE_WITHIN_BYTES:]]
             return
-        self.keep(chunk)
+        self.tail.append(chunk)
+        if len(self.tail) > TRIM_EVERY_CHUNKS:
+            self.trim()
         for data in () if self.has_output else self._splitter.feed(chunk):
             self._note(event := parse_event(data))
             if event.has_output and not self.fault:
                 self.has_output = True
                 return
 
-    def keep(self, chunk: bytes) -> None:
-        """All that `feed` does for a stream once it has output."""
-        self._tail.append(chunk)
-        if len(self._tail) > TRIM_EVERY_CHUNKS:
-            tail = self._last_events()
-            self.events -= tail.count(b"data:")
-            # The middle of what is too long goes, so that its events still have their starts.
-            half = MAX_KEPT_BYTES // 2
-            self._tail = [tail if len(tail) <= 2 * half else tail[:half] + tail[-half:]]
+    def trim(self) -> None:
+        tail = self._last_events()
+        self.events -= tail.count(b"data:")
+        # The middle of what is too long goes, so that its events still have their starts.
+        half = MAX_KEPT_BYTES // 2
+        self.tail[:] = [tail if len(tail) <= 2 * half else tail[:half] + tail[-half:]]
 
     def finish(self) -> None:
         if self.streamed:
             events = EventSplitter().feed(self._last_events() + b"\n")
         elif self._unparsed_bytes > MAX_KEPT_BYTES:
-            events = [b"{%b}" % found for found in USAGE.findall(b"".join(self._tail))[-1:]]
+            events = [b"{%b}" % found for found in USAGE.findall(b"".join(self.tail))[-1:]]
         else:
-            events = [b"".join(self._tail)]
+            events = [b"".join(self.tail)]
         for data in events:
             if data == b"[DONE]":
                 self.ended = True
@@ -223,7 +223,7 @@ class ReplyReader:
         self.ended |= self._unparsed_bytes > 0
 
     def _last_events(self) -> bytes:
-        tail = b"".join(self._tail)
+        tail = b"".join(self.tail)
         start, self.events = len(tail), self.events + tail.count(b"data:")
         for _ in range(TAIL_EVENTS):
             if (start := tail.rfind(b"\ndata:", 0, start)) < 0:

@@ -91,10 +91,13 @@ class _EngineChecks:
         return self._checks.membership.nodes[self._name]
 
     async def run(self) -> None:
+        asked = False
         for count in itertools.count():
+            inspect = count % INSPECT_EVERY_CHECKS == 0
             out = not all(node.health.usable for node in self._nodes)
             try:
-                await self._check(inspect=out or count % INSPECT_EVERY_CHECKS == 0)
+                if inspect or asked or not all(map(_is_seen_to_work, self._nodes)):
+                    await self._check(inspect or out)
             except Exception:  # whatever one engine has sent, the others must still be served
                 log.exception("the check of node %s failed", self._name)
                 for node in self._nodes:
@@ -104,7 +107,7 @@ class _EngineChecks:
                 if node.health.needs_probe(bool(node.ledger.requests), clock.now()):
                     await self._probe(node)
                     self._tell()
-            if await set_within(self._soon, CHECK_SECONDS * random.uniform(0.75, 1.25)):
+            if asked := await set_within(self._soon, CHECK_SECONDS * random.uniform(0.75, 1.25)):
                 await asyncio.sleep(FOLLOW_UP_SECONDS)
 
     async def _check(self, inspect: bool) -> None:
@@ -206,6 +209,11 @@ class _EngineChecks:
                 log.log(level, "node %s is %s%s", node.name, health.state, why)
         self._checks.checked.set()
         self._state.on_news()
+
+
+def _is_seen_to_work(node: Node) -> bool:
+    """Tokens that have just come say more than its /health would."""
+    return node.health.state is State.UP and clock.now() - node.health.heard_at < CHECK_SECONDS / 2
 
 
 def _roots(models: Mapping[str, Mapping[str, object]] | None) -> dict[str, object]:

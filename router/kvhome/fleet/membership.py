@@ -14,6 +14,10 @@ from kvhome.scheduling.drains import DRAIN_SECONDS
 
 log = logging.getLogger(__name__)
 
+# With no pool, an engine that is about to be stopped serves its sessions for this long. That leaves
+# most of a pod's usual two minutes of grace to their last replies.
+LEAVING_SECONDS = 20.0
+
 Source = Literal["workers", "kubernetes", "settings"]
 
 
@@ -39,8 +43,8 @@ class Member(NamedTuple):
 
 
 class Membership:
-    def __init__(self, state: FleetState) -> None:
-        self._state = state
+    def __init__(self, state: FleetState, has_pool: bool = True) -> None:
+        self._state, self._leaving_seconds = state, DRAIN_SECONDS if has_pool else LEAVING_SECONDS
         # Of two sources that name one URL or one name, the later here describes it.
         self.offers: dict[Source, list[Member]] = {"workers": [], "kubernetes": [], "settings": []}
         self.members: dict[str, Member] = {}
@@ -81,7 +85,7 @@ class Membership:
         member = self.members[name]
         for node in self.nodes[name]:
             if member.leaving and not node.draining and node.state.uid == member.uid:
-                self._change(node, drain=member.drain, drain_seconds=DRAIN_SECONDS)
+                self._change(node, drain=member.drain, drain_seconds=self._leaving_seconds)
 
     def _admit(self, member: Member) -> None:
         if member.name not in self.members:

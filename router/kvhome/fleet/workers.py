@@ -12,7 +12,8 @@ from kvhome.v1.state_pb2 import Worker
 
 log = logging.getLogger(__name__)
 
-REFRESH_SECONDS = 0.25
+# The second is for a fleet that has no workers, and expects none.
+REFRESH_SECONDS, IDLE_SECONDS = 0.25, 2
 # Long enough for a crashed agent to be started again, or for etcd to be restored.
 REMEMBER_SECONDS = 600
 
@@ -33,7 +34,7 @@ class Workers:
     async def run(self) -> None:
         while True:
             self.refresh(time.monotonic())
-            await asyncio.sleep(REFRESH_SECONDS)
+            await asyncio.sleep(REFRESH_SECONDS if self._known or self._join else IDLE_SECONDS)
 
     def refresh(self, now: float) -> None:
         if not (self._known or self._state.store.workers):

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Protocol, Self
 
 from kvhome.engines.connections import ConnectionLost, EngineError
-from kvhome.engines.reading import ReplyReader, fault_of
+from kvhome.engines.reading import TRIM_EVERY_CHUNKS, ReplyReader, fault_of
 from kvhome.engines.reply_edits import (
     CACHED_COUNT,
     Edit,
@@ -192,12 +192,15 @@ def _editor_for(attempt: Attempt, streamed: bool, is_ok: bool) -> ReplyEditor | 
 def _noting(
     shortcut: Shortcut, reader: ReplyReader, editor: ReplyEditor | None, attempt: Attempt
 ) -> Shortcut:
-    keep = reader.keep
+    """Nearly every event of a stream goes this way, so it does no more than it must."""
+    tail = reader.tail
 
     def pass_on(chunk: bytes) -> bool:
         if sent := (editor is None or editor.passes(chunk)) and shortcut(chunk):
-            keep(chunk)
             attempt.chunks += 1
+            tail.append(chunk)
+            if len(tail) > TRIM_EVERY_CHUNKS:
+                reader.trim()
         return sent
 
     return pass_on

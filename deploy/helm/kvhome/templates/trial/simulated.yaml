@@ -1,7 +1,7 @@
 {{- if .Values.simulated.enabled }}
 {{- $name := include "kvhome.engineService" . }}
 {{- $simulated := list . "simulated" }}
-{{- $drainSeconds := .Values.simulated.drainSeconds | default (.Values.simulated.poolClaim | empty | ternary 140 20) }}
+{{- $drainSeconds := .Values.simulated.drainSeconds | default (.Values.simulated.poolClaim | empty | ternary 40 20) }}
 {{- $replicasByRole := dict "both" .Values.simulated.replicas }}
 {{- with .Values.simulated.prefillReplicas }}
 {{- $replicasByRole = dict "prefill" . "decode" $.Values.simulated.replicas }}
