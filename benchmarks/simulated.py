@@ -14,6 +14,7 @@ from benchmarks.charts import bar_chart, line_chart
 from benchmarks.page import PAGE, publish, table
 from benchmarks.simulated_overload import OVERLOAD_SECTIONS
 from benchmarks.simulated_runs import SEEDS, WARMUP_SECONDS, Outcome, Runs
+from benchmarks.simulated_split import SPLIT_SECTIONS
 from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.simulation.rules import RULES
 from kvhome_loadtest.simulation.run import KVHOME
@@ -55,7 +56,7 @@ LOADS = {
 TIMES = "p95 / p99 / requests a second"
 
 
-def main(claude_code: Path, mooncake: Path, *, cache: Path | None = None) -> None:
+def main(claude_code: Path, mooncake: Path, *, cache: Path | None = None, only: str = "") -> None:
     """Rewrite the simulated tables and plots of docs/benchmarks.md. It takes under an hour.
 
     Example: `python -m benchmarks.simulated kv-cache-tester/traces conversation_trace.jsonl`
@@ -64,11 +65,20 @@ def main(claude_code: Path, mooncake: Path, *, cache: Path | None = None) -> Non
     ----------
     cache
         A folder that keeps each run's figures for next time. Delete a rule's files to rerun it.
+    only
+        Just the tables whose names begin with this, such as split or overload.
     """
     runs = Runs(claude_code, mooncake, cache)
-    for section in (*OVERLOAD_SECTIONS, headline, scenarios, easy, capacity, spread_out, drain):
-        print(text := section(runs), end="\n\n", flush=True)
-        publish(f"simulated-{section.__name__.replace('_', '-')}", text)
+    tail_sections = headline, scenarios, easy, capacity, spread_out, drain
+    sections = {
+        each.__name__.replace("_", "-"): each
+        for each in (*OVERLOAD_SECTIONS, *tail_sections, *SPLIT_SECTIONS)
+    }
+    if not (names := [name for name in sections if name.startswith(only)]):
+        raise SystemExit(f"no table's name begins with {only!r}; they are {', '.join(sections)}")
+    for name in names:
+        print(text := sections[name](runs), end="\n\n", flush=True)
+        publish(f"simulated-{name}", text)
 
 
 def headline(runs: Runs) -> str:
