@@ -13,8 +13,9 @@ from tests.real_engines.split.front import fronting
 from tests.real_engines.split.pairs import NAMED, PAIRS, UNSPLIT, on, prompt, sessions
 from tests.simulated.legs import APIS, CHAT, COMPLETIONS, followed, request, send
 
-# Just over a number of whole chunks, since only those pass through a pool.
-COLD_WORDS = 2 * CHUNK_TOKENS
+# Just over a number of whole chunks, since only those pass through a pool. A router that has
+# learned nothing finds a much shorter prompt too cheap to split.
+COLD_WORDS = 4 * CHUNK_TOKENS
 CASES = [(api, stream) for api in APIS for stream in (False, True)]
 PRIVATE = "remote_", "bootstrap", "127.0.0.1"
 # What doctor says of them on chat, Messages and Responses.
@@ -31,7 +32,9 @@ def split_flags(pair):
 
 def cold(api, stream=False, words=COLD_WORDS):
     """Its salt keeps it from sharing a block with any other request."""
-    return request(api, prompt(api, words), 6, stream) | NAMED | {"cache_salt": secrets.token_hex()}
+    # After a long list and no plain question, this small model would rather say nothing.
+    text = f"{prompt(api, words)}\n\nFirst, a question. What is the capital of France?\nAnswer:"
+    return request(api, text, 6, stream) | NAMED | {"cache_salt": secrets.token_hex()}
 
 
 async def unsplit_text(pair, api):
@@ -58,8 +61,9 @@ async def nothing_is_held(pair):
 @on(*PAIRS)
 @pytest.mark.timeout(900, func_only=True)
 async def test_a_cold_prompt_is_split_and_its_next_turn_is_warm(pair):
-    async with fronting(pair, *split_flags(pair)) as front:
-        for api, stream in CASES:
+    """Each case has a new router, so that what was learned of this machine decides nothing."""
+    for api, stream in CASES:
+        async with fronting(pair, *split_flags(pair)) as front:
             body = cold(api, stream)
             first, turn, by_prefill, by_decode = await computing(pair, front.ask(api, body))
             print(f"\n{api} {stream=}: {by_prefill} + {by_decode} of {turn.prompt_tokens}", end="")
@@ -80,8 +84,8 @@ async def test_a_cold_prompt_is_split_and_its_next_turn_is_warm(pair):
 
 @on(*PAIRS)
 async def test_what_the_prefill_engine_already_had_counts_as_cached(pair):
-    async with fronting(pair, *split_flags(pair)) as front:
-        for api in APIS:
+    for api in APIS:
+        async with fronting(pair, *split_flags(pair)) as front:
             body = cold(api)
             start = request(api, prompt(api, COLD_WORDS)[:1000], 1)
             async with sessions([pair.prefill], pair.prefill.key) as [engine]:
@@ -94,8 +98,8 @@ async def test_what_the_prefill_engine_already_had_counts_as_cached(pair):
 
 @on("pool")
 async def test_with_a_pool_that_cannot_be_asked_the_decode_engine_still_finds_the_prompt(pair):
-    async with fronting(pair, "--handoff=pool") as front:
-        for api in APIS:
+    for api in APIS:
+        async with fronting(pair, "--handoff=pool") as front:
             answer, turn, _, by_decode = await computing(pair, front.ask(api, cold(api)))
             print(
                 f"\n{api}: the decode engine computed {by_decode} of {turn.prompt_tokens}", end=""
