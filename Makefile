@@ -46,6 +46,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.affinity
 	$(BIN)/python -m benchmarks.aiperf
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.decision
 	$(BIN)/python -m benchmarks.tail_live

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable
 from typing import cast
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CollectorRegistry
 
 from kvhome.admin.exposition import scrape
@@ -18,7 +19,7 @@ from kvhome.admin.query import as_json
 from kvhome.admin.troubles import Status, troubles
 from kvhome.cluster.drain_file import DrainFile
 from kvhome.cluster.sync import ClusterSync
-from kvhome.edge.http_errors import shaped_errors
+from kvhome.edge.http_errors import error_body
 from kvhome.errors import Refusal
 from kvhome.placement.node import Node
 from kvhome.placement.state import PolicyName
@@ -45,7 +46,7 @@ class AdminApi:
         self._pool, self._drain_file = pool, drain_file
         self._metrics, self._insights = metrics, insights
         self._traffic_address = traffic_address
-        app = web.Application(middlewares=[shaped_errors, admin_guard(token)])
+        app = web.Application(middlewares=[_errors_as_json, admin_guard(token)])
         app.on_response_prepare.append(add_page_policy)
         self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         app.add_routes(
@@ -156,3 +157,15 @@ class AdminApi:
         sync = self._sync
         in_touch = sync is None or (not sync.fault and sync.publisher.is_published(node.state))
         return view_node(node, self._scheduler, in_touch, clock.now())
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Refusal as raised:
+        refusal = raised
+    except web.HTTPClientError as error:
+        refusal = Refusal(error.status, error.text or error.reason)
+    body = error_body(request.path, refusal)
+    return web.json_response(body, status=refusal.status, headers=refusal.headers)

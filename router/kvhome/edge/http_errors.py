@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 
 import msgspec
-from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from kvhome.errors import Full, Refusal
 from kvhome.prompt.api import Api
@@ -44,18 +42,3 @@ def error_event(path: str, refusal: Refusal) -> bytes:
 def _event(data: Mapping[str, object]) -> bytes:
     name = f"event: {data['type']}\n" if "type" in data else ""
     return b"%bdata: %b\n\n" % (name.encode(), msgspec.json.encode(data))
-
-
-@web.middleware
-async def shaped_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except Refusal as raised:
-        refusal = raised
-    except web.HTTPClientError as error:
-        refusal = Refusal(error.status, error.text or error.reason)
-    body = error_body(request.path, refusal)
-    response = web.json_response(body, status=refusal.status, headers=refusal.headers)
-    if request.content.exception() or refusal.status == 426:  # nothing more can be read
-        response.force_close()
-    return response
