@@ -11,6 +11,7 @@ from harness.etcd import Member, hiding_its_size
 from harness.processes import until
 from kvhome.cluster import budget, space
 from kvhome.cluster.etcd import Access
+from kvhome.plumbing import clock
 from kvhome.plumbing.tasks import in_background
 from kvhome.v1.state_pb2 import Branch, Eviction, NodeState, Worker
 from kvhome_workers.agent.registration import Registration
@@ -52,8 +53,8 @@ def write_turns(router, sessions=range(100)):
     """About 100 KB of records, such as long conversations have."""
     for session in sessions:
         record = Branch(version=next(versions), session=session, pieces=1, hashes=[1], sizes=[1])
-        record.tool_marks = secrets.token_bytes(1000)
-        router.sync.publisher.add(record)
+        record.tool_marks, record.used_at = secrets.token_bytes(1000), clock.now()
+        router.state.store.write(record, clock.now())
 
 
 async def written_or_paused(*routers):

@@ -78,8 +78,7 @@ async def test_a_tenant_with_no_cap_cannot_take_every_place(fleet, tenants):
 async def test_a_body_is_not_inflated_before_its_key_is_checked(fleet, tenants, monkeypatch):
     await fleet.engine()
     router = await fleet.router(tenants=tenants)
-    monkeypatch.setattr("aiohttp.http_parser.DeflateBuffer", None)
-    monkeypatch.setattr("kvhome.edge.body._inflated", None)
+    monkeypatch.setattr("kvhome.edge.body.inflated", None)
     body = gzip.compress(bytes(2**24))
     assert (await fleet.post(router, CHAT, body, {"content-encoding": "gzip"})).status == 401
 
@@ -88,11 +87,12 @@ async def test_headers_are_limited_in_all_even_while_they_arrive(fleet):
     await fleet.engine()
     router, headers = await fleet.router(), {f"h{n}": "a" * 30_000 for n in range(3)}
     reader = await stall(fleet, router.http, b"", 0, *(f"{k}: {v}" for k, v in headers.items()))
-    assert await reader.read(12) in (b"HTTP/1.1 400", b"")
+    assert await reader.read(12) == b"HTTP/1.1 400"
     reader, writer = await asyncio.open_connection(*router.http)
     fleet.callback(lambda: writer.transport.abort())
     writer.write(b"GET /v1/models HTTP/1.1\r\n" + b"h: %b\r\n" % (b"a" * 8000) * 9)
-    assert await reader.read() == b""
+    answer = await reader.read()
+    assert answer.startswith(b"HTTP/1.1 400") and b"over 64 KiB" in answer
 
 
 async def test_committed_choices_count_against_their_tenants_cap(fleet, tenants):
@@ -166,9 +166,9 @@ async def test_control_fields_are_removed_or_refused_and_unknown_ones_pass(fleet
 
 async def test_routes_with_no_prompt_lose_their_control_fields_too(fleet):
     engine = await fleet.engine()
-    body = b'{"input": "a", "r\\u0069d": "x", "rid": null, "priority": 1}'
+    body = b'{"model": "sim", "input": "a", "r\\u0069d": "x", "rid": null, "priority": 1}'
     assert (await fleet.post(await fleet.router(), "/v1/embeddings", body)).status == 200
-    assert json.loads(engine.seen[0].body) == {"input": "a"}
+    assert json.loads(engine.seen[0].body) == {"model": "sim", "input": "a"}
 
 
 async def raw_call(channel, method, data):

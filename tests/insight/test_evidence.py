@@ -350,7 +350,7 @@ async def test_with_no_id_an_edit_of_the_first_reply_is_a_history_edit(scene):
 
 
 async def split_scene(fleet):
-    decode, prefill = await fleet.add_engines(2, handoff="nixl", block_size=16)
+    decode, prefill = await fleet.add_engines(2, handoff="nixl", block_size=16, speed=20)
     nodes = f"{decode.url},role=decode", f"{prefill.url},role=prefill"
     return Scene(fleet, await fleet.router(node=nodes, handoff="nixl")), prefill
 

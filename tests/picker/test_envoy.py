@@ -41,7 +41,7 @@ async def test_multi_turn_streams_stay_home_and_hit_the_cache(fleet, pool):
 
     async with envoy(replica.picker.port, pool(engines)) as gateway:
         chats = [Conversation(turn_bytes=4000, **WITH_USAGE) for _ in range(6)]
-        others = [Conversation(api, turn_bytes=4000, stream=True) for api in PATHS]
+        others = [Conversation(api, turn_bytes=4000, **WITH_USAGE) for api in PATHS]
         played = [await play(conversation) for conversation in chats + others]
 
     for first, *later in played:

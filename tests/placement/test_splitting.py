@@ -8,6 +8,7 @@ from kvhome.placement.decision import Placer
 from kvhome.placement.lateness import Lateness
 from kvhome.placement.ledger import Work
 from kvhome.placement.node import Role
+from kvhome.placement.rates import Task
 from kvhome.placement.splitting import Splitter
 from tests.placement.rig import Chat, Rig
 
@@ -41,6 +42,14 @@ def test_an_idle_fleet_splits_a_cold_prompt_however_often_it_has_seen_its_like(t
     rig = SplitRig()
     rig.settled("d", tokens=100)
     assert all(rig.prefill_node(Chat(tokens)) for _ in range(200))
+
+
+def test_a_first_hand_off_that_had_to_set_up_its_link_does_not_end_splitting():
+    rig = SplitRig()
+    rig.settled("d", tokens=100)
+    rates = rig.state.rates.of(rig.decide(Chat()).prompt.model)
+    rates.learn(Task(2000, 2000, 2000, 0, 0, 0, 0, handed_off=True), seconds=10)
+    assert rig.prefill_node(Chat(5000))
 
 
 @pytest.mark.parametrize("tokens", [2000, 100_000])

@@ -110,7 +110,8 @@ class Rates:
 
         expected = self.overhead_seconds.value + wait + prefill + output
         surprise = seconds / expected
-        if not self.prefill_seconds_per_token.guessed:
+        # A first hand-off also sets up its link, and one that looked dear would have no second.
+        if task.handed_off or not self.prefill_seconds_per_token.guessed:
             surprise = min(MAX_SURPRISE, surprise)
         for rate, weight, part in causes if surprise > 0 else ():  # a clock can step back
             rate.add(rate.value * surprise, weight, (part / expected) ** 2)
