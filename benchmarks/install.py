@@ -1,12 +1,11 @@
 """Other people's programs, pinned, each in a virtual environment of its own under .cache/."""
 
-import asyncio
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
-import rattler
+from harness.programs import install_package
 
 CONSTRAINTS = Path(__file__).parent / "constraints"
 CACHE = Path(__file__).parents[1] / ".cache" / "benchmarks"
@@ -22,7 +21,7 @@ def installed(package: str) -> Path:
         print(f"Installing {package} in {home}", file=sys.stderr)
         python, wanted = sys.executable, ["-c", str(pins), package]
         if package == DYNAMO:  # Its pins are for Python 3.12, and leave a dependency out.
-            python, wanted = asyncio.run(_python("3.12")), ["--no-deps", "-r", str(pins)]
+            python, wanted = _python("3.12"), ["--no-deps", "-r", str(pins)]
         _uv("venv", "--clear", "--python", python, home)
         _uv("pip", "install", "--compile-bytecode", "--python", home, *wanted)
         stamp.write_text(pins.read_text())
@@ -34,11 +33,9 @@ def version(package: str) -> str:
     return dict(line.split("==") for line in lines if "==" in line)[package]
 
 
-async def _python(release: str) -> str:
+def _python(release: str) -> str:
     """From conda-forge, since the machine may not have this release."""
-    home, machine = CACHE / f"python-{release}", rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], [f"python={release}"], virtual_packages=machine)
-    await rattler.install(records, home, show_progress=False)
+    install_package(f"python={release}", home := CACHE / f"python-{release}")
     return str(home / "bin" / "python")
 
 

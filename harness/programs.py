@@ -1,8 +1,10 @@
 """Programs for tests and benchmarks, from PATH or else installed from conda-forge under .cache/."""
 
 import asyncio
+import multiprocessing
 import shutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import rattler
@@ -18,14 +20,20 @@ def program(name, package=None):
     if found := shutil.which(name):
         return found
     if not installed.exists():
-        asyncio.run(_install(package))
+        install_package(package, PROGRAMS / package)
     return str(installed)
 
 
-async def _install(package):
+def install_package(spec, prefix):
+    """In a process that ends without Python's shutdown, which rattler's threads can crash."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as child:
+        child.submit(_install, spec, prefix).result()
+
+
+def _install(spec, prefix):
     machine = rattler.VirtualPackage.detect()
-    records = await rattler.solve(["conda-forge"], [package], virtual_packages=machine)
-    await rattler.install(records, PROGRAMS / package, show_progress=False)
+    records = asyncio.run(rattler.solve(["conda-forge"], [spec], virtual_packages=machine))
+    asyncio.run(rattler.install(records, prefix, show_progress=False))
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ users of a machine can read flags.
 | `--pool-port 8081` | `KVHOME_POOL_PORT=8081` | `pool-port: 8081` |
 | `--node A --node B` | `KVHOME_NODE="A B"` | `node: [A, B]` |
 
-`node`, `tenants` and `prices` [reload](operations.md#reloading). The others need a restart.
-`make reference` writes this page from the code.
+Nodes, aliases, rewrites, tenants and prices [reload](operations.md#reloading).
+The others need a restart. `make reference` writes this page from the code.
 
 | Setting | Default | Meaning |
 |---|---|---|

@@ -12,6 +12,7 @@ from harness.processes import until
 from kvhome.edge import http_server
 from kvhome.errors import Refusal
 from tests.support.fleet import Conversation, idle
+from tests.support.meddling import Holding
 
 POST = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\n"
 LAST = b"GET /healthz HTTP/1.1\r\nconnection: close\r\n\r\n"
@@ -58,10 +59,12 @@ async def statuses(router, *pieces):
         (POST + b"content-length : 5\r\n\r\nhello" + LAST, [400]),
         (POST + b"transfer-encoding: chunked\r\n\r\nzz\r\n" + LAST, [400]),
         (POST + b"a: b\r\n" * 200 + LENGTH + BODY, [400]),
+        (b"GET http://a:99999/healthz HTTP/1.1\r\n\r\n", [400]),
+        (b"GET /none HTTP/1.1\r\n\r\n" * 100, [404] * 32 + [400]),
         (b"CONNECT a:1 HTTP/1.1\r\n\r\n", [400]),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", [400]),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 async def test_requests_are_told_apart_however_they_arrive(router, sent, expected):
     assert await statuses(router, sent) == expected
@@ -101,6 +104,29 @@ async def test_the_rest_of_a_refused_body_is_thrown_away_but_not_for_ever(router
     huge = POST + b"content-length: 100000000\r\n\r\n"
     monkeypatch.setattr(http_server, "LINGER_SECONDS", 0.2)
     assert await statuses(router, huge, b" " * 1000) == [413]
+
+
+async def test_a_client_that_leaves_is_noticed_though_it_has_sent_a_second_request(fleet, router):
+    (engine,) = fleet.engines.values()
+    holding = engine.meddle = Holding()
+    _, writer = await asyncio.open_connection(*router.http)
+    writer.write(POST + LENGTH + BODY + LAST)
+    await until(lambda: holding.open)
+    writer.close()
+    await until(lambda: idle(router) and not holding.open)
+
+
+async def test_a_client_that_reads_no_answers_is_dropped(router, monkeypatch):
+    monkeypatch.setattr(http_server, "HEADER_SECONDS", 0.5)
+    monkeypatch.setattr("kvhome.edge.http_errors.ERROR_TYPES", {404: "x" * 2**23})
+    _, writer = await asyncio.open_connection(*router.http)
+    writer.write(b"GET /none HTTP/1.1\r\n\r\n" * 10)
+
+    def is_closed():
+        writer.write(b"\r\n")
+        return writer.is_closing()
+
+    await until(is_closed)
 
 
 async def test_a_served_request_leaves_nothing_for_the_garbage_collector(fleet, router):

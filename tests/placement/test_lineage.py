@@ -48,6 +48,14 @@ def test_without_an_id_a_session_is_known_across_each_change_of_its_head():
         assert (lineage.session, lineage.previous.turn) == (session, known.now - 1)
 
 
+def test_without_an_id_a_second_turn_with_a_new_head_follows_the_first():
+    known, agent = Map(), Agent(None)
+    session = known.play(agent, 1).session
+    agent.fields |= {"tools": [tool("z")]}
+    lineage = known.send(agent)
+    assert (lineage.session, lineage.previous.turn) == (session, 1)
+
+
 def test_a_setting_that_keeps_changing_holds_few_branches_and_can_always_be_switched_back():
     known, agent = Map(), Agent()
     known.play(agent, 2)

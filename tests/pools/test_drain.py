@@ -88,6 +88,7 @@ async def test_drain_wait_holds_across_replicas_until_the_last_stream_ends(fleet
     assert "safe to stop: 1 session carried" in (await waiting).stdout
 
     assert (await kvhome("undrain", home.name, admin)).stdout == f"{home.name} is up\n"
+    assert state_of(one).nodes[home.name].health.joined_at  # so it fills gradually
     unknown = await kvhome("drain", "nowhere", admin)
     assert (unknown.returncode, home.name in unknown.stderr) == (1, True)
 

@@ -164,3 +164,25 @@ def test_whatever_the_shape_the_assistants_messages_and_the_time_are_kept(api, s
         m for m in messages if m["role"] == "assistant"
     ]
     assert json.dumps(new).count("The time is") == json.dumps(body).count("The time is")
+
+
+@pytest.mark.parametrize(
+    "rich",
+    [
+        {"type": "additional_tools", "role": "developer", "tools": [{"name": "shell"}]},
+        {"role": "system", "content": "", "tools": [{"name": "shell"}]},
+        {"role": "system", "content": [{"type": "tool_addition", "tool": {"name": "shell"}}]},
+        {"role": "developer", "content": [{"type": "input_image", "image_url": "data:,"}]},
+    ],
+)
+def test_a_system_message_with_more_than_text_is_never_dropped(rich):
+    rest = said(("user", "a"), ("assistant", "b"), ("system", "Note"), ("user", "c"))
+    messages = [*said(("system", "Date: 1")), rich, *rest, rich]
+    new = sent({"input": messages}, Api.RESPONSES, ALL.choosing(None, ["^Date"]))
+    assert [each for each in new["input"] if each["role"] in ("system", "developer")] == [rich] * 2
+
+
+def test_a_pattern_finds_the_end_of_a_line_that_ends_in_crlf():
+    messages = said(("system", "a\r\nDate: 1\r\nb"), ("user", "c"))
+    new = sent({"messages": messages}, rewrites=ALL.choosing(None, [r"^Date: \d+$"]))
+    assert new["messages"] == said(("system", "a\r\nb"), ("user", "c\n\nDate: 1"))

@@ -39,6 +39,13 @@ async def test_every_name_of_one_model_finds_the_same_prefix(fleet, edge):
     assert [json.loads(each.body)["model"] for each in seen] == ["sim", "also", "also", "sim"]
 
 
+async def test_an_alias_of_a_model_that_no_engine_lists_is_a_trouble(fleet):
+    await fleet.engine()
+    router = await fleet.router(model_alias=("a=sim", "b=simm"))
+    (trouble,) = (await fleet.admin(router, "status"))["troubles"]
+    assert "The alias b stands for simm" in str(trouble)
+
+
 async def test_route_tells_the_gateway_which_model_to_name(fleet):
     await fleet.engine()
     stub = await fleet.stub(await fleet.router(model_alias=("a=sim",)))

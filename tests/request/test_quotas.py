@@ -5,6 +5,7 @@ import pytest
 from harness.processes import until
 from tests.support.edges import EDGES
 from tests.support.fleet import Conversation, idle
+from tests.support.meddling import answers
 
 KEY = {"x-api-key": "k"}
 
@@ -44,3 +45,14 @@ async def test_cached_tokens_are_free_and_output_is_not(fleet, tmp_path):
     await until(lambda: idle(router))
     refused = await fleet.post(router, conversation.path, conversation.next_body(), KEY)
     assert (refused.status, b"600 tokens a minute" in refused.body) == (429, True)
+
+
+async def test_a_response_in_the_background_is_charged_all_that_it_may_generate(fleet, tmp_path):
+    engine = await fleet.engine()
+    router = await fleet.router(**limited(tmp_path, "tokens-per-minute: 600"))
+    engine.meddle, body = answers(200), {"input": "a", "background": True}
+    statuses = [
+        (await fleet.post(router, "/v1/responses", body | more, KEY)).status
+        for more in ({}, {"max_output_tokens": 5000}, {"background": False})
+    ]
+    assert statuses == [400, 200, 429]

@@ -6,6 +6,8 @@ import json
 import pytest
 
 from harness.processes import until
+from kvhome.placement.health import Fault
+from kvhome.plumbing import clock
 from kvhome.scheduling import deadlines
 from kvhome_workers.simulated.pool import SharedPool
 from tests.simulated.legs import Answer
@@ -179,6 +181,36 @@ async def test_a_client_that_leaves_ends_both_legs(fleet, handoff, held):
         lambda: not (holding and holding.open) and not engine.ranks[0].model.running_requests
     )
     assert split.turns[0].outcome == "cancelled"
+
+
+async def test_a_first_leg_is_billed_if_the_second_is_rejected_for_its_clients_fault(fleet):
+    split = await Split.start(fleet, "nixl")
+    reply = await fleet.post(split.router, PATHS["chat"], cold(max_tokens="x").next_body())
+    await split.nothing_is_left()
+    assert (reply.status, split.turns[0].estimated) == (400, True)
+    assert split.turns[0].input_tokens == pytest.approx(computed(split.prefill), rel=0.2)
+
+
+async def test_on_sglang_a_frozen_decode_node_is_not_held_against_the_prefill_node(fleet):
+    prefill, *decodes = [
+        await fleet.engine(dialect="sglang", handoff=role, speed=20)
+        for role in ("prefill", "decode", "decode")
+    ]
+    router, holding = await fleet.router(handoff="sglang"), Holding()
+    for engine in decodes:
+        engine.meddle = holding
+    asking = asyncio.create_task(fleet.say(router, cold()))
+    await until(lambda: holding.open)
+    frozen, other = sorted(decodes, key=lambda engine: not engine.seen)
+    other.meddle, health = None, router.state.nodes[frozen.name].health
+
+    def is_answered():
+        health.record_check_failed(Fault.TIMEOUT, "no answer", clock.now(), clock.now())
+        return asking.done()
+
+    await until(is_answered)
+    assert (await asking).node == other.name
+    assert router.state.nodes[prefill.name].health.state == "up"
 
 
 async def test_a_hand_off_that_is_turned_away_is_released_and_never_used_again(fleet):

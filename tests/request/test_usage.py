@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from harness.processes import until
 from kvhome.engines import reading
 from kvhome.engines.reply_edits import ReplyEditor, hide_usage
+from kvhome.request.routes import find_route
 from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation
 from tests.support.meddling import Holding
@@ -77,6 +78,35 @@ async def test_a_stream_that_its_client_cuts_gets_an_estimate(fleet, api):
     assert (first.estimated, cut.estimated, cut.output_tokens) == (False, True, 150)
     assert cut.prompt_tokens == pytest.approx(2 * first.prompt_tokens, rel=0.1)
     assert cut.cache_read_tokens == pytest.approx(first.prompt_tokens, rel=0.1)
+
+
+async def test_every_prompt_of_a_batch_that_is_cut_is_estimated(fleet):
+    engine, router = await fleet.engine(), await fleet.router()
+    turns, engine.meddle = watch_turns(router), Holding(tokens=2)
+    body = {"stream": True, "prompt": ["a", "four" * 10_000]}
+    async with fleet.http.post(f"http://{router.http}/v1/completions", json=body) as stream:
+        await stream.content.readany()
+    await until(lambda: turns)
+    assert turns[0].prompt_tokens == pytest.approx(10_000, rel=0.1)
+
+
+async def test_a_prompt_is_billed_if_its_client_leaves_a_reply_that_is_not_streamed(fleet):
+    engine, router = await fleet.engine(speed=1), await fleet.router()
+    turns, conversation = watch_turns(router), Conversation(max_tokens=50_000, ignore_eos=True)
+    asking = asyncio.create_task(fleet.say(router, conversation))
+    await until(lambda: engine.ranks[0].model.counters.prompt_tokens)
+    await asyncio.sleep(0.5)  # past the router's estimate of its prefill
+    asking.cancel()
+    await until(lambda: turns)
+    assert turns[0].estimated
+    assert turns[0].input_tokens == pytest.approx(
+        engine.ranks[0].model.counters.prompt_tokens, rel=0.2
+    )
+
+
+@pytest.mark.parametrize("name", ["e", "a%20b"])
+def test_a_routes_pattern_has_none_of_the_clients_text(name):
+    assert find_route("GET", f"/v1/models/{name}").pattern == "/v1/models/{id}"
 
 
 async def test_other_routes_are_recorded_and_only_those_that_compute_have_tokens(

@@ -75,6 +75,7 @@ class AdminApi:
     async def _fleet(self) -> FleetView:
         state, sync = self._state, self._sync
         nodes = await paced(map(self._view, list(state.nodes.values())))
+        names = state.model_names
         return FleetView(
             replica=state.replica,
             replicas=sorted(state.store.replicas),
@@ -86,6 +87,7 @@ class AdminApi:
             queues=view_queues(self._scheduler, clock.now()),
             handoff=self._scheduler.placer.handoff,
             traffic_address=str(address) if (address := self._traffic_address()) else None,
+            dead_aliases={a: to for a, to in names.aliases.items() if to not in names.listed},
         )
 
     async def _drain(self, request: web.Request) -> web.Response:

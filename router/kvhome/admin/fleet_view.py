@@ -105,6 +105,8 @@ class FleetView(msgspec.Struct):
     handoff: Handoff | None = None
     # The host and port on which this replica takes requests. None while it is starting.
     traffic_address: str | None = None
+    # The aliases of models that no engine lists, each with that model.
+    dead_aliases: dict[str, str] = {}
 
 
 def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> NodeView:

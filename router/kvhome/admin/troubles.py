@@ -84,6 +84,9 @@ def _blame(level: Level, nodes: Sequence[NodeView], what: str, fix: str) -> Trou
 
 def _of_models(fleet: FleetView) -> Iterator[Trouble]:
     listed = {model for node in fleet.nodes for model in node.models}
+    for alias, model in fleet.dead_aliases.items() if listed else ():
+        what = f"The alias {alias} stands for {model}, which no engine lists."
+        yield Trouble("fault", what, "Correct --model-alias, or start an engine with that model.")
     for model, queue in fleet.queues.items():
         if not queue.nodes and model in listed:
             yield Trouble("fault", f"No node is in service for {model}.", "Start or undrain one.")

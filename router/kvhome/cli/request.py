@@ -80,7 +80,7 @@ def _facts(turn: TurnView) -> Iterator[tuple[str, str | None]]:
         extra = turn.runner_up_extra_seconds or 0.0
         margin = f"{seconds(abs(extra))} {'less' if extra < 0 else 'more'}"
         yield "Runner-up", f"{turn.runner_up}, at a cost of {margin} {ESTIMATED}"
-    yield "Attempts", number(turn.attempts)
+    yield "Attempts", number(turn.attempts) + ", with the first leg" * bool(turn.prefill_node)
     if turn.prompt_tokens is not None:
         read = turn.cache_read_tokens
         cached = "no count of cached ones" if read is None else f"{read:,} cached"

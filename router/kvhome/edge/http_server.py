@@ -20,12 +20,15 @@ MAX_HEADER_BYTES = 32 * 1024
 MAX_HEADERS = 128
 # All of them together. They are kept for as long as their request lasts.
 MAX_HEAD_BYTES = 64 * 1024
+# Requests sent on one connection without waiting for answers. They are served with no pause.
+MAX_PIPELINED = 32
 # To send a request's headers, or to send none. Load balancers keep a connection for 60 s.
 HEADER_SECONDS = 75
 # The rest of a refused body is thrown away for this long, so that its client gets to read why.
 LINGER_SECONDS = 10
 NOT_HTTP = (
-    f"The request is not valid HTTP, or has over {MAX_HEADERS} headers, "
+    f"The request is not valid HTTP, or is behind {MAX_PIPELINED} others on its connection, "
+    f"or has over {MAX_HEADERS} headers, "
     f"or one over {MAX_HEADER_BYTES // 1024} KiB, or over {MAX_HEAD_BYTES // 1024} KiB of them."
 )
 
@@ -44,6 +47,8 @@ class _Connection(asyncio.Protocol):
         # The request whose body is arriving, and those not yet answered. The first has the task.
         self._arriving: Exchange | None = None
         self._unanswered: deque[Exchange] = deque()
+        # Received while one of those was waiting for another.
+        self._early_bytes = 0
         self._writable = True
         self.task: asyncio.Task[None] | None = None
 
@@ -79,6 +84,11 @@ class _Connection(asyncio.Protocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
             self._refuse_the_rest()
+        # A socket that is not read does not show that its client has left, so a little is taken.
+        if len(self._unanswered) > 1:
+            self._early_bytes += len(data)
+            if self._early_bytes > MAX_HEAD_BYTES:
+                self.transport.pause_reading()
 
     def on_message_begin(self) -> None:
         self._target, self._headers = b"", []
@@ -97,14 +107,17 @@ class _Connection(asyncio.Protocol):
             return
         if self._framing_bytes > MAX_HEAD_BYTES and self._head_bytes() > MAX_HEAD_BYTES:
             raise httptools.HttpParserError
+        if len(self._unanswered) >= MAX_PIPELINED:
+            raise httptools.HttpParserError
         headers = {
             name.decode().lower(): value.decode(errors="surrogateescape").rstrip(" \t")
             for name, value in self._headers
         }
-        self._framing_bytes, self._arriving = 0, Exchange(self.transport, headers)
-        self._arriving.set_line(parser.get_method(), self._target, parser.get_http_version())
-        self._arriving.keeps_alive &= parser.should_keep_alive()
-        self._enqueue(self._arriving)
+        exchange = Exchange(self.transport, headers)
+        exchange.set_line(parser.get_method(), self._target, parser.get_http_version())
+        exchange.keeps_alive &= parser.should_keep_alive()
+        self._framing_bytes, self._arriving = 0, exchange
+        self._enqueue(exchange)
 
     def on_body(self, piece: bytes) -> None:
         self._framing_bytes = 0
@@ -160,8 +173,6 @@ class _Connection(asyncio.Protocol):
         self._unanswered.append(exchange)
         if self.task is None:
             self.task = self._loop.create_task(self._serve())
-        else:  # it was sent without waiting for the last one's answer
-            self.transport.pause_reading()
 
     async def _serve(self) -> None:
         try:
@@ -169,7 +180,11 @@ class _Connection(asyncio.Protocol):
                 exchange = self._unanswered[0]
                 if not self._writable:  # the client has yet to read the last answer
                     exchange.set_writable(False)
-                    await exchange.until_writable()
+                    limit = self._loop.call_later(HEADER_SECONDS, self.transport.abort)
+                    try:
+                        await exchange.until_writable()
+                    finally:
+                        limit.cancel()
                 await self._handle(exchange)
                 self._unanswered.popleft()
                 if self.transport.is_closing():
@@ -177,6 +192,7 @@ class _Connection(asyncio.Protocol):
                 if not exchange.keeps_alive and exchange is not self._arriving:
                     self.transport.close()
                 elif len(self._unanswered) < 2:
+                    self._early_bytes = 0
                     self.transport.resume_reading()
         finally:
             self.task = None

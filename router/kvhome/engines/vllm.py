@@ -38,8 +38,9 @@ VLLM = Dialect(
     ),
     # There it becomes the response's id, which may be somebody else's.
     refused_on_responses=("request_id",),
-    # `session_id` would take the place of our tag in its KV events.
-    removed_fields=("priority", "session_id", "request_id"),
+    # `session_id` would take the place of our tag in its KV events. With `stream_interval`, the
+    # events of a stream that is cut would no longer tell how many tokens it had.
+    removed_fields=("priority", "session_id", "request_id", "stream_interval"),
     control_headers=("x-vllm-",),
     info_path="/version",
 )

@@ -99,8 +99,10 @@ NOT_REUSED = {
 # How to ask for each rewrite.
 REPAIR_ADVICE = {
     Rewrite.BILLING_LINE: "Take --keep-billing-line away, or have the gateway drop that line.",
-    Rewrite.TOOL_ORDER: "Give kvhome serve --rewrite tool-order.",
-    Rewrite.SYSTEM_MESSAGES: "Give kvhome serve --rewrite system-messages.",
+    Rewrite.TOOL_ORDER: "Give kvhome serve --rewrite tool-order, or add it to a tenant's own list.",
+    Rewrite.SYSTEM_MESSAGES: (
+        "Give kvhome serve --rewrite system-messages, or add it to a tenant's own list."
+    ),
     Rewrite.VOLATILE_LINE: "Give kvhome serve --volatile-line: kvhome explain prints the pattern.",
 }
 WHY_MOVED = {

@@ -65,8 +65,12 @@ class PrefixMap:
         return None
 
     def relative(self, prompt: Fingerprint) -> Branch | None:
-        """A branch that shares its messages up to one of the assistant's replies."""
-        return next(filter(None, map(self._with_hash, reversed(prompt.replies))), None)
+        """A branch that shares its messages up to one of the assistant's replies.
+
+        For a second turn, also the first turn that its one reply answers.
+        """
+        first_turn = [prompt.opening + prompt.answered] * (len(prompt.replies) == 1)
+        return next(filter(None, map(self._with_hash, [*prompt.replies[::-1], *first_turn])), None)
 
     def find(self, branch: Branch) -> Branch | None:
         return self.branches.get((branch.session, branch.branch))
@@ -175,5 +179,9 @@ class PrefixMap:
 
 def _indexed(branch: Branch) -> tuple[int, ...]:
     """Any relative shares the first reply. The last two tell the closest from the others."""
-    replies = () if branch.side_call else branch.reply_hashes
-    return (branch.hashes[-1], replies[0], *replies[-2:]) if replies else (branch.hashes[-1],)
+    tip, replies = branch.hashes[-1], branch.reply_hashes
+    if branch.side_call:
+        return (tip,)
+    return (
+        (tip, replies[0], *replies[-2:]) if replies else (tip, branch.opening + branch.last_message)
+    )

@@ -133,6 +133,8 @@ class FleetState:
                 if node := self.nodes.get(record.name):
                     if record.epoch > node.state.epoch:
                         node.cache.clear()
+                    if node.draining and not record.drain:  # it fills from now, like a new one
+                        node.health.joined_at = now or node.health.joined_at
                     node.state = NodeState() if dropped else record
                 self.on_node_change()
             case Eviction() if not dropped and record.node in self.nodes:

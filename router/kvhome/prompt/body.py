@@ -82,6 +82,7 @@ class ResponsesBody(Body, kw_only=True):
     instructions: str | None = None
     previous_response_id: Id | None = None
     store: bool | None = None
+    background: bool | None = None
 
 
 BODIES: dict[Api, type[Body]] = {

@@ -12,6 +12,11 @@ def text_of(content: Content) -> str:
     return "\n".join(filter(None, map(_own_text, blocks)))
 
 
+def is_all_text(content: Content) -> bool:
+    blocks = content if isinstance(content, list) else [content or ""]
+    return all(isinstance(b.get("text") if isinstance(b, dict) else b, str) for b in blocks)
+
+
 def with_texts_changed(content: Content, change: Callable[[str], str]) -> Content:
     """A block whose text is all taken away goes, since Messages refuses an empty one."""
     if not isinstance(content, list):

@@ -64,6 +64,8 @@ class ParsedRequest(NamedTuple):
     # As the client sent it, before a tenant's salt is mixed in.
     cache_salt: str | None
     edited: Edited = Edited()
+    # The engine goes on with it after its reply has ended.
+    in_background: bool = False
 
 
 def parse_request(
@@ -102,6 +104,7 @@ def parse_request(
         edited=Edited(
             new_data, asked_model, model, tuple(draft.applied) if draft else (), added_usage
         ),
+        in_background=isinstance(body, ResponsesBody) and bool(body.background),
     )
 
 

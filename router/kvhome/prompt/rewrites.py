@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kvhome.prompt.body import ChatBody, Json, ResponsesBody, parse
-from kvhome.prompt.content import Content, text_of, with_text, with_texts_changed
+from kvhome.prompt.content import Content, is_all_text, text_of, with_text, with_texts_changed
 from kvhome.prompt.limits import MAX_TOOLS, Budget
 from kvhome.prompt.parts import (
     IN_MESSAGE,
@@ -22,6 +22,8 @@ from kvhome.prompt.parts import (
     without_billing_line,
 )
 from kvhome.prompt.volatile import VolatileLines
+
+TEXT_MESSAGE_FIELDS = {"role", "content", "type", "name", "id", "status", "cache_control"}
 
 
 class Rewrite(StrEnum):
@@ -100,8 +102,8 @@ class Draft:
         folded, notes = messages[:leading], []
         for message, following in zip_longest(messages[leading:], messages[leading + 1 :]):
             self._budget.spend(OBJECT_STEPS)
-            if role_of(message) in SYSTEM_ROLES:
-                text = text_of(without_billing_line(self._read(message).get("content")))
+            if role_of(message) in SYSTEM_ROLES and _is_only_text(fields := self._read(message)):
+                text = text_of(without_billing_line(fields.get("content")))
                 notes += [f"<system>{text}</system>"] if text else []
             else:
                 folded.append(message)
@@ -187,9 +189,9 @@ class Draft:
         contents = [change(fields.get("content")) for fields in leading]
         if contents != [fields.get("content") for fields in leading]:
             kept = [
-                _raw(fields | {"content": content})
-                for fields, content in zip(leading, contents, strict=True)
-                if content
+                message if content == fields.get("content") else _raw(fields | {"content": content})
+                for message, fields, content in zip(messages, leading, contents, strict=False)
+                if content or not _is_only_text(fields)
             ]
             self._set(self._messages_field, kept + messages[len(leading) :])
         return self.body is not body
@@ -207,6 +209,13 @@ class Draft:
 
     def _set(self, field: str, value: object) -> None:
         self.body, self.changed[field] = replace(self.body, **{field: value}), value
+
+
+def _is_only_text(message: Json) -> bool:
+    """Any other has tools, an image or the like, which must not be lost with its text."""
+    given = {name for name, value in message.items() if value is not None}
+    is_plain = given <= TEXT_MESSAGE_FIELDS and message.get("type") in (None, "message")
+    return is_plain and is_all_text(message.get("content"))
 
 
 def _name_and_bytes(tool: msgspec.Raw) -> tuple[str, bytes]:

@@ -34,8 +34,9 @@ class VolatileLines:
         budget.spend(searched * self._pattern.programsize // WORK_PER_STEP)
         # The billing line has a rewrite of its own, and must not be shown to the model.
         at = len(data.partition(b"\n")[0]) + 1 if text.startswith(BILLING_HEADER) else 0
-        kept_until = 0
-        while at < searched and (found := self._pattern.search(data, at, searched)):
+        # So that `$` matches before a CRLF too, with every offset as it was.
+        kept_until, unix = 0, data.replace(b"\r\n", b"\n\n")
+        while at < searched and (found := self._pattern.search(unix, at, searched)):
             budget.spend(MATCH_STEPS)
             start = data.rfind(b"\n", 0, found.start()) + 1
             at = data.find(b"\n", found.start()) + 1 or len(data)

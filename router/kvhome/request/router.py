@@ -150,7 +150,7 @@ class Router:
     async def read(self, request: Request, route: Route, body: bytes, query: str = "") -> None:
         """Finds what the request is to be placed by, and what the engine is to get."""
         request.method, request.path, request.query = route.method, route.path, query
-        request.route, request.computes = route.pattern, route.computes
+        request.route, request.computes = route.pattern or route.path, route.computes
         tenant = request.tenant
         if route.goes is Goes.TO_STORED_RESPONSE:
             request.stored_response = tenant.key.hash("response", route.name)
@@ -167,6 +167,10 @@ class Router:
             parsed = await self.parser.parse(route.api, body, request.headers, tenant.key, terms)
             edited, request.stored_response = parsed.edited, parsed.prompt.previous_response
             request.parsed = parsed._replace(edited=request.edited)
+            if parsed.in_background and not parsed.max_tokens and "tokens" in tenant.per_minute:
+                raise Refusal(
+                    400, "Under a rate of tokens, `background` needs `max_output_tokens`."
+                )
         else:
             edited = await self.parser.address(route.api, body, tenant.key, terms)
         request.body, request.edited = edited.body or body, edited._replace(body=None)

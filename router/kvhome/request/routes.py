@@ -25,11 +25,8 @@ class Route(NamedTuple):
     computes: bool = False
     # The response or the model that the path names, if any.
     name: str = ""
-
-    @property
-    def pattern(self) -> str:
-        """Its path, without a client's own text."""
-        return self.path.replace(self.name, "{id}") if self.name else self.path
+    # That path with `{id}` in place of the name, which is a client's own text.
+    pattern: str = ""
 
 
 POOLING_PATHS = "/v1/embeddings", "/v1/score", "/v1/rerank", "/v2/rerank"
@@ -55,7 +52,10 @@ def find_route(method: str, path: str) -> Route:
         return _PLAIN_POSTS[path]
     for pattern, route in _PATTERNS:
         if route.method == method and (found := pattern.fullmatch(path)):
-            return route._replace(path=path, name=unquote("".join(found.groups(""))))
+            if not any(found.groups()):
+                return route._replace(path=path)
+            shown = f"{path[: found.start(1)]}{{id}}{path[found.end(1) :]}"
+            return route._replace(path=path, name=unquote(found[1]), pattern=shown)
     if (method, path) == ("GET", Api.RESPONSES.path):  # Codex falls back at once only on a 426
         raise Refusal(426, "WebSockets are not served. POST to this path.")
     raise Refusal(404, "There is no such route, or not with that method.")

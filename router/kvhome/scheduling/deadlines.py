@@ -51,7 +51,10 @@ class Deadlines:
         self.longest_wait_seconds = 0.0
         for attempt in list(self.watched):
             if attempt.prefill and not (attempt.prefill.ended_at or attempt.has_output):
-                continue  # it waits for its first leg, which has time limits of its own
+                # It waits for its first leg, which has limits of its own, but may wait for it too.
+                if attempt.node.health.state is State.SILENT:
+                    yield attempt
+                continue
             deadline = attempt.heard_at + self._limits.idle_seconds if attempt.heard_at else 0.0
             if not attempt.has_output:
                 self.longest_wait_seconds = max(self.longest_wait_seconds, now - attempt.started_at)

@@ -191,22 +191,42 @@ class Attempt:
     def billed(self) -> tuple[Usage, bool]:
         """The tokens that were served, and whether they are an estimate for want of a count."""
         usage, decision = self.shown_usage, self.decision
-        if not (self.has_output and self.request.computes):
+        if not self.request.computes:
             return Usage(), False
+        if not self.has_output:
+            return self._estimate(0) if self._has_wasted_prefill else (Usage(), False)
         if usage.prompt_tokens is not None and (self.whole or not decision):
             unreported = self.prefill is not None and self.prefill.usage.prompt_tokens is None
             return usage, unreported and usage != self.usage
+        parsed = self.request.parsed
+        most_tokens = parsed.max_tokens if parsed and parsed.in_background else None
+        # An engine sends about one token in each event. In the background it goes on unseen.
+        return self._estimate(usage.output_tokens or round(most_tokens or self.events))
+
+    @property
+    def _has_wasted_prefill(self) -> bool:
+        """Its prompt was computed, and is cached for a second try, but its client had no answer."""
+        if self.outcome not in (Outcome.CANCELLED, Outcome.REJECTED) or self.decision is None:
+            return False
+        if self.prefill:
+            return self.prefill.has_output
+        # Only a stream shows when its prefill ends.
+        streamed = self.request.parsed and self.request.parsed.streamed
+        unseen = not (streamed or self.fault or self.request.sender is Sender.CLIENT)
+        return unseen and self.ended_at - self.started_at > self.decision.chosen.first_token_seconds
+
+    def _estimate(self, output_tokens: int) -> tuple[Usage, bool]:
+        decision, sent_tokens = self.decision, self.sent_bytes // BYTES_PER_TOKEN
         if decision is None:
-            return Usage(self.sent_bytes // BYTES_PER_TOKEN), True
-        prompt_tokens, cached_tokens = usage.prompt_tokens, usage.cached_tokens
-        if prompt_tokens is None:
-            prompt_tokens = round(decision.prompt_tokens)
+            return Usage(sent_tokens), True
+        prompt_tokens, cached_tokens, *_ = self.shown_usage
+        if prompt_tokens is None:  # a batch of prompts is placed by its first alone
+            prompt_tokens = round(decision.prompt_tokens if decision.prompt.single else sent_tokens)
         if cached_tokens is None:
             computed_by = self.prefill.decision if self.prefill else decision
             expected = (computed_by or decision).chosen.cached_tokens
             cached_tokens = min(prompt_tokens, round(expected))
-        # An engine sends about one token in each event.
-        return Usage(prompt_tokens, cached_tokens, usage.output_tokens or self.events), True
+        return Usage(prompt_tokens, cached_tokens, output_tokens), True
 
     @property
     def outcome(self) -> Outcome:

@@ -332,9 +332,9 @@ def _tokens_used(request: Request) -> float:
     if not request.attempts:
         return 0
     last = request.attempts[-1]
-    if not last.has_output:
-        return 0 if last.fault else request.charged_tokens
     prompt_tokens, cached_tokens, output_tokens, _ = last.billed()[0]
+    if prompt_tokens is None:
+        return 0 if last.fault or last.has_output else request.charged_tokens
     if cached_tokens is None:
         cached_tokens = round(last.decision.chosen.cached_tokens) if last.decision else 0
     return max(0, (prompt_tokens or 0) - cached_tokens) + (output_tokens or 0)
