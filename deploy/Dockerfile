@@ -5,7 +5,7 @@ FROM ${BASE} AS build
 WORKDIR /source
 COPY . .
 RUN python -m venv /opt/kvhome \
- && /opt/kvhome/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes,picker,tracing,worker]' \
+ && /opt/kvhome/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes,tracing,worker]' \
  && /opt/kvhome/bin/pip uninstall --yes pip
 
 FROM ${BASE}

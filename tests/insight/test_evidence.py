@@ -7,6 +7,7 @@ from aiohttp import web
 
 from harness.processes import until
 from kvhome.insight.advice import fix, story
+from kvhome.placement.rates import Rates
 from kvhome.plumbing import clock
 from kvhome.v1.state_pb2 import Eviction
 from tests.insight.agent import Agent, tool
@@ -364,7 +365,9 @@ async def test_a_prefill_node_that_lacks_the_prefix_is_not_an_eviction(fleet):
     assert prefill.name in story(last)
 
 
-async def test_a_prefill_node_that_has_the_prefix_loses_nothing(fleet):
+async def test_a_prefill_node_that_has_the_prefix_loses_nothing(fleet, monkeypatch):
+    # As between real engines, the hand-off is worth its time, however slow this machine's link is.
+    monkeypatch.setattr(Rates, "load_seconds", lambda *_, **__: 0.0)
     (scene, prefill), agent = await split_scene(fleet), Agent(turn_bytes=300_000)
     await scene.play(agent, 2)
     assert {turn.prefill_node for turn in scene.turns} == {prefill.name}

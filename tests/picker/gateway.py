@@ -5,9 +5,8 @@ import json
 from typing import NamedTuple
 
 import grpc
-from envoy.service.ext_proc.v3 import external_processor_pb2 as pb
-from envoy.service.ext_proc.v3.external_processor_pb2_grpc import ExternalProcessorStub
 
+from kvhome.v1 import ext_proc_pb2 as pb
 from tests.support.fleet import Reply
 
 DESTINATION = "x-gateway-destination-endpoint"
@@ -37,7 +36,11 @@ class Stream:
     """One request. Where the picker answers by itself, a step returns that `Reply`."""
 
     def __init__(self, channel):
-        self.call = ExternalProcessorStub(channel).Process()
+        self.call = channel.stream_stream(
+            "/envoy.service.ext_proc.v3.ExternalProcessor/Process",
+            pb.ProcessingRequest.SerializeToString,
+            pb.ProcessingResponse.FromString,
+        )()
 
     async def send(self, metadata=None, **part):
         message = pb.ProcessingRequest(**part)

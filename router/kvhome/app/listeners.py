@@ -13,7 +13,7 @@ from kvhome.edge.grpc import router_server
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.http import HttpEdge
 from kvhome.edge.http_server import HttpServer
-from kvhome.errors import needing_extra
+from kvhome.edge.picker import picker_server
 from kvhome.plumbing.address import Address
 from kvhome.plumbing.tls import Certificate
 from kvhome.request.router import Router
@@ -41,8 +41,6 @@ async def listening(
         grpc_address = await servers[0].listen(Address.parse(settings.grpc_listen), grpc_tls)
         picker_address = None
         if settings.picker_listen:
-            with needing_extra("picker", "--picker-listen"):
-                from kvhome.edge.picker import picker_server
             servers.append(picker := picker_server(router, settings.picker_fallback))
             picker_address = await picker.listen(Address.parse(settings.picker_listen), grpc_tls)
         yield Listeners(http_address, grpc_address, picker_address)

@@ -1,12 +1,12 @@
 """Envoy's `ext_proc` messages, to and from plain values."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
-from envoy.service.ext_proc.v3 import external_processor_pb2 as pb
 
 from kvhome.edge.grpc_reading import decoded
+from kvhome.v1 import ext_proc_pb2 as pb
 
 DESTINATION = "x-gateway-destination-endpoint"
 # Each a namespace of the filter metadata, and a key in it.
@@ -18,15 +18,15 @@ FULL_DUPLEX_STREAMED = 4
 OVERWRITE_IF_EXISTS_OR_ADD = 2
 
 Side = Literal["request", "response"]
-# The generated classes come without types.
-Message = Any
+Message = pb.ProcessingRequest
+Response = pb.ProcessingResponse
 
 
 def parse(data: bytes) -> Message:
-    return decoded(data, pb.ProcessingRequest)
+    return decoded(data, Message)
 
 
-def read_headers(part: Message) -> dict[str, str]:
+def read_headers(part: Message.Head) -> dict[str, str]:
     return {
         header.key.lower(): header.raw_value.decode(errors="surrogateescape") or header.value
         for header in part.headers.headers
@@ -50,45 +50,46 @@ def is_full_duplex(message: Message) -> bool:
     return not message.HasField("protocol_config") or modes == {FULL_DUPLEX_STREAMED}
 
 
-def destination(endpoints: str, changed: Mapping[str, str], removed: Iterable[str]) -> Message:
+def destination(endpoints: str, changed: Mapping[str, str], removed: Iterable[str]) -> Response:
     mutation = _mutation({**changed, DESTINATION: endpoints}, removed)
     # The gateway may have chosen a route by the client's headers, before ours were there.
-    response = {"header_mutation": mutation, "clear_route_cache": True}
-    message = pb.ProcessingResponse(request_headers={"response": response})
+    edits = Response.Edits(header_mutation=mutation, clear_route_cache=True)
+    message = Response(request_headers=Response.Proceed(response=edits))
     namespace, key = PICKED
     message.dynamic_metadata[namespace] = {key: endpoints}
     return message
 
 
-def response_headers(changed: Mapping[str, str]) -> Message:
-    response = {"header_mutation": _mutation(changed)}
-    return pb.ProcessingResponse(response_headers={"response": response})
+def response_headers(changed: Mapping[str, str]) -> Response:
+    edits = Response.Edits(header_mutation=_mutation(changed))
+    return Response(response_headers=Response.Proceed(response=edits))
 
 
-def body(side: Side, chunk: bytes, last: bool) -> Message:
-    message = pb.ProcessingResponse()
+def body(side: Side, chunk: bytes, last: bool) -> Response:
+    message = Response()
     streamed = getattr(message, f"{side}_body").response.body_mutation.streamed_response
     streamed.body, streamed.end_of_stream = chunk, last
     return message
 
 
-def trailers(side: Side) -> Message:
-    return pb.ProcessingResponse(**{f"{side}_trailers": {}})
+def trailers(side: Side) -> Response:
+    message = Response()
+    getattr(message, f"{side}_trailers").SetInParent()
+    return message
 
 
-def immediate(status: int, headers: Mapping[str, str], content: object) -> Message:
+def immediate(status: int, headers: Mapping[str, str], content: object) -> Response:
     """The gateway answers with this itself. If its answer has begun, it cuts the connection."""
     mutation = _mutation({**headers, "content-type": "application/json"})
-    answer = {"status": {"code": status}, "headers": mutation, "body": msgspec.json.encode(content)}
-    return pb.ProcessingResponse(immediate_response=answer)
+    answer = Response.Answer(
+        status=Response.Status(code=status), headers=mutation, body=msgspec.json.encode(content)
+    )
+    return Response(immediate_response=answer)
 
 
-def _mutation(changed: Mapping[str, str], removed: Iterable[str] = ()) -> dict[str, object]:
-    options = [
-        {
-            "header": {"key": name, "raw_value": value.encode(errors="surrogateescape")},
-            "append_action": OVERWRITE_IF_EXISTS_OR_ADD,
-        }
-        for name, value in changed.items()
-    ]
-    return {"set_headers": options, "remove_headers": sorted({*removed} - {*changed})}
+def _mutation(changed: Mapping[str, str], removed: Iterable[str] = ()) -> Response.HeaderEdits:
+    edits = Response.HeaderEdits(remove_headers=sorted({*removed} - {*changed}))
+    for name, value in changed.items():
+        header = Message.Header(key=name, raw_value=value.encode(errors="surrogateescape"))
+        edits.set_headers.add(header=header, append_action=OVERWRITE_IF_EXISTS_OR_ADD)
+    return edits
