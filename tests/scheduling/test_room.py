@@ -97,6 +97,16 @@ def test_a_cold_turn_that_has_room_goes_at_once():
     assert rig.ask(Chat(100_000)) in rig.served
 
 
+def test_idle_sessions_are_the_working_set_of_a_cache_of_unknown_size():
+    rig = Queued()
+    rig.nodes["a"].cache.stated_tokens = None
+    rig.ask(Chat(100_000))
+    rig.now += 60
+    rig.scheduler.tidy(rig.now)
+    tokens = rig.scheduler.room.working_set_tokens(rig.nodes["a"], rig.now)
+    assert tokens == pytest.approx(100_000, rel=0.05)
+
+
 @pytest.mark.parametrize("shared", [True, False])
 def test_a_beginning_that_sessions_share_takes_its_room_once(shared):
     rig = Queued().fill(sessions=5, system_tokens=100_000)

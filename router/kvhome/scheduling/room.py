@@ -18,6 +18,7 @@ from kvhome.placement.cache import Entry, tokens_of
 from kvhome.placement.cost import patience_seconds
 from kvhome.placement.decision import Decision, Placer
 from kvhome.placement.node import Node, Role
+from kvhome.prompt.parts import BYTES_PER_TOKEN
 
 # The rest of a cache is for replies, and for the growth of the sessions that it has.
 FILL = 0.9
@@ -107,8 +108,10 @@ class Room:
         return max(for_room, prefilling * max(1, len(state.store.replicas)) / TARGET_USE)
 
     def working_set_tokens(self, node: Node, now: float) -> int:
-        idle = (seconds for model, seconds in self.idle_seconds.items() if node.serves(model))
-        return tokens_of(e for e in node.cache.since(now - max(idle, default=0.0)) if e.at_home)
+        idle = [seconds for model, seconds in self.idle_seconds.items() if node.serves(model)]
+        if not idle:  # no time can be learned without a cache's size, so all live sessions count
+            return self._state.prefixes.working_set[node.name] // BYTES_PER_TOKEN
+        return tokens_of(e for e in node.cache.since(now - max(idle)) if e.at_home)
 
     def limit_tokens(self, node: Node) -> float:
         """A stated size is believed once a miss has borne it out, or if none could."""
