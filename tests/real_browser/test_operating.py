@@ -142,7 +142,7 @@ async def test_a_rewrite_that_would_have_helped_has_its_flag_and_its_saving(flee
     lost = {"kind": Kind.BREAK, "causes": (Cause.TOOLS,), "repairs": (Rewrite.TOOL_ORDER,)}
     router.insights.keep(made_up(reread_tokens=100, **lost))
     await page.goto(f"http://{router.admin}/")
-    saving = re.compile(r"--rewrite tool-order\.1100\$0\.0009")
+    saving = re.compile(r"--rewrite tool-order, [^.]+\.1100\$0\.0009")
     await expect(rows(page, "Rewrites that would have helped")).to_have_text([saving])
 
 
