@@ -1,5 +1,6 @@
 """How one replica and its etcd bear a large fleet."""
 
+import gc
 import resource
 from collections.abc import Sequence
 from typing import Literal
@@ -20,6 +21,7 @@ def main(*, measure: Sequence[Measure] = (), sessions: int = 100_000, streams: i
     """
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    gc.disable()  # a collection here would be taken for the router's stall
     measures = {
         "idle": limits.idle,
         "sessions": lambda: limits.sessions(sessions),

@@ -1,6 +1,7 @@
 """Answers every request at once with paced events, without parsing it."""
 
 import asyncio
+import gc
 import json
 import re
 import sys
@@ -95,4 +96,5 @@ async def _serve(pace: Pace, ports: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # a collection here would be taken for the router's stall
     uvloop.run(_serve(Pace(int(sys.argv[1]), float(sys.argv[2])), sys.argv[3:]))
