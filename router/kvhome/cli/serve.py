@@ -10,12 +10,12 @@ import sys
 import uvloop
 from cyclopts import App, CycloptsError
 
-from kvhome.app.garbage import THRESHOLDS, collect_when_quiet
 from kvhome.app.logs import json_logs
 from kvhome.app.replica import running
 from kvhome.app.settings import Settings
 from kvhome.cli.config_file import SOURCES, misspelt_variables
 from kvhome.errors import UserError
+from kvhome.plumbing.garbage import THRESHOLDS, collect_when_quiet
 
 log = logging.getLogger(__name__)
 

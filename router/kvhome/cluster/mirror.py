@@ -1,7 +1,6 @@
 """Keeps the local state up to date with etcd's."""
 
 import asyncio
-import gc
 from collections.abc import AsyncIterator, Iterable
 from itertools import islice
 from typing import TypeVar
@@ -12,6 +11,7 @@ from kvhome.placement.anchor_map import KEEP_SECONDS
 from kvhome.placement.state import FleetState
 from kvhome.placement.store import ExpiringRecord
 from kvhome.plumbing import clock
+from kvhome.plumbing.garbage import collect_and_freeze
 from kvhome.v1.state_pb2 import Replica, Worker
 
 # A few milliseconds of work, after which streams get their turn.
@@ -76,7 +76,7 @@ class Mirror:
                         self._apply(key, value, just_written=False)
                     loaded += len(changes)
                 if loaded > SLICE_RECORDS:
-                    _spare_from_collection()
+                    collect_and_freeze()  # or a pass over all the records would stall streams
 
         async for some in _in_slices(ours.values()):
             for record in some:
@@ -119,9 +119,3 @@ async def _in_slices(items: Iterable[T]) -> AsyncIterator[list[T]]:
         yield some
         if len(some) == SLICE_RECORDS:
             await asyncio.sleep(0)
-
-
-def _spare_from_collection() -> None:
-    """Records are in no cycles, and a pass of the collector over them all would stall streams."""
-    gc.collect()
-    gc.freeze()

@@ -8,6 +8,7 @@ import asyncio
 import ssl
 import time
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import lru_cache
 from typing import NamedTuple, Self, cast
 
@@ -85,7 +86,8 @@ class Reply:
         """Waits for the first of the body, or its end. Headers alone come even before prefill."""
         while not (self._unread or self._ended):
             if self._error:
-                raise self._error
+                # Kept here, its traceback would hold the request's body in a cycle.
+                raise copy(self._error)
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
 

@@ -1,0 +1,67 @@
+"""What is frozen is spared for a time, so it must hold no body, and be looked at in the end."""
+
+import asyncio
+import gc
+import weakref
+
+import pytest
+
+from harness.processes import until
+from kvhome.plumbing import garbage
+from tests.support.edges import EDGES
+from tests.support.fleet import Conversation, idle
+from tests.support.meddling import Holding
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+async def test_a_survivor_is_passed_over_until_everything_is_looked_at(monkeypatch):
+    monkeypatch.setattr(garbage, "TRY_SECONDS", 0)
+    monkeypatch.setattr(garbage, "MAX_TRIES", 20)
+    left = weakref.ref(survivor := Cycle())
+    collecting = asyncio.create_task(garbage.collect_when_quiet([]))
+    try:
+        await asyncio.sleep(0)
+        del survivor
+        for _ in range(10):
+            await asyncio.sleep(0)
+        assert left()
+        await until(lambda: not left())
+    finally:
+        collecting.cancel()
+        gc.unfreeze()
+
+
+@pytest.mark.parametrize("edge", ["http", "generate", "picker"])
+@pytest.mark.parametrize("leaver", ["client", "engine"])
+async def test_a_request_that_ends_badly_leaves_no_body_in_a_cycle(fleet, edge, leaver):
+    engine, router = await fleet.engine(), await fleet.router(picker_listen="127.0.0.1:0")
+    engine.meddle = holding = Holding()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        saying = EDGES[edge](fleet, router).say(Conversation(turn_bytes=200_000))
+        asking = asyncio.create_task(saying)
+        await until(lambda: holding.open)
+        await engine.stop() if leaver == "engine" else asking.cancel()
+        await asyncio.gather(asking, return_exceptions=True)
+        await until(lambda: idle(router))
+        del asking, saying
+        gc.collect()
+        holders = [repr(each)[:200] for each in gc.garbage if is_ours(each) and holds_body(each)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert holders == []
+
+
+def is_ours(thing):
+    frame = getattr(thing, "f_globals", {})
+    return frame.get("__name__", type(thing).__module__).startswith("kvhome.")
+
+
+def holds_body(thing):
+    return any(isinstance(each, bytes) and len(each) > 100_000 for each in gc.get_referents(thing))
