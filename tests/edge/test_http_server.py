@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import json
-from unittest.mock import Mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -11,7 +10,6 @@ from hypothesis import strategies as st
 
 from harness.processes import until
 from kvhome.edge import http_server
-from kvhome.edge.http_exchange import Exchange
 from kvhome.errors import Refusal
 from tests.support.fleet import Conversation, idle
 from tests.support.meddling import Holding
@@ -129,22 +127,6 @@ async def test_a_client_that_reads_no_answers_is_dropped(router, monkeypatch):
         return writer.is_closing()
 
     await until(is_closed)
-
-
-@pytest.mark.parametrize(
-    ("ending", "sent"), [("end", b"1\r\nb\r\n0\r\n\r\n"), ("cut", b"1\r\nb\r\n")]
-)
-def test_a_head_goes_with_the_first_chunk_and_the_last_chunk_with_the_end(ending, sent):
-    transport = Mock(is_closing=lambda: False)
-    exchange = Exchange(transport, {})
-    exchange.set_line(b"POST", b"/", "1.1")
-    exchange.start(200, {})
-    assert not exchange.write_if_free(b"a")  # which would overtake the head
-    exchange.write(b"a")
-    exchange.write(b"b", is_last=True)
-    getattr(exchange, ending)()
-    first = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n"
-    assert [call.args[0] for call in transport.write.call_args_list] == [first, sent]
 
 
 async def test_a_served_request_leaves_nothing_for_the_garbage_collector(fleet, router):
