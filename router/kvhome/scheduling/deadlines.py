@@ -51,10 +51,9 @@ class Deadlines:
         self.longest_wait_seconds = 0.0
         for attempt in list(self.watched):
             if attempt.prefill and not (attempt.prefill.ended_at or attempt.has_output):
-                # It waits for its first leg, which has limits of its own, but may wait for it too.
-                if attempt.node.health.state is State.SILENT:
+                if _has_frozen_in_handoff(attempt):
                     yield attempt
-                continue
+                continue  # it waits for its first leg, which has time limits of its own
             deadline = attempt.heard_at + self._limits.idle_seconds if attempt.heard_at else 0.0
             if not attempt.has_output:
                 self.longest_wait_seconds = max(self.longest_wait_seconds, now - attempt.started_at)
@@ -73,8 +72,8 @@ class Deadlines:
     def _is_stranded(self, attempt: Attempt, now: float) -> bool:
         """Its node has been found hung since it was sent, and another one could serve it."""
         health, begun = attempt.node.health, attempt.request.responded
-        if attempt.prefill and not attempt.has_output and health.state is State.SILENT:
-            return True  # if it woke, it might answer from blocks that have since been freed
+        if _has_frozen_in_handoff(attempt):
+            return True
         quiet_seconds = now - max(health.since, health.heard_at)
         # A probe also goes unanswered behind a long prefill, so that alone is less certain.
         late = now - attempt.started_at > SLACK * _expected(attempt) and not begun
@@ -84,6 +83,12 @@ class Deadlines:
             and (late or health.state is State.SILENT)
             and self._has_better_node(attempt, now)
         )
+
+
+def _has_frozen_in_handoff(attempt: Attempt) -> bool:
+    """Its node holds up the first leg, or might wake and answer from blocks since freed."""
+    is_silent = attempt.node.health.state is State.SILENT
+    return is_silent and attempt.prefill is not None and not attempt.has_output
 
 
 def _expected(attempt: Attempt) -> float:

@@ -337,4 +337,4 @@ def _tokens_used(request: Request) -> float:
         return 0 if last.fault or last.has_output else request.charged_tokens
     if cached_tokens is None:
         cached_tokens = round(last.decision.chosen.cached_tokens) if last.decision else 0
-    return max(0, (prompt_tokens or 0) - cached_tokens) + (output_tokens or 0)
+    return max(0, prompt_tokens - cached_tokens) + (output_tokens or 0)
