@@ -1,6 +1,7 @@
 import secrets
 
 import pytest
+import uvloop
 from hypothesis import settings
 
 from harness.etcd import Member
@@ -10,6 +11,11 @@ from tests.support.fleet import Fleet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories():
+    """The loop that the servers run on. asyncio's own leaks a socket accepted as a server stops."""
+    return {"uvloop": uvloop.new_event_loop}
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,9 @@
 import asyncio
+import gc
 import io
 import json
+import socket
+from contextlib import suppress
 
 import aiohttp
 import pytest
@@ -110,6 +113,21 @@ async def test_tokens_stream_as_they_are_made_until_stop_cuts_them_off(start):
         await response.read()
     with pytest.raises(aiohttp.ClientConnectorError):
         await client.http.get("/health")
+
+
+@pytest.mark.parametrize("loop_steps", range(6))
+async def test_stop_also_cuts_a_connection_that_is_just_being_accepted(start, loop_steps):
+    engine = (await start()).engine
+    gc.disable()  # or it might close a socket that was left open
+    try:
+        with socket.create_connection(engine.address, timeout=5) as client:
+            for _ in range(loop_steps):
+                await asyncio.sleep(0)
+            await engine.stop()
+            with suppress(ConnectionResetError):
+                assert await asyncio.to_thread(client.recv, 1) == b""
+    finally:
+        gc.enable()
 
 
 async def test_many_streams_at_once_each_get_all_their_tokens(start):
