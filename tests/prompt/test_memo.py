@@ -60,8 +60,8 @@ def test_any_run_of_appends_rewinds_settings_and_tenants_gets_the_same_fingerpri
 
 
 def test_a_long_conversation_has_only_its_last_messages_parsed(monkeypatch):
-    conversation, memo, read, original = Conversation(), Memo(), [], module.read_message
-    monkeypatch.setattr(module, "read_message", lambda *a: (read.append(a), original(*a))[1])
+    conversation, memo, read, original = Conversation(), Memo(), [], module.read_messages
+    monkeypatch.setattr(module, "read_messages", lambda *a: (read.extend(a[0]), original(*a))[1])
     for _ in range(100):
         read.clear()
         fingerprint(parsed(conversation.next_body()), Key(), memo)

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from kvhome.prompt.body import Body
 from kvhome.prompt.limits import Budget
-from kvhome.prompt.parts import outline, read_message, split
+from kvhome.prompt.parts import outline, read_messages, split
 
 SAME_BYTES = 40
 DIFFERENT_BYTES = 60
@@ -51,8 +51,8 @@ def has_other_system(before: Body, after: Body) -> bool:
 
 def opens_alike(before: Body, after: Body) -> bool:
     """Whether the first message is the same one, though it may have been edited."""
-    firsts = [outline(body).messages[:1] for body in (before, after)]
-    texts = [read_message(first[0], Budget()).text for first in firsts if first]
+    firsts = [first for body in (before, after) for first in outline(body).messages[:1]]
+    texts = [first.text for first in read_messages(firsts, Budget())]
     # Every message starts with its role, which shows nothing.
     return len(texts) == 2 and _are_alike(*(text.partition(b"\x1d")[2] for text in texts))
 

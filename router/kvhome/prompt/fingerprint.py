@@ -1,14 +1,15 @@
 """A prompt as two chains of keyed hashes: one over all of it, and one over its messages alone."""
 
+import sys
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import sha256
+from itertools import accumulate, pairwise
 from math import inf
 from operator import attrgetter
-from struct import Struct
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -17,7 +18,7 @@ from kvhome.prompt.api import Api
 from kvhome.prompt.body import Body, ChatBody, CompletionsBody, MessagesBody, ResponsesBody
 from kvhome.prompt.limits import Budget
 from kvhome.prompt.memo import Memo, bookmarks
-from kvhome.prompt.parts import Message, Outline, Tool, outline, read_message, read_tools
+from kvhome.prompt.parts import Message, Outline, Tool, outline, read_messages, read_tools
 from kvhome.prompt.sketch import sketch
 
 # About 500 tokens: fine enough to find a shared beginning, coarse enough to be cheap.
@@ -28,8 +29,6 @@ MAX_MARKED_TOOLS = 128
 UNSETTLED = 3
 # What a remembered chain takes besides its arrays.
 ENTRY_BYTES = 1500
-
-_unpack_shown = Struct(">Q").unpack_from
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,10 +115,10 @@ class Fingerprint:
     late_system_bytes: int = 0
     # Of the volatile lines that were put at its end, which the next prompt will not have there.
     moved_bytes: int = 0
+    size: int = field(init=False)
 
-    @property
-    def size(self) -> int:
-        return self.sizes[-1]
+    def __post_init__(self) -> None:
+        self.size = self.sizes[-1]
 
     def hash_at(self, size: int) -> int | None:
         """The tip of a prompt made of this one's first `size` bytes, where that can be told."""
@@ -167,8 +166,7 @@ class Chain:
         chain = cls(state, dialogue, dialogue, array("Q", [_shown(state)]), array("I", [0]))
         if not ((tools := read_tools(parts.tools, budget)) or parts.effort or parts.system):
             return chain
-        for text in (parts.effort, b"".join(tool.text for tool in tools), parts.system):
-            chain._add(text)
+        chain._add((parts.effort, b"".join(tool.text for tool in tools), parts.system))
         links = [_link(key.state, tool.text) for tool in tools]
         alone = (_alone(key, text) for text in (parts.effort, b"".join(links), parts.system))
         chain.head, chain.head_piece = Head(*alone), len(chain.hashes) - 1
@@ -183,33 +181,38 @@ class Chain:
         copy.replies, copy.messages = self.replies[:], self.messages[:]
         return copy
 
-    def add_message(self, message: Message) -> list[bytes]:
-        """Returns the state before each of its pieces, and after the last."""
-        text, from_assistant = message.text, message.from_assistant
-        if message.from_system:
-            self.late_system_messages += 1
-            self.late_system_bytes += len(text)
-        if from_assistant and not self.replying:
-            self.answered_digest, self.answered_size = self.last_digest, self.sizes[-1]
-            self.replies.append(0)
-        self.last_digest, self.replying = (digest := xxh3_128_digest(text)), from_assistant
-        self.dialogue = dialogue = sha256(self.dialogue + digest).digest()
-        self.messages.append(shown := _unpack_shown(dialogue)[0])
-        if from_assistant:
-            self.replies[-1] = shown
-        elif not self.replies:
-            self.opening = dialogue
-        return self._add(text)
+    def add_messages(self, messages: Sequence[Message]) -> list[bytes]:
+        """Returns the state before each of their pieces, and after the last."""
+        texts, size = [message.text for message in messages], self.sizes[-1]
+        digests = list(map(xxh3_128_digest, texts))
+        self.messages += _all_shown(dialogues := _linked(self.dialogue, digests))
+        self.dialogue, first = dialogues[-1], len(self.messages) - len(messages)
+        for at, message in enumerate(messages):
+            if message.from_assistant:
+                if not self.replying:
+                    self.answered_digest, self.answered_size = self.last_digest, size
+                    self.replies.append(0)
+                self.replies[-1] = self.messages[first + at]
+            elif not self.replies:
+                self.opening = dialogues[at]
+            if message.from_system:
+                self.late_system_messages += 1
+                self.late_system_bytes += len(message.text)
+            self.last_digest, self.replying = digests[at], message.from_assistant
+            size += len(message.text)
+        return self._add(texts)
 
-    def _add(self, text: bytes) -> list[bytes]:
-        """`_link` and `_shown` are written out, since this loop is most of a long prompt's time."""
-        states, size, length = [state := self.state], self.sizes[-1], len(text)
-        for start in range(0, length, PIECE_BYTES):
-            piece = text[start : start + PIECE_BYTES]
-            states.append(state := sha256(state + xxh3_128_digest(piece)).digest())
-            self.hashes.append(_unpack_shown(state)[0])
-            self.sizes.append(size := size + len(piece))
-        self.state = state
+    def _add(self, texts: Iterable[bytes]) -> list[bytes]:
+        """Each text starts a new piece."""
+        pieces = [
+            text[start : start + PIECE_BYTES]
+            for text in texts
+            for start in range(0, len(text), PIECE_BYTES)
+        ]
+        states = [self.state, *_linked(self.state, map(xxh3_128_digest, pieces))]
+        self.state = states[-1]
+        self.hashes += _all_shown(states[1:])
+        self.sizes.extend(accumulate(map(len, pieces), initial=self.sizes.pop()))
         return states
 
 
@@ -231,17 +234,19 @@ def fingerprint(
     chain = found.copy() if found else Chain.of_head(parts, state, dialogue, key, budget)
     if found:
         budget.media_blocks = found.media_blocks
-    last, states, to_keep = Message(b""), [], {0, max(known, len(parts.messages) - UNSETTLED)}
-    said = chain
-    for count in range(known, len(parts.messages)):
-        if memo and count in to_keep and count in marks:
+    # The messages are read in runs: those that are settled, those that are not, and the last.
+    count = len(parts.messages)
+    said, last, states = chain, Message(b""), []
+    settled = max(known, count - UNSETTLED)
+    for start, end in pairwise(sorted({known, settled, max(known, count - 1), count})):
+        if memo and start in (0, settled):
             chain.media_blocks = budget.media_blocks
-            memo.keep(marks[count], chain.copy(), ENTRY_BYTES + 24 * len(chain.hashes))
-        last = read_message(parts.messages[count], budget)
-        if last.from_assistant and count == len(parts.messages) - 1:
+            memo.keep(marks[start], chain.copy(), ENTRY_BYTES + 24 * len(chain.hashes))
+        run = read_messages(parts.messages[start:end], budget)
+        if (last := run[-1]).from_assistant and end == count:
             # A prefill is no reply: strangers end with the same `{`, and the next turn replaces it.
             said = chain.copy()
-        states = chain.add_message(last)
+        states = chain.add_messages(run)
 
     plain = body.prompt if isinstance(body, CompletionsBody) else None
     is_open = bool(last.text) and (plain is not None or len(last.text) > PIECE_BYTES)
@@ -321,6 +326,18 @@ def _link(state: bytes, text: bytes) -> bytes:
     return sha256(state + xxh3_128_digest(text)).digest()
 
 
+def _linked(state: bytes, digests: Iterable[bytes]) -> list[bytes]:
+    """The state after each of several links, given the xxh3 digests of their texts."""
+    return [state := sha256(state + digest).digest() for digest in digests]
+
+
 def _shown(state: bytes) -> int:
-    shown: int = _unpack_shown(state)[0]
-    return shown
+    return int.from_bytes(state[:8])
+
+
+def _all_shown(states: list[bytes]) -> "array[int]":
+    """`_shown` of each, with no loop in Python."""
+    words = array("Q", b"".join(states))[::4]
+    if sys.byteorder == "little":
+        words.byteswap()
+    return words

@@ -66,7 +66,7 @@ class Message(msgspec.Struct, frozen=True, gc=False):
     from_system: bool = False
 
 
-class Tool(NamedTuple):
+class Tool(msgspec.Struct, frozen=True):
     name: str
     text: bytes
 
@@ -78,7 +78,7 @@ class Parts(NamedTuple):
     messages: list[Message]
 
 
-class Outline(NamedTuple):
+class Outline(msgspec.Struct, frozen=True):
     """The parts, with the tools and the messages not parsed yet."""
 
     effort: bytes
@@ -90,10 +90,9 @@ class Outline(NamedTuple):
 
 
 def split(body: Body) -> Parts:
-    budget = Budget()
-    effort, tools, system, messages, _ = outline(body, budget)
-    read = [read_message(message, budget) for message in messages]
-    return Parts(effort, read_tools(tools, budget), system, read)
+    parts = outline(body, budget := Budget())
+    tools, messages = read_tools(parts.tools, budget), read_messages(parts.messages, budget)
+    return Parts(parts.effort, tools, parts.system, messages)
 
 
 def outline(body: Body, budget: Budget | None = None) -> Outline:
@@ -134,10 +133,11 @@ def read_tools(tools: msgspec.Raw, budget: Budget) -> list[Tool]:
     return [_tool(tool, budget) for tool in parse(tools, Tools, " in `tools`") or ()]
 
 
-def read_message(message: msgspec.Raw | Message, budget: Budget) -> Message:
-    if isinstance(message, Message):
-        return message
-    return _message(parse(message, dict, IN_MESSAGE), budget)
+def read_messages(messages: Sequence[msgspec.Raw | Message], budget: Budget) -> list[Message]:
+    return [
+        each if isinstance(each, Message) else _message(parse(each, dict, IN_MESSAGE), budget)
+        for each in messages
+    ]
 
 
 class _Role(msgspec.Struct):
