@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import logging
 import threading
 
 import msgspec
@@ -22,9 +23,12 @@ from kvhome.cli.sessions import sessions
 from kvhome.errors import UserError
 from kvhome.insight.record import Kind, Money, TurnRecord
 from kvhome.plumbing.tasks import in_background
+from kvhome.v1 import router_pb2 as pb
 from tests.insight.admin import get, report, session
 from tests.insight.agent import Agent
+from tests.support.edges import EDGES
 from tests.support.fleet import state_of
+from tests.support.meddling import Holding
 
 HOSTILE = '[red]<b>"\x1b[2J\n:smile:'
 TURN = TurnRecord(
@@ -227,3 +231,42 @@ async def test_a_stalled_disk_holds_no_turn_up_and_drops_are_counted(tmp_path, m
 def test_a_log_that_cannot_be_written_is_refused_at_the_start(tmp_path):
     with pytest.raises(UserError, match="cannot write the turn log"):
         open_log(tmp_path / "missing" / "turns.jsonl")
+
+
+@pytest.fixture
+def late_batches(monkeypatch):
+    monkeypatch.setattr(service, "BATCH_SECONDS", 1000)
+
+
+async def test_a_turn_is_logged_though_no_other_follows_it(fleet, caplog):
+    caplog.set_level(logging.INFO, "kvhome")
+    await fleet.engine()
+    reply = await fleet.say(await fleet.router(), Agent())
+    [line] = await until(lambda: [each for each in caplog.records if each.msg == "turn"])
+    assert (line.facts["session"], line.facts["node"]) == (reply.session, reply.node)
+
+
+async def test_the_admin_port_counts_a_turn_that_has_only_just_ended(fleet, late_batches):
+    await fleet.engine()
+    reply = await fleet.say(router := await fleet.router(), Agent())
+    found = await fleet.admin(router, f"request?id={reply.headers['x-request-id']}")
+    assert len(found["requests"]) == 1
+
+
+@pytest.mark.parametrize("edge", EDGES)
+async def test_a_turn_that_is_cut_by_a_stop_is_in_the_turn_log(fleet, tmp_path, edge, late_batches):
+    engine, log = await fleet.engine(), tmp_path / "log"
+    router = await fleet.router(turn_log=log, picker_listen="127.0.0.1:0")
+    engine.meddle = holding = Holding()
+    async with in_background(EDGES[edge](fleet, router).say(Agent())):
+        await until(lambda: holding.open)
+        await fleet.stop(router)
+    assert len(log.read_text().splitlines()) == 1
+
+
+async def test_a_choice_committed_before_a_stop_is_in_the_turn_log(fleet, tmp_path, late_batches):
+    await fleet.engine()
+    stub = await fleet.stub(router := await fleet.router(turn_log=(log := tmp_path / "log")))
+    await stub.Locate(pb.Request(json_body=json.dumps(Agent().next_body()).encode(), commit=True))
+    await fleet.stop(router)
+    assert len(log.read_text().splitlines()) == 1

@@ -163,6 +163,7 @@ async def test_prompt_text_is_in_no_refusal_status_or_log(gateway, caplog, monke
     refusals.append(await gateway.ask(f"/{CANARY}", {}))
     assert [each.status for each in refusals] == [400, 400, 404]
     await gateway.say(Conversation(system=CANARY))
+    await until(lambda: "turn" in caplog.messages)
 
     def bug(*_):
         raise ValueError(CANARY)

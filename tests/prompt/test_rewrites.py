@@ -12,7 +12,7 @@ from kvhome.prompt.api import Api
 from kvhome.prompt.fingerprint import Key
 from kvhome.prompt.limits import OutOfSteps
 from kvhome.prompt.memo import Memo
-from kvhome.prompt.parsed import Terms, parse_request
+from kvhome.prompt.parsed import Edited, Terms, parse_request
 from kvhome.prompt.rewrites import Rewrites
 from tests.support.spoilers import CHAT_APIS, CLOCK, WAYS, Agent
 
@@ -52,7 +52,7 @@ def test_a_request_that_needs_none_is_not_encoded_again(api):
     tools = [{"name": "a"}, {"name": "b"}]
     messages = said(("system", "Be brief."), ("user", f"The time is now. {BILLING}"))
     body = {"messages": messages, "input": messages, "prompt": BILLING, "tools": tools}
-    assert parsed(body, api).edited == (None, "m", "m", (), False)
+    assert parsed(body, api).edited == Edited(None, "m", "m", (), False)
 
 
 def test_only_the_billing_line_goes():

@@ -46,7 +46,7 @@ class AdminApi:
         self._pool, self._drain_file = pool, drain_file
         self._metrics, self._insights = metrics, insights
         self._traffic_address = traffic_address
-        app = web.Application(middlewares=[_errors_as_json, admin_guard(token)])
+        app = web.Application(middlewares=[_errors_as_json, admin_guard(token), self._catch_up])
         app.on_response_prepare.append(add_page_policy)
         self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         app.add_routes(
@@ -60,6 +60,11 @@ class AdminApi:
                 *insights.routes(),
             ]
         )
+
+    @web.middleware
+    async def _catch_up(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self._insights.catch_up()
+        return await handler(request)
 
     async def _scrape(self, request: web.Request) -> web.Response:
         return await scrape(self._metrics)

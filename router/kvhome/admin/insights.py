@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable
+from operator import attrgetter
 from pathlib import Path
 
 from aiohttp import web
@@ -28,6 +29,10 @@ from kvhome.scheduling.request import Request
 log = logging.getLogger(__name__)
 
 LOGGED = "session", "node", "prefill_node", "reason", "outcome"
+_logged = attrgetter(*LOGGED)
+# Turns are logged and counted a few at a time, which takes under half the CPU, since the code is
+# then in the processor's caches. A full batch takes about a millisecond.
+BATCH_TURNS, BATCH_SECONDS = 32, 0.05
 STATIC = Path(__file__).parent / "static"
 # A node that has left the fleet keeps its figures for this long at least, to be scraped.
 FORGET_SECONDS = 300
@@ -54,6 +59,9 @@ class Insights:
         meaning = "Turns that the turn log could not take."
         dropped = Counter("kvhome_turn_log_dropped", meaning, registry=registry)
         self._log = TurnLog(turn_log, dropped) if turn_log else None
+        # Those not yet logged or counted, each with what the log says of its request.
+        self._ended: list[tuple[TurnRecord, dict[str, object]]] = []
+        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def prices(self) -> Prices | None:
@@ -64,11 +72,24 @@ class Insights:
         self.memory.prices = prices
 
     def record(self, request: Request) -> None:
+        if not self._ended:
+            self._timer = asyncio.get_running_loop().call_later(BATCH_SECONDS, self.catch_up)
         turn = self._recorder.record(request.attempts[-1], clock.now())
-        facts = request.log_facts() | {name: getattr(turn, name) for name in LOGGED}
-        facts["seconds"] = round(turn.total_seconds, 3)
-        log.info("turn failed" if turn.failed else "turn", extra={"facts": facts})
-        self.keep(turn)
+        self._ended.append((turn, request.log_facts()))
+        if len(self._ended) >= BATCH_TURNS:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Logs and counts the turns that have ended. It comes before any reading of the counts."""
+        ended, self._ended = self._ended, []
+        if self._timer:
+            self._timer.cancel()
+        for turn, facts in ended:
+            facts.update(zip(LOGGED, _logged(turn), strict=True))
+            facts["seconds"] = round(turn.total_seconds, 3)
+            log.info("turn failed" if turn.failed else "turn", extra={"facts": facts})
+        for turn, _ in ended:
+            self.keep(turn)
 
     def keep(self, turn: TurnRecord) -> None:
         if prices := self.memory.prices:

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from operator import itemgetter
 
 import msgspec
 
@@ -27,8 +28,8 @@ def json_line(record: logging.LogRecord) -> bytes:
         "level": record.levelname.lower(),
         # A library's arguments and exceptions can quote a request, so only its wording is kept.
         "message": record.getMessage() if ours else str(record.msg).partition("\n")[0],
-        **{name: value for name, value in getattr(record, "facts", {}).items() if value},
     }
+    line.update(filter(itemgetter(1), getattr(record, "facts", {}).items()))  # those with a value
     if record.exc_info and (error := record.exc_info[1]):
         frames = traceback.extract_tb(error.__traceback__)
         line["error"] = type(error).__name__

@@ -107,6 +107,7 @@ class Replica:
         )
         self.loops = Loops()
         stack.push_async_callback(self.loops.stop)
+        stack.callback(self.insights.catch_up)
 
     async def join_cluster(self) -> None:
         self._settings.members()  # a bad one should not have to wait for etcd

@@ -17,6 +17,7 @@ import aiohttp
 import etcd3aio
 import grpc
 from etcd3aio import auth, kv, lease, maintenance, watch
+from msgspec import Struct
 
 from kvhome.plumbing.tasks import fair_timeout
 
@@ -93,7 +94,7 @@ class KeyChange(NamedTuple):
     revision: int
 
 
-class Put(NamedTuple):
+class Put(Struct, frozen=True):
     key: bytes
     value: bytes
     lease: int
@@ -144,6 +145,8 @@ class Etcd:
         self._lease = lease.LeaseService(channel, max_attempts=1)
         self._maintenance = maintenance.MaintenanceService(channel, max_attempts=1)
         self._watch = _watch_protos.WatchStub(channel)
+        # The library's own call makes a copy of each operation.
+        self._txn = _kv_protos.KVStub(channel).Txn
         self._credentials: list[tuple[str, str]] = []
 
     @classmethod
@@ -223,15 +226,16 @@ class Etcd:
     async def put_unless_greater(self, puts: Sequence[Put]) -> None:
         """In one transaction. A comparison of values is false when the key is absent."""
         request = _kv_protos.TxnRequest()
-        for key, value, lease_id in puts:
+        for each in puts:
             nested = request.success.add().request_txn
-            nested.compare.add(result=_GREATER, target=_VALUE, key=key, value=value)
-            put = nested.failure.add().request_put
-            put.key, put.value, put.lease = key, value, lease_id
+            greater, put = nested.compare.add(), nested.failure.add().request_put
+            greater.result, greater.target = _GREATER, _VALUE
+            greater.key, greater.value = put.key, put.value = each.key, each.value
+            put.lease = each.lease
         # Some versions check the quota and the user's role only for puts that are not nested. They
         # look in both branches, so one in the branch that is never run brings those checks back.
-        never_run = [self._kv.txn_op_put(put.key, b"") for put in puts[:1]]
-        await self._call(lambda: self._kv.txn([], request.success, never_run))
+        request.failure.extend(self._kv.txn_op_put(each.key, b"") for each in puts[:1])
+        await self._call(lambda: self._txn(request, metadata=self._credentials))
 
     async def check_writable(self, key: bytes) -> None:
         """Fails as a put would, but writes nothing: etcd also checks the branch that is not run."""

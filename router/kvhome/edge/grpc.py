@@ -60,12 +60,12 @@ def router_server(router: Router) -> GrpcServer:
     max_bytes = min(MAX_BODY_BYTES, budget_bytes)
     # The messages that are on their way in come to half of the memory for bodies at most.
     reader = MessageReader(max(2, budget_bytes // max_bytes // 2))
-    service, name = (
-        RouterService(router, reader),
-        pb.DESCRIPTOR.services_by_name["Router"].full_name,
-    )
+    service = RouterService(router, reader)
+    name = pb.DESCRIPTOR.services_by_name["Router"].full_name
     methods = {"Generate": service.Generate, "Route": service.Route, "Locate": service.Locate}
-    return GrpcServer(name, methods, reader, max_body_bytes=max_bytes)
+    server = GrpcServer(name, methods, reader, max_body_bytes=max_bytes)
+    server.on_stop = service.end_commits
+    return server
 
 
 class RouterService:
@@ -73,6 +73,8 @@ class RouterService:
 
     def __init__(self, router: Router, reader: MessageReader) -> None:
         self._router, self._reader = router, reader
+        # What ends each request whose choice `Locate` has committed, and when.
+        self._commits: dict[ExitStack, asyncio.TimerHandle] = {}
 
     async def Generate(self, _: object, context: Context) -> None:
         async with self._statuses(context) as headers:
@@ -95,7 +97,8 @@ class RouterService:
         async with self._statuses(context) as headers, asyncio.timeout(ROUTE_SECONDS):
             with router.admit(headers, Sender.CLIENT) as request:
                 await self._read(context, request, in_route=True)
-                async with router.attempt(request) as attempt:
+                with router.running(attempt := await router.place(request)):
+                    await router.prepare(attempt)
                     await _announce(context, request, attempt)
                     while (step := await _next_step(context)) and not step.HasField("outcome"):
                         if step.first_token and not attempt.has_output:
@@ -122,8 +125,18 @@ class RouterService:
                 self._complete(attempt)
                 # The request stays open, so that it counts against its tenant's cap meanwhile.
                 seconds = attempt.decision.chosen.first_token_seconds + COMMIT_SECONDS
-                asyncio.get_running_loop().call_later(seconds, stack.pop_all().close)
+                held, loop = stack.pop_all(), asyncio.get_running_loop()
+                self._commits[held] = loop.call_later(seconds, self._end_commit, held)
                 return await _announce(context, request, attempt)
+
+    def end_commits(self) -> None:
+        """So that a replica which stops has recorded them."""
+        for held in list(self._commits):
+            self._end_commit(held)
+
+    def _end_commit(self, held: ExitStack) -> None:
+        self._commits.pop(held).cancel()
+        held.close()
 
     @asynccontextmanager
     async def _statuses(self, context: Context) -> AsyncIterator[dict[str, str]]:

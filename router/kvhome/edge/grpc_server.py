@@ -52,6 +52,7 @@ class GrpcServer:
         self.server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service, handlers)]
         )
+        self.on_stop: Callable[[], None] = lambda: None
         self.health = health.aio.HealthServicer()
         self._names = ["", service, *health_names]
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self.server)
@@ -80,3 +81,4 @@ class GrpcServer:
     async def stop(self, grace_seconds: float) -> None:
         await self.health.enter_graceful_shutdown()
         await self.server.stop(grace_seconds)
+        self.on_stop()

@@ -31,6 +31,8 @@ class Exchange:
         self.reply_headers: dict[str, str] = {}
         self.started = self.ended = self.is_chunked = False
         self._writable = True
+        # What is to go with the next write, since each one is a system call and wakes the client.
+        self._unsent = b""
         # For the body to arrive, or for the client to read.
         self._waiter: asyncio.Future[None] | None = None
 
@@ -72,6 +74,7 @@ class Exchange:
             raise Refusal(400, self.fault)
 
     def start(self, status: int, headers: Mapping[str, str]) -> None:
+        """The head goes with the first of the body."""
         headers = {**headers, **self.reply_headers}
         if "content-length" not in headers and status not in (204, 304):
             self.is_chunked = self._has_chunks
@@ -84,15 +87,17 @@ class Exchange:
             headers["connection"] = "close"
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         head = f"HTTP/1.1 {status} {PHRASES.get(status, '')}\r\n{lines}\r\n"
-        self.started = True
-        self._send(head.encode("latin-1", "replace"))
+        self.started, self._unsent = True, head.encode("latin-1", "replace")
 
-    def write(self, chunk: bytes) -> None:
-        self._send(b"%x\r\n%b\r\n" % (len(chunk), chunk) if self.is_chunked else chunk)
+    def write(self, chunk: bytes, is_last: bool = False) -> None:
+        """The last one goes with `end` or `cut`, which must follow."""
+        self._unsent += b"%x\r\n%b\r\n" % (len(chunk), chunk) if self.is_chunked else chunk
+        if not is_last:
+            self._send()
 
     def write_if_free(self, chunk: bytes) -> bool:
         """For a chunked response. This is all that most events of a stream meet on their way."""
-        if free := self._writable and not self._transport.is_closing():
+        if free := self._writable and not (self._unsent or self._transport.is_closing()):
             self._transport.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
         return free
 
@@ -107,8 +112,8 @@ class Exchange:
     def end(self) -> None:
         self.ended = True
         self._take()
-        if self.is_chunked:
-            self._send(b"0\r\n\r\n")
+        self._unsent += b"0\r\n\r\n" * self.is_chunked
+        self._send()
 
     def answer(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
         self.start(status, {**headers, "content-length": str(len(body))})
@@ -118,13 +123,15 @@ class Exchange:
 
     def cut(self) -> None:
         """Without its last chunk, no client can take a part of a response for the whole."""
+        self._send()
         if self._writable:
             self._transport.close()
         else:
             self._transport.abort()
 
-    def _send(self, data: bytes) -> None:
-        if not self._transport.is_closing():
+    def _send(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if data and not self._transport.is_closing():
             self._transport.write(data)
 
     def _take(self) -> list[bytes]:

@@ -28,7 +28,7 @@ async def pass_on(http: Exchange, router: Router, request: Request) -> None:
             elif not stream.streamed:  # an error, for which it is too late to be the status
                 raise await stream.as_refusal()
             async for chunk in stream.chunks(http.write_if_free if http.is_chunked else None):
-                http.write(chunk)
+                http.write(chunk, stream.is_all_read)
                 await http.until_writable()
             http.end()
     except Refusal as refusal:

@@ -12,10 +12,12 @@ _USABLE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 
 def request_id(headers: Mapping[str, str]) -> str:
     given = headers.get(REQUEST_ID, "")
-    return given if _USABLE_ID.fullmatch(given) else random.randbytes(12).hex()
+    return given if _USABLE_ID.fullmatch(given) else f"{random.getrandbits(96):024x}"
 
 
 def labels(request: Request, choice: Attempt | Choice) -> dict[str, str]:
-    said = {"x-kvhome-node": choice.node.name, "x-kvhome-reason": choice.reason.value}
-    session = {"x-kvhome-session": choice.decision.session} if choice.decision else {}
-    return said | session | {REQUEST_ID: request.id}
+    said = {"x-kvhome-node": choice.node.name, "x-kvhome-reason": str(choice.reason)}
+    if choice.decision:
+        said["x-kvhome-session"] = choice.decision.session
+    said[REQUEST_ID] = request.id
+    return said

@@ -78,6 +78,10 @@ class Reply:
         self.on_body = self._parsed.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
+    @property
+    def is_all_read(self) -> bool:
+        return self._ended and not self._unread
+
     async def begun(self) -> None:
         """Waits for the first of the body, or its end. Headers alone come even before prefill."""
         while not (self._unread or self._ended):

@@ -9,7 +9,7 @@ import msgspec
 
 from kvhome.engines.dialects import DIALECTS
 from kvhome.placement.health import Fault
-from kvhome.placement.usage import Usage
+from kvhome.placement.usage import NO_USAGE, Usage
 
 # Usage is in the last event, or in the one before a closing event.
 TAIL_EVENTS = 3
@@ -18,6 +18,8 @@ TRIM_EVERY_CHUNKS = 64
 # near the end of such a reply.
 MAX_KEPT_BYTES, USAGE_WITHIN_BYTES = 16 * 2**20, 4096
 USAGE = re.compile(rb'"usage": ?\{(?:[^{}]|\{[^{}]*\})*\}')
+# Engines put an event's data on one line. JSON's readers pass over a carriage return at its end.
+EVENT_DATA = re.compile(rb"\ndata:[ \t]*(.*)")
 # These can be sent before prefill has ended.
 PREAMBLE = ("response.created", "response.queued", "response.in_progress", "message_start", "ping")
 ENDINGS = ("message_stop", "response.completed", "response.incomplete")
@@ -129,12 +131,11 @@ class Event(_Whole):
     def has_output(self) -> bool:
         if self.failed or self.type is not None:
             return not self.failed and self.type not in PREAMBLE
-        return any(
-            choice.text is not None
-            or choice.finish_reason
-            or any(value for key, value in (choice.delta or {}).items() if key != "role")
-            for choice in self.choices
-        )
+        for choice in self.choices:
+            said = (choice.delta or {}) | {"role": None}
+            if choice.text is not None or choice.finish_reason or any(said.values()):
+                return True
+        return False
 
 
 _decode_event = msgspec.json.Decoder(Event).decode
@@ -153,16 +154,19 @@ class EventSplitter:
     """Server-sent events, out of chunks that may end anywhere."""
 
     def __init__(self) -> None:
-        self._unfinished = bytearray()
+        # From the line break before it.
+        self._unfinished = bytearray(b"\n")
 
     def feed(self, chunk: bytes) -> list[bytes]:
-        """The data of each event that this chunk completes. Engines put it on one line."""
+        """The data of each event that this chunk completes."""
         self._unfinished += chunk
         if b"\n" not in chunk:
             del self._unfinished[MAX_KEPT_BYTES:]
             return []
-        *lines, self._unfinished = self._unfinished.split(b"\n")
-        return [bytes(line[5:].strip()) for line in lines if line.startswith(b"data:")]
+        end = self._unfinished.rindex(b"\n")
+        events = EVENT_DATA.findall(self._unfinished, 0, end)
+        del self._unfinished[:end]
+        return events
 
 
 class ReplyReader:
@@ -174,7 +178,7 @@ class ReplyReader:
         # Known after `finish`: whether the last event came, and whether at least a choice finished.
         self.ended = self.finished = False
         self.response_id: str | None = None
-        self.usage = Usage()
+        self.usage = NO_USAGE
         self._splitter = EventSplitter()
         # Its latest chunks. Once a stream has output, `feed` only adds to these and trims them.
         self.tail: list[bytes] = []
@@ -207,13 +211,13 @@ class ReplyReader:
 
     def finish(self) -> None:
         if self.streamed:
-            events = EventSplitter().feed(self._last_events() + b"\n")
+            events = EVENT_DATA.findall(b"\n" + self._last_events())
         elif self._unparsed_bytes > MAX_KEPT_BYTES:
             events = [b"{%b}" % found for found in USAGE.findall(b"".join(self.tail))[-1:]]
         else:
             events = [b"".join(self.tail)]
         for data in events:
-            if data == b"[DONE]":
+            if data.startswith(b"[DONE]"):
                 self.ended = True
                 continue
             self._note(event := parse_event(data))
@@ -239,4 +243,5 @@ class ReplyReader:
         whole = event.whole
         self.response_id = self.response_id or whole.id
         if whole.usage:
-            self.usage = Usage._make(map(_first, whole.usage.usage(), self.usage))
+            usage = whole.usage.usage()
+            self.usage = usage if self.usage == NO_USAGE else Usage(*map(_first, usage, self.usage))

@@ -2,9 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
 
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import asdict, astuple
 
 from kvhome.insight.record import TurnRecord
@@ -24,7 +23,7 @@ class _Packed(TurnRecord, frozen=True, array_like=True):
 _ENCODER, _unpack = msgpack.Encoder(), msgpack.Decoder(_Packed).decode
 
 
-class _Kept(NamedTuple):
+class _Kept(Struct, frozen=True):
     totals: SessionTotals
     # Encoded, which takes half the memory and gives the garbage collector nothing to visit.
     turns: list[bytes]
@@ -47,8 +46,8 @@ class History:
             sessions.move_to_end(id)
         else:
             kept = sessions[id] = _Kept(SessionTotals(id, turn.started_at), [])
-        totals, turns = kept
-        totals.count(turn)
+        kept.totals.count(turn)
+        turns = kept.turns
         # What `encode` returns keeps the spare room of the buffer that it grew in.
         _ENCODER.encode_into(astuple(turn), self._buffer)
         turns.append(bytes(self._buffer))
@@ -65,7 +64,7 @@ class History:
         """Each session's sums over its turns in the selection's span, or None if it has none."""
         since, until = selection.span
         for id in list(self._sessions) if ids is None else ids:
-            totals, turns = self._sessions.get(id) or (None, ())
+            totals, turns = astuple(kept) if (kept := self._sessions.get(id)) else (None, ())
             if not (id and totals and selection.names(totals) and totals.overlaps(since, until)):
                 yield None
             elif since <= totals.first_at and totals.last_at < until:

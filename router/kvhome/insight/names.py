@@ -1,6 +1,7 @@
 """Names that clients choose, made safe to show and to count by."""
 
 import re
+from functools import lru_cache
 
 MAX_NAME_LENGTH = 120
 OTHER = "other"
@@ -21,13 +22,18 @@ def _spelled(character: str) -> str:
 
 def client_of(user_agent: str) -> tuple[str, str]:
     """The name and version of the first product in a User-Agent."""
+    return _first_product(user_agent[:MAX_NAME_LENGTH])
+
+
+@lru_cache(maxsize=256)
+def _first_product(user_agent: str) -> tuple[str, str]:
     if not (product := _PRODUCT.match(user_agent)):
         return "unknown", ""
     name, flavour = product.groups()
     # The official SDKs put their language where the version belongs.
     if flavour in ("Python", "JS", "Go", "Java", "Ruby"):
         name = f"{name}/{flavour}"
-    first = _AFTER_PRODUCT.split(user_agent[:MAX_NAME_LENGTH].lstrip())[0]
+    first = _AFTER_PRODUCT.split(user_agent.lstrip())[0]
     version = _VERSION.search(first, len(product[1]))
     return name, version[0] if version else ""
 

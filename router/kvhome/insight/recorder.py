@@ -62,7 +62,7 @@ class Recorder:
             rewrites=request.edited.rewrites,
             node=node.name,
             prefill_node=attempt.prefill.node.name if attempt.prefill else None,
-            reason=attempt.reason.value,
+            reason=str(attempt.reason),
             outcome=outcome,
             failed=outcome not in (Outcome.COMPLETED, Outcome.CANCELLED),
             attempts=len(request.attempts),

@@ -29,7 +29,7 @@ class AnchorMap:
 
     def holders(self, anchor: int) -> dict[str, Anchored]:
         """To read only. The latest to join comes last."""
-        return _by_node(self._held.get(anchor) or {})
+        return _by_node(held) if (held := self._held.get(anchor)) else {}
 
     def find(self, prefix: Prefix) -> Prefix | None:
         held = self.holders(prefix.hash).get(prefix.node)

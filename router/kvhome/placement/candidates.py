@@ -3,8 +3,8 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, islice
-from typing import NamedTuple
 
+from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from kvhome.errors import Refusal
@@ -18,7 +18,7 @@ from kvhome.prompt.fingerprint import Fingerprint
 SAMPLE_NODES = 10
 
 
-class Needs(NamedTuple):
+class Needs(Struct, frozen=True):
     """What a node must be, to be given a request."""
 
     model: str | None
@@ -36,19 +36,21 @@ class Needs(NamedTuple):
 
 def eligible(state: FleetState, needs: Needs) -> Sequence[Node]:
     """Never empty."""
-    serving = [node for node in state.nodes.values() if node.serves(needs.model)]
-    if not serving and state.nodes:
-        raise unknown_model(state.model_names.listed)
-    if not (allowed := list(filter(needs.allow, serving))):
+    model = needs.model
+    allowed = [node for node in state.nodes.values() if node.serves(model) and needs.allow(node)]
+    if not allowed:
+        if state.nodes and not any(node.serves(model) for node in state.nodes.values()):
+            raise unknown_model(state.model_names.listed)
         raise Refusal(
             503, "No node can take the request: each is down, asleep, draining or of weight 0."
         )
     # If all look unhealthy, the health checks are as likely at fault as the engines.
     nodes = [node for node in allowed if node.health.usable] or allowed
+    if fitting := [node for node in nodes if node.context_tokens(model) >= needs.tokens]:
+        return fitting
     # If it seems to fit nowhere, the estimate may be wrong, and an engine will say.
-    limits = [node.context_tokens(needs.model) for node in nodes]
-    wanted = min(needs.tokens, max(limits))
-    return [node for node, limit in zip(nodes, limits, strict=True) if limit >= wanted]
+    longest = max(node.context_tokens(model) for node in nodes)
+    return [node for node in nodes if node.context_tokens(model) == longest]
 
 
 def shortlist(state: FleetState, needs: Needs, holders: Iterable[str], lot: int) -> Sequence[Node]:

@@ -1,7 +1,8 @@
 """What a turn would cost on each node, in seconds."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvhome.placement.node import Node
 from kvhome.placement.rates import Rates, prefill_work
@@ -22,7 +23,7 @@ STREAM_TOKENS = 20
 PATIENCE = 10
 
 
-class CostEstimate(NamedTuple):
+class CostEstimate(Struct, frozen=True):
     node: Node
     cost_seconds: float
     # What the cost was made from, to compare with what then happens.
@@ -36,7 +37,7 @@ class CostEstimate(NamedTuple):
     first_token_seconds: float = 0.0
 
 
-class Demand(NamedTuple):
+class Demand(Struct, frozen=True):
     """What a turn needs."""
 
     tokens: float
@@ -60,24 +61,23 @@ class CostModel:
         self._patience_seconds = patience_seconds(fleet)
 
     def price(self, node: Node, rates: Rates, held_size: int) -> CostEstimate:
-        tokens, tokens_per_byte, _, home, _ = self._demand
-        ledger, now = node.ledger, self._now
-        cached = local = held_size * tokens_per_byte
+        demand, ledger, now = self._demand, node.ledger, self._now
+        cached = local = held_size * demand.tokens_per_byte
         pool = load = wait = 0.0
         if self._pooled_tokens > local:
             pool = self._pooled_tokens - local
             cached += pool * min(self._pool_hit_share, rates.pool_hit_share.value)
             load = rates.load_seconds(cached - local)
             wait = load + ledger.link_seconds(now)
-        prefill = rates.prefill_seconds(cached, tokens)
+        prefill = rates.prefill_seconds(cached, demand.tokens)
         if backlog := ledger.backlog_seconds(now, self._patience_seconds):
             wait = max(wait, rates.delay_seconds(backlog, ledger.prefills, prefill))
 
         charged_tokens = ledger.requests * STREAM_TOKENS
-        if home is not None and home != node.name:
+        if demand.home is not None and demand.home != node.name:
             charged_tokens += MOVE_TOKENS
         cost = wait + prefill + self.compute_charge(cached) + charged_tokens * self._token_seconds
-        if self._demand.pooled_size is None:
+        if demand.pooled_size is None:
             stuck = ledger.arrivals_per_second(now) * prefill * rates.blocking.value
             cost += STUCK_SHARE * stuck * prefill / 2
         first_token = self._overhead_seconds + wait + prefill
@@ -90,7 +90,7 @@ class CostModel:
 
 
 def multiple_without_pool(nodes: Sequence[Node], replicas: int, now: float) -> float:
-    share = sum(node.ledger.prefill_share(now) for node in nodes) * max(1, replicas) / len(nodes)
+    share = sum([node.ledger.prefill_share(now) for node in nodes]) * (replicas or 1) / len(nodes)
     busyness = min(1.0, max(0.0, (share - CALM_SHARE) / (BUSY_SHARE - CALM_SHARE)))
     return COMPUTE_MULTIPLE + busyness * (BUSY_COMPUTE_MULTIPLE - COMPUTE_MULTIPLE)
 

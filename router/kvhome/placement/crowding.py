@@ -1,6 +1,10 @@
 """What a session with no home is charged for the sessions that each node has already."""
 
+import math
 from collections.abc import Sequence
+from operator import attrgetter
+
+from msgspec.structs import replace
 
 from kvhome.placement.cost import CostEstimate, Demand
 from kvhome.placement.node import Node
@@ -20,34 +24,41 @@ EMPTY_FLEET_SESSIONS = 4
 # A node that has just joined takes this long to be given a full share of the sessions.
 FILL_SECONDS = 300
 
+_JOINED_AT = attrgetter("health.joined_at")
+
 
 def spread(
     prices: Sequence[CostEstimate], demand: Demand, fleet: Rates, known: PrefixMap, now: float
 ) -> list[CostEstimate]:
-    nodes = [each.node for each in prices]
-    sets = [size * demand.tokens_per_byte for size in working_sets(nodes, known, now)]
-    own_tokens = sum(known.working_set[node.name] for node in nodes) * demand.tokens_per_byte
+    nodes, own_size, residents, least_held = [], 0, 0, math.inf
+    for each in prices:
+        nodes.append(node := each.node)
+        own_size += known.working_set.get(node.name, 0)
+        residents += known.residents.get(node.name, 0)
+        least_held = each.local_tokens if each.local_tokens < least_held else least_held
+    own_tokens = own_size * demand.tokens_per_byte
     # It will probably grow to be like the others.
-    usual_tokens = own_tokens / max(1, sum(known.residents[node.name] for node in nodes))
-    tokens = max(1.0, demand.tokens, usual_tokens)
+    tokens = max(1.0, demand.tokens, own_tokens / (residents or 1))
     mean = own_tokens / len(nodes) + EMPTY_FLEET_SESSIONS * tokens
     seconds = _crowding(nodes, demand, now) * fleet.prefill_seconds(0, tokens)
 
-    least_set, least_held = min(sets), min(each.local_tokens for each in prices)
-    charged = []
+    sets = [size * demand.tokens_per_byte for size in working_sets(nodes, known, now)]
+    least_set, charged = min(sets), []
     for each, working_set in zip(prices, sets, strict=True):
         excess = (working_set - least_set) / mean
         charge = excess * seconds
         if excess > TOLERATED:
             gain = demand.multiple * fleet.prefill_seconds(least_held, each.local_tokens)
             charge += gain * (excess - TOLERATED) / (INTOLERABLE - TOLERATED)
-        charged.append(CostEstimate(each.node, each.cost_seconds + charge, *each[2:]))
+        charged.append(replace(each, cost_seconds=each.cost_seconds + charge))
     return charged
 
 
 def working_sets(nodes: Sequence[Node], known: PrefixMap, now: float) -> list[float]:
     """In bytes. A newcomer is also taken to have a share of a full one, which runs down."""
-    sets = [known.working_set[node.name] for node in nodes]
+    sets: list[float] = [known.working_set.get(node.name, 0) for node in nodes]
+    if not any(map(_JOINED_AT, nodes)):
+        return sets
     unfilled = [1 - ramp(node, now) for node in nodes]
     full_set = sum(sets) / max(1.0, len(nodes) - sum(unfilled))
     return [own + full_set * share for own, share in zip(sets, unfilled, strict=True)]
@@ -62,5 +73,7 @@ def ramp(node: Node, now: float) -> float:
 def _crowding(nodes: Sequence[Node], demand: Demand, now: float) -> float:
     if demand.pooled_size is not None:
         return CROWDING_WITH_POOL
-    evicting = any(now - node.cache.horizon < 2 * LIVE_SECONDS for node in nodes)
-    return CROWDING_WHEN_EVICTING if evicting else CROWDING
+    for node in nodes:
+        if now - node.cache.horizon < 2 * LIVE_SECONDS:
+            return CROWDING_WHEN_EVICTING
+    return CROWDING

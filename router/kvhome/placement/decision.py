@@ -3,7 +3,9 @@
 import random
 from collections.abc import Collection, Sequence
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from kvhome.errors import Refusal
 from kvhome.placement.candidates import Needs, by_hash, by_weight, eligible, rendezvous, shortlist
@@ -50,7 +52,7 @@ class Reason(StrEnum):
         return self.startswith("moved")
 
 
-class Decision(NamedTuple):
+class Decision(Struct, frozen=True):
     prompt: Fingerprint
     client: ClientId
     lineage: Lineage

@@ -108,5 +108,6 @@ class Node:
 
     def context_tokens(self, model: str | None) -> float:
         """How many tokens a prompt and its answer may come to."""
-        listed = (self.models or {}).get(model or "", {}).get("max_model_len")
-        return min(listed or math.inf, self.max_tokens or math.inf)
+        entry = self.models.get(model) if self.models and model else None
+        listed: float = (entry and entry.get("max_model_len")) or math.inf
+        return min(listed, self.max_tokens) if self.max_tokens else listed

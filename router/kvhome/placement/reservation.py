@@ -1,5 +1,7 @@
 """A decision acted on: the load that it holds, and what its outcome writes and teaches."""
 
+from msgspec.structs import replace
+
 from kvhome.placement.branches import describe
 from kvhome.placement.cache import tokens_of
 from kvhome.placement.cost import CostEstimate
@@ -79,7 +81,7 @@ class Reservation:
         if self._ended or self.first_token_at or self.decision is None:
             return
         ledger, self.sent_at = self._node.ledger, now
-        self.chosen = self.chosen._replace(backlog_seconds=ledger.backlog_seconds(now))
+        self.chosen = replace(self.chosen, backlog_seconds=ledger.backlog_seconds(now))
         self._ahead = ledger.prefills, ledger.link_seconds(now), None, 0
         ledger.queue(self._work, now)
         if record := self._amendment():
@@ -154,7 +156,7 @@ class Reservation:
             return
         timing = Timing(self.sent_at, self.first_token_at, now, *self._ahead, self._handed_off)
         if self._handed_off:
-            decision = decision._replace(chosen=self.chosen)
+            decision = replace(decision, chosen=self.chosen)
             if not self._counts_own_cache:  # it repeats the prefill node's count
                 usage = usage._replace(cached_tokens=None)
         learn_from(self._state, decision, usage, timing, self._has_pool)
@@ -221,12 +223,10 @@ class Reservation:
         return record
 
     def _write_anchors(self, decision: Decision, now: float) -> None:
-        prompt, name, epoch, state = (
-            decision.prompt,
-            self._node.name,
-            self._node.state.epoch,
-            self._state,
-        )
+        prompt, state = decision.prompt, self._state
+        if self._is_slight and not prompt.head_piece:
+            return
+        name, epoch = self._node.name, self._node.state.epoch
         for piece in anchors_to_write(prompt, decision.inherited_size, state.prefixes):
             anchor = prompt.hashes[piece]
             held = state.prefixes.anchors.holders(anchor).get(name)

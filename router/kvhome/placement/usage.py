@@ -22,3 +22,6 @@ class Usage(NamedTuple):
             n if n is None or 0 <= n < MAX_TOKENS else None for n in self
         ]
         return Usage(prompt, None if prompt and (cached or 0) > prompt else cached, output, written)
+
+
+NO_USAGE = Usage()

@@ -13,7 +13,7 @@ from collections.abc import Sized
 # Young objects are looked at after so many allocations, the older ones every fifth time, and the
 # oldest only as below.
 THRESHOLDS = 5000, 5, 2**31 - 1
-# With no more requests open than this, a full collection takes some tens of milliseconds.
+# With no more requests open than this, a full collection takes a few milliseconds.
 QUIET_REQUESTS = 300
 # It is tried this often. After so many tries, which is an hour, everything is looked at anyway.
 TRY_SECONDS, MAX_TRIES = 10, 360

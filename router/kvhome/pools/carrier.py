@@ -42,13 +42,13 @@ class Carrier:
         self._wake = asyncio.Event()
         state.on_node_change = self._wake.set
 
-    def keep(self, decision: Decision, api: Api, body: bytes) -> None:
+    def keep(self, decision: Decision, path: str, body: bytes) -> None:
         """Remembers, in memory only, a request that an engine has accepted."""
         if self._pool is None or decision.lineage.side_call:
             return
         if old := self._kept.pop(key := decision.lineage[:2], None):
             self._free_bytes += len(old.call.body)
-        self._kept[key] = Kept(Call(api, body), decision.prompt.size)
+        self._kept[key] = Kept(Call(Api(path), body), decision.prompt.size)
         self._planner.served(key, decision.node)
         self._free_bytes -= len(body)
         while self._free_bytes < 0:

@@ -101,9 +101,9 @@ class ControlFields(NamedTuple):
     refused: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()
 
-    def to_remove(self, body: Addressed) -> tuple[str, ...]:
+    def to_remove(self, body: Addressed) -> list[str]:
         """Of a body that was decoded with these."""
-        return tuple([name for name in self.removed if getattr(body, name)])
+        return _given(body, self.removed)
 
 
 NO_CONTROLS = ControlFields()
@@ -111,10 +111,14 @@ NO_CONTROLS = ControlFields()
 
 def decode(data: bytes, shape: type[T], controls: ControlFields = NO_CONTROLS) -> T:
     body: T = parse(data, _with_fields(shape, controls))
-    for name in controls.refused:
-        if (value := getattr(body, name)) and value != NULL:
+    for name in _given(body, controls.refused):
+        if getattr(body, name) != NULL:
             raise Refusal(400, f"`{name}` controls the engine, and is not taken from clients.")
     return body
+
+
+def _given(body: Addressed, names: tuple[str, ...]) -> list[str]:
+    return list(filter(body.__getattribute__, names))
 
 
 @cache

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from kvhome.errors import Refusal
 from kvhome.prompt.body import Body
@@ -33,7 +34,7 @@ ID_HEADERS = (*SESSION_HEADERS, *PARENT_HEADERS, CLAUDE_CODE_AGENT, CLAUDE_CODE_
 SESSION_IN_USER_ID = re.compile(r'"session_id"\s*:\s*"([^"]+)"|_session_([\w-]+)$')
 
 
-class ClientId(NamedTuple):
+class ClientId(Struct, frozen=True):
     hash: int = 0
     parent: int = 0
     # Applications often send one `prompt_cache_key` for all their users.
@@ -41,8 +42,8 @@ class ClientId(NamedTuple):
 
 
 def check_ids(headers: Mapping[str, str], own_headers: Sequence[str]) -> None:
-    for name in (*own_headers, *ID_HEADERS):
-        if name in headers and len(headers[name]) > MAX_ID_CHARACTERS:
+    for name in filter(headers.get, (*own_headers, *ID_HEADERS)):
+        if len(headers[name]) > MAX_ID_CHARACTERS:
             raise Refusal(400, f"The id in {name} is longer than {MAX_ID_CHARACTERS:,} characters.")
 
 
@@ -50,14 +51,13 @@ def client_id(
     headers: Mapping[str, str], body: Body, key: Key, own_headers: Sequence[str] = ()
 ) -> ClientId:
     """`headers` has lower-case names, or ignores case. The operator's `own_headers` come first."""
-    parent = next(filter(None, map(headers.get, PARENT_HEADERS)), None)
-    for name in (*own_headers, *SESSION_HEADERS):
-        if session := headers.get(name):
-            if name == CLAUDE_CODE_SESSION and (agent := headers.get(CLAUDE_CODE_AGENT)):
-                spawner = headers.get(CLAUDE_CODE_SPAWNER)
-                parent = f"{session}/{spawner}" if spawner else session
-                session = f"{session}/{agent}"
-            return ClientId(session_hash(session, key), session_hash(parent, key) if parent else 0)
+    for name in filter(headers.get, (*own_headers, *SESSION_HEADERS)):
+        session, parent = headers[name], next(filter(None, map(headers.get, PARENT_HEADERS)), None)
+        if name == CLAUDE_CODE_SESSION and (agent := headers.get(CLAUDE_CODE_AGENT)):
+            spawner = headers.get(CLAUDE_CODE_SPAWNER)
+            parent = f"{session}/{spawner}" if spawner else session
+            session = f"{session}/{agent}"
+        return ClientId(session_hash(session, key), session_hash(parent, key) if parent else 0)
 
     if body.prompt_cache_key:
         return ClientId(session_hash(body.prompt_cache_key, key), may_be_shared=True)

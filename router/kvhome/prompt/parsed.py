@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from math import inf
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from kvhome.errors import Refusal
 from kvhome.prompt.api import Api
@@ -29,7 +31,7 @@ from kvhome.prompt.rewrites import Draft, Rewrite, Rewrites
 NO_MODEL = "Invalid request body: `model` is required, since the fleet does not have just one."
 
 
-class Terms(NamedTuple):
+class Terms(Struct, frozen=True):
     """What the edits depend on, besides the request. By default there are none."""
 
     controls: ControlFields = NO_CONTROLS
@@ -43,7 +45,7 @@ class Terms(NamedTuple):
 AS_SENT = Terms()
 
 
-class Edited(NamedTuple):
+class Edited(Struct, frozen=True):
     # What the engine is to get, or None if that is the client's own bytes.
     body: bytes | None = None
     # As the client named it, and as the engine is to.
@@ -54,7 +56,7 @@ class Edited(NamedTuple):
     added_usage: bool = False
 
 
-class ParsedRequest(NamedTuple):
+class ParsedRequest(Struct, frozen=True):
     prompt: Fingerprint
     client: ClientId
     streamed: bool
@@ -120,7 +122,7 @@ def parse_address(
     body = decode(data, MayHaveMessages, terms.controls)
     model = terms.models.served(body.model)
     if counted_as and model and bytes(body.messages).startswith(b"["):
-        terms = terms._replace(needs_usage=False)
+        terms = replace(terms, needs_usage=False)
         return parse_request(counted_as, data, {}, key, (), memo, max_steps, terms).edited
     return Edited(_applied(data, body, _changes(body, key, terms)), body.model, model)
 

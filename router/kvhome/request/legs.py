@@ -70,7 +70,7 @@ class Legs:
         router, request, api = self._router, leg.request, Api(leg.request.path)
         by_nixl = self._scheduler.placer.handoff == "nixl"
         build = partial(handoff.prefill_body, api, request.body, by_nixl)
-        async with router.running(leg):
+        with router.running(leg):
             reply = await self._run(
                 leg, await router.parser.run(build, request.body, request.tenant.key)
             )
@@ -102,7 +102,7 @@ class Legs:
 
         async def run() -> None:
             with suppress(Refusal):
-                async with self._router.running(leg):
+                with self._router.running(leg):
                     await self._run(leg, with_fields(leg.request.body, fields))
                     scheduler.record_output(leg, True, clock.now())
                 return

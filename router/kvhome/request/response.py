@@ -48,6 +48,10 @@ class Upstream(Protocol):
     headers: dict[str, str]
     shortcut: Shortcut | None
 
+    @property
+    def is_all_read(self) -> bool:
+        """Whether it is known that `read` has no more to give."""
+
     async def read(self) -> bytes:
         """What has arrived, or nothing at the end."""
 
@@ -117,6 +121,10 @@ class ResponseStream:
         """A client may hang up as soon as it has the last event, before the reply's end is read."""
         if not self._ended and self.streamed:
             self._end(cut=True)
+
+    @property
+    def is_all_read(self) -> bool:
+        return self._upstream.is_all_read
 
     @property
     def _is_ok(self) -> bool:

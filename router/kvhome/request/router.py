@@ -1,7 +1,8 @@
 """The one path of a request: admit, read, then attempts until one answers, and record.
 
 An edge calls `admit` and `read`, and then `forward`. If somebody else is to take the request to the
-engine, the edge calls `attempt` in place of `forward`, and reports how that went.
+engine, the edge calls `place`, `running` and `prepare` in place of `forward`, and reports how that
+went.
 """
 
 import asyncio
@@ -12,9 +13,10 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from kvhome.engines.client import Engines, added_headers, passed_headers
 from kvhome.engines.connections import EngineError, Reply
@@ -25,6 +27,7 @@ from kvhome.placement.decision import Reason
 from kvhome.placement.health import Fault
 from kvhome.placement.models import listing
 from kvhome.plumbing import clock
+from kvhome.plumbing.tasks import Interruptible
 from kvhome.pools import Pool
 from kvhome.pools.carrier import Carrier
 from kvhome.prompt.api import Api
@@ -48,6 +51,7 @@ TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 BODY_SECONDS = 120
 # The picker's protocol keeps 503 for when there is no endpoint at all.
 GATEWAY_FULL_STATUS = 429
+LOGGED_FAULTS = Fault.ERROR, Fault.TIMEOUT, Fault.UNREACHABLE, Fault.PREFILL
 
 
 @dataclass(kw_only=True)
@@ -133,9 +137,10 @@ class Router:
         if request.tenant.per_minute:
             self.scheduler.quotas.check(request.tenant, clock.now())
         try:
-            async with asyncio.timeout(BODY_SECONDS) as limit:
-                admission.uploading[request] = partial(_expire, limit)
-                yield
+            async with asyncio.timeout(BODY_SECONDS):
+                with Interruptible() as block:
+                    admission.uploading[request] = block.interrupt
+                    yield
         except TimeoutError:
             if request in admission.open:
                 raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
@@ -166,14 +171,14 @@ class Router:
         if route.goes is Goes.BY_PROMPT and route.api:
             parsed = await self.parser.parse(route.api, body, request.headers, tenant.key, terms)
             edited, request.stored_response = parsed.edited, parsed.prompt.previous_response
-            request.parsed = parsed._replace(edited=request.edited)
+            request.parsed = replace(parsed, edited=request.edited)
             if parsed.in_background and not parsed.max_tokens and "tokens" in tenant.per_minute:
                 raise Refusal(
                     400, "Under a rate of tokens, `background` needs `max_output_tokens`."
                 )
         else:
             edited = await self.parser.address(route.api, body, tenant.key, terms)
-        request.body, request.edited = edited.body or body, edited._replace(body=None)
+        request.body, request.edited = edited.body or body, replace(edited, body=None)
         request.model = request.model_in_body = edited.model
         if not tenant.may_use(edited.asked_model, edited.model):
             raise Refusal(
@@ -187,48 +192,37 @@ class Router:
         """Tries nodes until one answers, or until a node's refusal is to be the answer."""
         while True:
             try:
-                async with self.attempt(request) as attempt, self._prefilled(attempt) as body:
-                    with (
-                        await self.send(attempt, body) as reply,
-                        self.reading(attempt, reply) as stream,
-                    ):
-                        del body  # which is freed at the first token
-                        await stream.begin()
-                        if (
-                            attempt.fault is Fault.PREFILL
-                        ):  # its error may name the hand-off's hosts
-                            raise NodeFailed(attempt, attempt.fault)
-                        if not (attempt.fault and self.scheduler.may_retry(request, clock.now())):
-                            request.responded = True
-                            yield stream
-                            return
+                with self.running(attempt := await self.place(request)):
+                    await self.prepare(attempt)
+                    async with self._prefilled(attempt) as body:
+                        with (
+                            await self.send(attempt, body) as reply,
+                            self.reading(attempt, reply) as stream,
+                        ):
+                            del body  # which is freed at the first token
+                            await stream.begin()
+                            if self._is_answer(attempt):
+                                request.responded = True
+                                yield stream
+                                return
             except NodeFailed:
                 if not self.scheduler.may_retry(request, clock.now()):
                     raise
 
-    @asynccontextmanager
-    async def attempt(self, request: Request, now: float | None = None) -> AsyncIterator[Attempt]:
-        """Waits for a node, and gets the request ready for it."""
-        attempt = self.scheduler.place(request, now or clock.now()) or await self._wait(request)
-        async with self.running(attempt):
-            name = attempt.node.model_names.get(request.model or "", request.model)
-            if name and name != request.model_in_body:
-                edit = self.parser.edit(request.body, {"model": name}, request.tenant.key)
-                request.body, request.model_in_body = await edit, name
-            if attempt.reason.moved and self.engines.may_act_for(request.headers):
-                self.carrier.hint(attempt.node, Api(request.path), request.body)
-            yield attempt
+    async def place(self, request: Request, now: float | None = None) -> Attempt:
+        """Waits for a node."""
+        return self.scheduler.place(request, now or clock.now()) or await self._wait(request)
 
-    @asynccontextmanager
-    async def running(self, attempt: Attempt) -> AsyncIterator[None]:
+    @contextmanager
+    def running(self, attempt: Attempt) -> Iterator[None]:
         """Holds the attempt's load and its time limits while it lasts."""
         scheduler, watched = self.scheduler, self.scheduler.deadlines.watched
         if self.tracing:
             self.tracing.begin_attempt(attempt)
         try:
-            async with asyncio.timeout(None) as limit:
+            with Interruptible() as block:
                 if attempt.request.sender is not Sender.CLIENT:  # which need not tell of progress
-                    watched[attempt] = partial(_expire, limit)
+                    watched[attempt] = block.interrupt
                 yield
         except EngineError as error:
             scheduler.record_fault(attempt, error.fault, str(error), clock.now())
@@ -240,9 +234,19 @@ class Router:
         finally:
             watched.pop(attempt, None)
             scheduler.finish(attempt, clock.now())
-            if attempt.fault in (Fault.ERROR, Fault.TIMEOUT, Fault.UNREACHABLE, Fault.PREFILL):
+            if attempt.fault in LOGGED_FAULTS:
                 facts = {"facts": attempt.request.log_facts()}
                 log.warning("node %s failed: %s", attempt.node.name, attempt.evidence, extra=facts)
+
+    async def prepare(self, attempt: Attempt) -> None:
+        """Gets the request ready for the attempt's node, and the node for the request."""
+        request = attempt.request
+        name = attempt.node.model_names.get(request.model or "", request.model)
+        if name and name != request.model_in_body:
+            edit = self.parser.edit(request.body, {"model": name}, request.tenant.key)
+            request.body, request.model_in_body = await edit, name
+        if attempt.reason.moved and self.engines.may_act_for(request.headers):
+            self.carrier.hint(attempt.node, Api(request.path), request.body)
 
     async def send(self, attempt: Attempt, body: bytes | None) -> Reply:
         """With the request's own body, unless a leg of a split turn needs another."""
@@ -270,8 +274,14 @@ class Router:
         # Unless we have seen an engine accept this client, it must at least have brought a key.
         accepted = request.sender is not Sender.CLIENT or self.engines.may_act_for(request.headers)
         if decision and accepted and attempt.reason is not Reason.PINNED:
-            self.carrier.keep(decision, Api(request.path), request.body)
+            self.carrier.keep(decision, request.path, request.body)
         self.scheduler.record_output(attempt, streamed, clock.now())
+
+    def _is_answer(self, attempt: Attempt) -> bool:
+        """Whether the client is to get the reply that has begun, or another node the request."""
+        if attempt.fault is Fault.PREFILL:  # its error may name the hand-off's hosts
+            raise NodeFailed(attempt, attempt.fault)
+        return not (attempt.fault and self.scheduler.may_retry(attempt.request, clock.now()))
 
     def _rule_out_lost_adapters(self, request: Request) -> None:
         """SGLang, which has its own names for adapters, applies none on Responses."""
@@ -313,8 +323,3 @@ def _asks_for_batch(headers: dict[str, str]) -> bool:
     if priority not in ("interactive", "batch"):
         raise Refusal(400, f"The {PRIORITY_HEADER} header must be `interactive` or `batch`.")
     return priority == "batch"
-
-
-def _expire(limit: asyncio.Timeout) -> None:
-    if not limit.expired():
-        limit.reschedule(0)

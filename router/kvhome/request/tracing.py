@@ -93,7 +93,7 @@ def _facts(attempt: Attempt) -> dict[str, str | int | None]:
         "kvhome.node": attempt.node.name,
         "kvhome.reason": attempt.reason.value,
         "kvhome.outcome": attempt.outcome.value,
-        "kvhome.session": attempt.decision and attempt.decision.session,
+        "kvhome.session": attempt.decision.session if attempt.decision else None,
         "gen_ai.usage.input_tokens": attempt.usage.prompt_tokens,
         "gen_ai.usage.cache_read.input_tokens": attempt.shown_usage.cached_tokens,
         "gen_ai.usage.output_tokens": attempt.usage.output_tokens,

@@ -49,7 +49,7 @@ class Admission:
         while not _fits(self.open_by_tenant[name], self.limits.requests - len(self.open), 1, name):
             self._push_out(request, self.open_by_tenant, now, "This router is full.")
         self.open.add(request)
-        self.open_by_tenant[name] += 1
+        add_to(self.open_by_tenant, name, 1)
 
     def check_new_session(self, request: Request, now: float) -> None:
         while len(self.open) > math.ceil(NEW_SESSIONS_SHARE * self.limits.requests):
@@ -68,7 +68,7 @@ class Admission:
         self.check_size(request.body_bytes + more_bytes)
         name, by_tenant, limit = request.tenant.name, self.bytes_by_tenant, self.limits.body_bytes
         while request not in self.open or not _fits(
-            by_tenant[name] - request.body_bytes, limit - self.body_bytes, more_bytes, name
+            by_tenant.get(name, 0) - request.body_bytes, limit - self.body_bytes, more_bytes, name
         ):
             self._push_out(request, by_tenant, now, "This router holds too many request bodies.")
         self._add_bytes(request, more_bytes)
@@ -88,7 +88,8 @@ class Admission:
                 raise Full(503, "Too many requests are waiting in this router. Try again shortly.")
 
     def release_body(self, request: Request) -> None:
-        self._add_bytes(request, -request.body_bytes)
+        if request.body_bytes:
+            self._add_bytes(request, -request.body_bytes)
         request.body = b""
         if request.parsed:
             request.parsed.prompt.drop_text()
@@ -123,6 +124,7 @@ def _fits(held: int, free: int, wanted: int, tenant: str) -> bool:
 
 def add_to(counts: Counter[str], name: str, amount: int) -> None:
     """A name whose count is 0 is not kept."""
-    counts[name] += amount
-    if not counts[name]:
-        del counts[name]
+    if count := counts.get(name, 0) + amount:
+        counts[name] = count
+    else:
+        counts.pop(name, None)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from kvhome.errors import Full, Refusal
 from kvhome.placement import health
 from kvhome.placement.decision import Decision, Placer, Reason
@@ -225,14 +227,16 @@ class Chooser:
         return Wait(WaitReason.BUSY, choice.node, until, deadline)
 
     def _paused_until(self, request: Request, node: Node) -> float:
-        own = (each.node_barred_until for each in request.attempts if each.node is node)
-        return max([node.health.paused_until, *own]) if node.health.usable else 0.0
+        until = node.health.paused_until
+        for each in request.attempts:
+            until = max(until, each.node_barred_until) if each.node is node else until
+        return until if node.health.usable else 0.0
 
 
 def _in_place_of(first: Choice, other: Choice) -> Choice:
     """A home that was passed over for being full looks to the placer like one that is down."""
     if other.decision and other.reason is Reason.MOVED_DOWN and first.reason is not other.reason:
         return Choice(
-            other.node, Reason.MOVED_BUSY, other.decision._replace(reason=Reason.MOVED_BUSY)
+            other.node, Reason.MOVED_BUSY, replace(other.decision, reason=Reason.MOVED_BUSY)
         )
     return other

@@ -7,12 +7,14 @@ from enum import Enum, StrEnum, auto
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from kvhome.placement.decision import Decision, Reason
 from kvhome.placement.health import Fault
 from kvhome.placement.lineage import Lineage
 from kvhome.placement.node import Node
 from kvhome.placement.reservation import Reservation
-from kvhome.placement.usage import Usage
+from kvhome.placement.usage import NO_USAGE, Usage
 from kvhome.prompt.fingerprint import Key
 from kvhome.prompt.parsed import Edited, ParsedRequest
 from kvhome.prompt.parts import BYTES_PER_TOKEN
@@ -125,7 +127,7 @@ class Request:
         return {"request_id": self.id, "trace_id": self.trace_id, "tenant": name, "key_id": key_id}
 
 
-class Choice(NamedTuple):
+class Choice(Struct, frozen=True):
     node: Node
     reason: Reason
     # None for a request with no prompt.
@@ -147,7 +149,7 @@ class Attempt:
     # Whether the second has been sent.
     sent: bool = False
 
-    usage: Usage = Usage()  # noqa: RUF009
+    usage: Usage = NO_USAGE
     # For an estimate, where no usage came: the events of its stream, and the size of its body.
     events: int = 0
     sent_bytes: int = 0

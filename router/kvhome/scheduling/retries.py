@@ -58,6 +58,8 @@ class RetryPolicy:
                 del self._doubts[next(iter(self._doubts))]
 
     def record_success(self, attempt: Attempt, now: float) -> None:
+        if not self._doubts and len(attempt.request.attempts) == 1:
+            return
         earlier = {each.node: _doubt(each) for each in attempt.request.attempts[:-1]}
         for kind in _kinds(attempt.request) if self._doubts else ():
             earlier |= self._doubts.pop(kind, {})
@@ -67,9 +69,9 @@ class RetryPolicy:
 
     def doubts(self, request: Request, node: Node) -> bool:
         """Whether it awaits a probe, or has not served a gateway's earlier request of this kind."""
-        kinds = _kinds(request) if self._doubts else ()
-        suspected = node.health.suspicions >= health.SUSPICIONS_BEFORE_PROBE
-        return suspected or any(node in self._doubts.get(kind, ()) for kind in kinds)
+        if node.health.suspicions >= health.SUSPICIONS_BEFORE_PROBE:
+            return True
+        return bool(self._doubts) and any(node in self._doubts.get(k, ()) for k in _kinds(request))
 
     def ruled_out(self, request: Request, nodes: Collection[Node]) -> Iterator[Node]:
         for attempt in request.attempts:

@@ -7,6 +7,8 @@ to each attempt, and call `step` when its alarm rings.
 import math
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from kvhome.errors import Full, Refusal
 from kvhome.placement.decision import Placer, Reason
 from kvhome.placement.health import STUCK, Fault, State
@@ -75,7 +77,7 @@ class Scheduler:
             attempt.reservation.expect(split.decode if split else decision.chosen, bool(split), now)
         attempt.prefill, attempt.started_at = None, now
         if split:
-            first = decision._replace(chosen=split.prefill)
+            first = replace(decision, chosen=split.prefill)
             held = PrefillReservation(self.placer, first, attempt.reservation, now)
             attempt.prefill = Attempt(
                 request, first.node, attempt.reason, first, held, now, is_prefill=True
@@ -265,7 +267,8 @@ class Scheduler:
         if choice.decision:
             self.queue.record_service(request, choice.decision.prompt_tokens)
         choice.node.health.record_dispatch(now)
-        attempt = Attempt(request, *choice, reservation, now, sent_bytes=request.body_bytes)
+        attempt = Attempt(request, choice.node, choice.reason, choice.decision, reservation, now)
+        attempt.sent_bytes = request.body_bytes
         request.attempts.append(attempt)
         return attempt
 
@@ -312,7 +315,7 @@ class Scheduler:
 
     def _wake(self, when: float = 0.0) -> None:
         """By default at once, since something has happened that a request may be waiting for."""
-        if self.queue and when < self._alarm_at:
+        if self.queue.waits and when < self._alarm_at:
             self._alarm_at = when
             self.set_alarm(when)
 

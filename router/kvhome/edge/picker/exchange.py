@@ -20,7 +20,8 @@ async def exchange(router: Router, gateway: Gateway, request: Request, with_fall
     scheduler, nodes = router.scheduler, router.scheduler.state.nodes.values()
     unable = request.out_of_reach()
     request.out_of_reach = lambda: outside(nodes, gateway.subset).union(unable)
-    async with router.attempt(request) as attempt:
+    with router.running(attempt := await router.place(request)):
+        await router.prepare(attempt)
         fallback = fallback_for(attempt, scheduler.placer) if with_fallback else None
         endpoints = (endpoint_of(node) for node in (attempt.node, fallback) if node)
         await _send(router, gateway, attempt, ",".join(filter(None, endpoints)))
@@ -41,7 +42,8 @@ async def exchange(router: Router, gateway: Gateway, request: Request, with_fall
         log.warning("the gateway used %s, which is not eligible", served)
         await gateway.send_response_head(reply, {REQUEST_ID: request.id})
         return await _send_body(gateway, gateway.chunks("response"))
-    async with router.attempt(request, attempt.started_at) as second:
+    with router.running(second := await router.place(request, attempt.started_at)):
+        await router.prepare(second)
         return await _pass_on(router, gateway, second, reply)
 
 

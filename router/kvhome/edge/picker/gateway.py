@@ -37,6 +37,7 @@ class GatewayReply:
     chunks: AsyncIterator[bytes]
     # Never used, since every chunk has to go back to the gateway.
     shortcut: Shortcut | None = None
+    is_all_read = False
 
     async def read(self) -> bytes:
         return await anext(self.chunks, b"")
