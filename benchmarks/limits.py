@@ -2,10 +2,17 @@
 
 import asyncio
 import random
+import resource
+import subprocess
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
 
 from benchmarks import crowd
 from benchmarks.costs import PROMPT_BYTES, play_one_turn
@@ -14,7 +21,9 @@ from benchmarks.mock.conversation import Conversation, short_body
 from benchmarks.mock.engine import Pace, mock_engines
 from benchmarks.routers import Kvhome, cpu_seconds, resident_mb
 from harness.etcd import Member
+from harness.processes import KVHOME, until
 from kvhome.cluster.etcd import Access, Etcd, EtcdError
+from kvhome.insight.record import TurnRecord
 from kvhome_workers.simulated.server import SimulatedEngine
 
 NODES = 100
@@ -25,6 +34,8 @@ SHORT = Pace(events=25, gap_seconds=0.01)
 SLOW = Pace(events=30, gap_seconds=1)
 PLAYED_SESSIONS, FOLLOW_UPS = 40, 10
 WATCHING_STREAMS = 4
+# Turns, and the sessions that they are of.
+REPORTS = (10_000, 10_000), (1_000_000, 50_000)
 
 
 class Figure(NamedTuple):
@@ -140,6 +151,34 @@ async def sessions(count: int) -> list[Figure]:
                 title = f"... longest stall of a stream during {name} (direct: {direct:.0f} ms)"
                 figures.append(Figure(title, ours, "ms"))
     return figures
+
+
+async def reports() -> list[Figure]:
+    """On logs made of real records, given other sessions and nodes in a random order."""
+    with TemporaryDirectory() as folder:
+        log = Path(folder, "turns.jsonl")
+        async with mock_engines(4, SHORT) as urls, Kvhome(urls, f"--turn-log={log}") as router:
+            conversations = [Conversation(PROMPT_BYTES) for _ in range(PLAYED_SESSIONS)]
+            for _ in range(FOLLOW_UPS):
+                await play_one_turn(router.url, conversations, SHORT)
+            await until(lambda: log.read_bytes().count(b"\n") == PLAYED_SESSIONS * FOLLOW_UPS)
+        played, figures = msgspec.json.Decoder(TurnRecord).decode_lines(log.read_bytes()), []
+        for turns, sessions in REPORTS:
+            with log.open("wb") as file:
+                for number in random.sample(range(turns), turns):
+                    session = number % sessions
+                    names = {"session": f"{session:016x}", "node": f"node-{session % NODES}"}
+                    file.write(msgspec.json.encode(replace(random.choice(played), **names)) + b"\n")
+            title = f"CPU for `kvhome report`, {turns:,} turns of {sessions:,} sessions"
+            figures.append(Figure(title, _cpu_seconds_of("report", str(log)), "s"))
+    return figures
+
+
+def _cpu_seconds_of(*arguments: str) -> float:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    subprocess.run([*KVHOME, *arguments], check=True, stdout=subprocess.DEVNULL)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 async def _stalls_ms(work: Awaitable[None], *urls: str) -> list[float]:

@@ -11,7 +11,7 @@ import uvloop
 from benchmarks import limits
 from benchmarks.page import machine, publish, table
 
-Measure = Literal["idle", "sessions", "streams", "writes"]
+Measure = Literal["idle", "sessions", "streams", "writes", "reports"]
 
 
 def main(*, measure: Sequence[Measure] = (), sessions: int = 100_000, streams: int = 5000) -> None:
@@ -27,6 +27,7 @@ def main(*, measure: Sequence[Measure] = (), sessions: int = 100_000, streams: i
         "sessions": lambda: limits.sessions(sessions),
         "streams": lambda: limits.streams(streams),
         "writes": limits.writes,
+        "reports": limits.reports,
     }
     figures = [figure for each in measure or measures for figure in uvloop.run(measures[each]())]
     report = table(["Measure", "Figure"], map(_cells, figures))
