@@ -13,7 +13,7 @@ from kvhome.placement.pauses import Pauses
 from kvhome.placement.rate_table import MAX_MODELS
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.prompt.parts import BYTES_PER_TOKEN
-from kvhome.v1.state_pb2 import Branch
+from kvhome.v1.state_pb2 import Branch, Copy
 
 # A branch this recently used will probably be back, and counts towards its home's working set.
 LIVE_SECONDS = 600
@@ -90,19 +90,19 @@ class PrefixMap:
         if old is not None:
             self._forget(key)
         self.branches.add(key, branch)
-        if not branch.copies:
+        # Each reading of a repeated field makes an object, so they are read once.
+        if not (copies := branch.copies[:]):
             return
-        self._enter_copies(key, branch, branch.running)
+        size = branch.sizes[-1]
+        self._enter_copies(key, branch, copies, size, branch.running)
         self._sessions.setdefault(session, {})[name] = branch
         for indexed in _indexed(branch):
             self._by_hash[indexed % SHARDS][indexed] = branch
         if branch.open_ended:
-            size, before = branch.sizes[-1], branch.hashes[-2]
-            if (sizes := self._open_sizes.get(before)) is None:
-                sizes = self._open_sizes[before] = {}
+            sizes = self._open_sizes.setdefault(branch.hashes[-2], {})
             sizes[size] = sizes.pop(size, 0) + 1
         if now - used_at < LIVE_SECONDS and not branch.side_call:
-            self._count_resident(branch, 1)
+            self._count_resident(session, copies[0].node, size, 1)
             self._live.add(key, branch)
         if len(self.branches) > MAX_BRANCHES:
             self._forget(self.branches.oldest_beside(key))
@@ -139,34 +139,35 @@ class PrefixMap:
     def presume_ended(self, branch: Branch) -> None:
         """For a running branch whose end we shall never hear of."""
         del self.running[key := (branch.session, branch.branch)]
-        self._enter_copies(key, branch, running=False)
+        self._enter_copies(key, branch, branch.copies, branch.sizes[-1], running=False)
 
     def _with_hash(self, indexed: int) -> Branch | None:
         return self._by_hash[indexed % SHARDS].get(indexed)
 
     def _retire(self, key: BranchKey) -> None:
         if (branch := self._live.pop(key)) is not None:
-            self._count_resident(branch, -1)
+            self._count_resident(branch.session, branch.copies[0].node, branch.sizes[-1], -1)
 
-    def _count_resident(self, branch: Branch, sign: int) -> None:
-        """The branch itself is not in `_live` at this point."""
-        home = branch.copies[0].node
-        self.working_set[home] += sign * branch.sizes[-1]
-        others = self._sessions[branch.session]
+    def _count_resident(self, session: int, home: str, size: int, sign: int) -> None:
+        """Of a branch that is not in `_live` at this point."""
+        self.working_set[home] += sign * size
+        others = self._sessions[session]
         if len(others) == 1 or not any(
-            (branch.session, name) in self._live and other.copies[0].node == home
+            (session, name) in self._live and other.copies[0].node == home
             for name, other in others.items()
         ):
             self.residents[home] += sign
         if not self.residents[home]:
             del self.residents[home], self.working_set[home]
 
-    def _enter_copies(self, key: BranchKey, branch: Branch, running: bool) -> None:
-        size, at_home = branch.sizes[-1] or 1, running or not branch.side_call
+    def _enter_copies(
+        self, key: BranchKey, branch: Branch, copies: Iterable[Copy], size: int, running: bool
+    ) -> None:
+        size, at_home = size or 1, running or not branch.side_call
         tokens = branch.prompt_tokens or branch.expected_tokens or size // BYTES_PER_TOKEN
         if running:
             self.running[key] = branch
-        for copy in branch.copies:
+        for copy in copies:
             held_tokens = copy.size * tokens // size
             shared_tokens = min(held_tokens, branch.shared_tokens)
             used_at = math.inf if running else branch.used_at - copy.idle_seconds
