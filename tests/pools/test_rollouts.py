@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import time
 from collections import Counter
 
 import pytest
@@ -76,8 +75,6 @@ async def test_the_command_waits_and_says_how_many_were_computed_again(fleet):
 async def restart(fleet, router, engine):
     node = router.state.nodes[engine.name]
     epoch = node.state.epoch
-    # A start just one second later is taken for the kernel's rounding. No real engine is so quick.
-    await until(lambda: time.time() > node.state.started_at + 1.01)
     await engine.stop()
     await fleet.engine(port=engine.port)
     await until(lambda: node.state.epoch > epoch and node.health.usable)

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import time
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import aiohttp
 import grpc
 from aiohttp import web
 
-from harness.processes import free_port
+from harness.processes import free_port, until
 from kvhome.app.replica import running
 from kvhome.app.settings import Settings
 from kvhome.placement.health import Fault
@@ -58,8 +59,12 @@ class Fleet(AsyncExitStack):
     async def engine(self, pool=None, port=None, **settings):
         """`engine.seen` has the POSTs that it got. `engine.meddle`, if set, handles them first."""
         address = Address("127.0.0.1", port or free_port())
+        if old := self.engines.get(str(address)):
+            # A start just one second later is taken for rounding. No real engine is so quick.
+            await until(lambda: not 0.7 < time.time() - old.made_at < 1.1)
         engine = SimulatedEngine(EngineSettings(**{"speed": 200} | settings), pool, address)
         engine.name, engine.port, engine.seen, engine.meddle = str(address), address.port, [], None
+        engine.made_at = time.time()
 
         @web.middleware
         async def watch(request, handler):

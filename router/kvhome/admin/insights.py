@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 
 LOGGED = "session", "node", "prefill_node", "reason", "outcome"
 _logged = attrgetter(*LOGGED)
-# Turns are logged and counted a few at a time, which takes under half the CPU, since the code is
-# then in the processor's caches. A full batch takes about a millisecond.
+# Turns are logged and counted a few at a time, which takes less CPU, since the code is then in the
+# processor's caches. A full batch takes about a millisecond.
 BATCH_TURNS, BATCH_SECONDS = 32, 0.05
 STATIC = Path(__file__).parent / "static"
 # A node that has left the fleet keeps its figures for this long at least, to be scraped.

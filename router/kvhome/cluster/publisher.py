@@ -7,9 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import chain, islice
-
-from msgspec import Struct
-from msgspec.structs import astuple
+from typing import NamedTuple
 
 from kvhome.cluster import records
 from kvhome.cluster.budget import Budget
@@ -57,7 +55,7 @@ class _Lease:
     keys: int = 0
 
 
-class _Entry(Struct, frozen=True):
+class _Entry(NamedTuple):
     key: str
     record: Record
     put: Put
@@ -201,7 +199,7 @@ class Publisher:
                 # If the user may write nothing at all, this raises, and the records stay queued.
                 await etcd.check_writable(self._root + records.SECRET_KEY.encode())
             reason = self._count_rejection(batch[0].record, str(error))
-        for key, record, _ in map(astuple, batch):
+        for key, record, _ in batch:
             self._set_aside.pop(key, None)
             queue = self._waiting if isinstance(record, ExpiringRecord) else self._urgent
             if queue.get(key) is record:  # or else a later version is waiting
@@ -213,9 +211,9 @@ class Publisher:
         if self.echoes is not None:
             if len(self.echoes) > MAX_ECHOES:  # a write that loses to a later one has none
                 self.echoes.clear()
-            for entry in batch:
-                if isinstance(entry.record, ExpiringRecord):
-                    self.echoes[entry.put.key] = entry.put.value
+            for _, record, put in batch:
+                if isinstance(record, ExpiringRecord):
+                    self.echoes[put.key] = put.value
 
     def _count_rejection(self, record: Record, why: str) -> str:
         """Returns the reason in full. It leaves out the key, which may hold a client's text."""

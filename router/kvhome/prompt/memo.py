@@ -2,11 +2,12 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
+from msgspec import Raw
 from xxhash import xxh3_128, xxh3_128_digest
 
-from kvhome.prompt.parts import Message, Outline
+from kvhome.prompt.parts import Outline
 
 # A few thousand sessions of 100k tokens. Any other is read whole, which takes a few milliseconds.
 BUDGET_BYTES = 24 * 2**20
@@ -20,12 +21,14 @@ def bookmarks(scope: bytes, parts: Outline) -> dict[int, bytes]:
     """Digests of the head and of the bytes up to each recent message, by count of messages."""
     head = b"".join(map(xxh3_128_digest, (parts.effort, bytes(parts.tools), parts.system)))
     digest = xxh3_128(scope + head, seed=int.from_bytes(scope[-8:]))
-    marks, recent = {0: digest.digest()}, len(parts.messages) - LOOK_BACK_MESSAGES
-    for count, message in enumerate(parts.messages[:-1], 1):
-        assert not isinstance(message, Message)  # a prompt given as a string has no other message
+    # A prompt given as a string is one message, so those before the last are still bytes.
+    marks, earlier = {0: digest.digest()}, cast("list[Raw]", parts.messages[:-1])
+    unmarked = max(0, len(parts.messages) - LOOK_BACK_MESSAGES - 1)
+    for message in earlier[:unmarked]:
         digest.update(message)
-        if count >= recent:
-            marks[count] = digest.digest()
+    for count, message in enumerate(earlier[unmarked:], unmarked + 1):
+        digest.update(message)
+        marks[count] = digest.digest()
     return marks
 
 
