@@ -25,26 +25,26 @@ def checkpoints(count: int) -> tuple[int, ...]:
 def describe(prompt: Fingerprint) -> Branch:
     hashes, sizes, replies = prompt.hashes, prompt.sizes, prompt.replies
     kept = checkpoints(len(hashes))
-    return Branch(
-        model=prompt.model,
-        pieces=len(hashes),
-        hashes=[hashes[piece] for piece in kept],
-        sizes=[sizes[piece] for piece in kept],
-        open_ended=prompt.open_end is not None,
-        replies=len(replies),
-        reply_hashes=[replies[reply] for reply in checkpoints(len(replies))],
-        effort=prompt.head.effort,
-        tools=prompt.head.tools,
-        system=prompt.head.system,
-        tool_marks=prompt.tool_marks,
-        messages=len(prompt.messages),
-        opening=prompt.opening,
-        messages_tip=prompt.messages[-1] if prompt.messages else 0,
-        last_message=prompt.last_message,
-        system_sketch=prompt.system_sketch,
-        tool_set=prompt.tool_set,
-        late_system_bytes=prompt.late_system_bytes,
-    )
+    branch = Branch()
+    branch.model, branch.pieces = prompt.model, len(hashes)
+    branch.hashes.extend([hashes[piece] for piece in kept])
+    branch.sizes.extend([sizes[piece] for piece in kept])
+    branch.opening, branch.last_message = prompt.opening, prompt.last_message
+    # Each field is slow to set, so those that a prompt lacks are left alone.
+    if prompt.open_end:
+        branch.open_ended = True
+    if prompt.messages:
+        branch.messages, branch.messages_tip = len(prompt.messages), prompt.messages[-1]
+    if replies:
+        branch.replies = len(replies)
+        branch.reply_hashes.extend([replies[reply] for reply in checkpoints(len(replies))])
+    if any(prompt.head):
+        branch.effort, branch.tools, branch.system = prompt.head
+        branch.tool_marks, branch.tool_set = prompt.tool_marks, prompt.tool_set
+        branch.system_sketch = prompt.system_sketch
+    if prompt.late_system_bytes:
+        branch.late_system_bytes = prompt.late_system_bytes
+    return branch
 
 
 def is_whole(branch: Branch) -> bool:

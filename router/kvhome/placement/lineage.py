@@ -83,7 +83,7 @@ def _session(prompt: Fingerprint, client: ClientId, tip: Branch | None, known: P
     named = known.branches_of(client.hash)
     if tip is not None and tip.client_id == client.hash:
         return tip.session
-    if not any(extends(prompt, branch) for branch in named):
+    if not (named and any(extends(prompt, branch) for branch in named)):
         relative = known.relative(prompt)
         if relative is not None and relative.client_id == client.hash:
             return relative.session

@@ -1,7 +1,7 @@
 """How much of a prompt each node holds, by the map."""
 
 from bisect import bisect_left
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import islice
 
 from kvhome.placement.anchor_map import KEEP_SECONDS
@@ -98,9 +98,11 @@ class PrefixMatch:
         tokens, name = max(known)
         return name, int(tokens)
 
-    def best_holders(self) -> Collection[str]:
+    def best_holders(self) -> Iterator[str]:
+        """Worked out only if they are read, which a small fleet has no need to do."""
+        yield from self._copies
         deepest = (name for _, holders in self._anchors for name in reversed(holders))
-        return [*self._copies, *islice(deepest, MAX_HOLDERS)]
+        yield from islice(deepest, MAX_HOLDERS)
 
     def size_on(self, node: Node) -> int:
         size, anchored_at, now = 0, 0.0, self._now

@@ -202,14 +202,13 @@ class Reservation:
         record.turn = decision.turn
         record.expected_tokens = round(decision.prompt_tokens)
         record.shared, record.shared_tokens = decision.shared
-        inherited_tokens = (
-            decision.inherited_size * decision.prompt_tokens / max(1, decision.prompt.size)
-        )
-        record.reused_tokens = max(0, round(inherited_tokens) - record.shared_tokens)
         record.client_id = decision.client.hash
         record.replica, record.used_at = self._state.replica, now
-        record.copies.add(node=node.name, epoch=node.state.epoch, size=decision.prompt.size)
+        home = record.copies.add()
+        home.node, home.epoch, home.size = node.name, node.state.epoch, decision.prompt.size
         if previous is not None and decision.inherited_size:
+            inherited_tokens = decision.inherited_size * decision.prompt_tokens / max(1, home.size)
+            record.reused_tokens = max(0, round(inherited_tokens) - record.shared_tokens)
             others = [copy for copy in previous.copies if copy.node != node.name]
             record.copies.extend(
                 Copy(

@@ -108,16 +108,17 @@ def outline(body: Body, budget: Budget | None = None) -> Outline:
 
     # Where a request has a field for the system prompt, its messages are all conversation.
     leading = [] if system or isinstance(items, str) else list(_instructions(items, budget))
-    given = [system] if system else leading
-    budget.spend(sum(len(each) for each in given if isinstance(each, list)))
-    contents = [without_billing_line(each) for each in given]
-    system_text = b"\x1e".join([_system(each, budget) for each in contents])
+    texts, has_billing_line = [], False
+    for given in [system] if system else leading:
+        budget.spend(len(given) if isinstance(given, list) else 0)
+        texts.append(_system(content := without_billing_line(given), budget))
+        has_billing_line |= content != given
     messages: Sequence[msgspec.Raw | Message]
     if isinstance(items, str):
         messages = [_message({"role": "user", "content": items}, budget)]
     else:
         messages = items[len(leading) :]
-    return Outline(_effort(body), body.tools, system_text, messages, contents != given)
+    return Outline(_effort(body), body.tools, b"\x1e".join(texts), messages, has_billing_line)
 
 
 def without_billing_line(content: Content) -> Content:
