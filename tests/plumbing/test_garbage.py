@@ -19,8 +19,8 @@ class Cycle:
 
 
 async def test_a_survivor_is_passed_over_until_everything_is_looked_at(monkeypatch):
-    monkeypatch.setattr(garbage, "TRY_SECONDS", 0)
-    monkeypatch.setattr(garbage, "MAX_TRIES", 20)
+    monkeypatch.setattr(garbage, "FREEZE_SECONDS", 0)
+    monkeypatch.setattr(garbage, "MAX_FREEZES", 20)
     left = weakref.ref(survivor := Cycle())
     collecting = asyncio.create_task(garbage.collect_when_quiet([]))
     try:
@@ -30,6 +30,21 @@ async def test_a_survivor_is_passed_over_until_everything_is_looked_at(monkeypat
             await asyncio.sleep(0)
         assert left()
         await until(lambda: not left())
+    finally:
+        collecting.cancel()
+        gc.unfreeze()
+
+
+async def test_what_a_busy_spell_made_is_not_left_for_one_long_collection(monkeypatch):
+    monkeypatch.setattr(garbage, "FREEZE_SECONDS", 0)
+    collecting = asyncio.create_task(garbage.collect_when_quiet(range(garbage.QUIET_REQUESTS + 1)))
+    try:
+        await asyncio.sleep(0)
+        survivor = Cycle()
+        assert any(each is survivor for each in gc.get_objects())
+        for _ in range(3):
+            await asyncio.sleep(0)
+        assert not any(each is survivor for each in gc.get_objects())
     finally:
         collecting.cancel()
         gc.unfreeze()
