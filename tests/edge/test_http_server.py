@@ -3,16 +3,19 @@
 import asyncio
 import gc
 import json
+import socket
 
 import pytest
+from aiohttp import web
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from harness.processes import until
 from kvhome.edge import http_server
 from kvhome.errors import Refusal
+from kvhome.request import response
 from tests.support.fleet import Conversation, idle
-from tests.support.meddling import Holding
+from tests.support.meddling import Holding, begin_stream, on_posts
 
 POST = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\n"
 LAST = b"GET /healthz HTTP/1.1\r\nconnection: close\r\n\r\n"
@@ -172,3 +175,48 @@ async def test_any_bytes_get_an_answer_or_an_end_and_never_an_internal_error(pie
     await server.stop()
     assert answer.count(b"HTTP/1.1 200") == len(served)
     assert answer.count(b"HTTP/1.1 ") == len(served) + answer.count(b"HTTP/1.1 400") > 0
+
+
+@pytest.mark.parametrize("size", [40_000, 300_000])
+async def test_a_stop_waits_for_a_slow_client_to_take_all_its_reply(fleet, monkeypatch, size):
+    answer = json.dumps({"choices": [{"text": "x" * size}]}).encode()
+    engine, router = await fleet.engine(), await fleet.router(shutdown_seconds=30)
+    accept = http_server._Connection.connection_made
+
+    def accept_with_a_small_buffer(connection, transport):
+        transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+        accept(connection, transport)
+
+    monkeypatch.setattr(http_server._Connection, "connection_made", accept_with_a_small_buffer)
+
+    async def answer_at_once(request):
+        attempts.extend(router.router.scheduler.deadlines.watched)
+        return web.Response(body=answer, content_type="application/json")
+
+    engine.meddle, attempts = on_posts(answer_at_once), []
+    body, loop, received = json.dumps(Conversation().next_body()), asyncio.get_running_loop(), b""
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(router.http)
+        client.setblocking(False)
+        head = f"POST /v1/chat/completions HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n"
+        await loop.sock_sendall(client, (head + body).encode())
+        await until(lambda: attempts and attempts[0].has_output)
+        stopping = asyncio.create_task(fleet.stop(router))
+        await asyncio.wait([stopping], timeout=0.5)
+        while piece := await loop.sock_recv(client, 2**16):
+            received += piece
+        await stopping
+    assert received.endswith(answer)
+
+
+async def test_the_head_does_not_wait_for_the_rest_of_an_event(fleet, monkeypatch):
+    async def half_an_event(request):
+        await (await begin_stream(request)).write(b'data: {"choi')
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(response, "HOLD_SECONDS", 0.01)
+    engine, router = await fleet.engine(), await fleet.router()
+    engine.meddle = on_posts(half_an_event)
+    async with asyncio.timeout(10):
+        assert (await fleet.stream(router, Conversation())).status == 200

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
@@ -60,7 +61,7 @@ class Insights:
         dropped = Counter("kvhome_turn_log_dropped", meaning, registry=registry)
         self._log = TurnLog(turn_log, dropped) if turn_log else None
         # Those not yet logged or counted, each with what the log says of its request.
-        self._ended: list[tuple[TurnRecord, dict[str, object]]] = []
+        self._ended: deque[tuple[TurnRecord, dict[str, object]]] = deque()
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -81,14 +82,13 @@ class Insights:
 
     def catch_up(self) -> None:
         """Logs and counts the turns that have ended. It comes before any reading of the counts."""
-        ended, self._ended = self._ended, []
         if self._timer:
             self._timer.cancel()
-        for turn, facts in ended:
+        while self._ended:
+            turn, facts = self._ended.popleft()
             facts.update(zip(LOGGED, _logged(turn), strict=True))
             facts["seconds"] = round(turn.total_seconds, 3)
             log.info("turn failed" if turn.failed else "turn", extra={"facts": facts})
-        for turn, _ in ended:
             self.keep(turn)
 
     def keep(self, turn: TurnRecord) -> None:

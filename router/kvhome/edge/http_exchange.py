@@ -74,7 +74,7 @@ class Exchange:
             raise Refusal(400, self.fault)
 
     def start(self, status: int, headers: Mapping[str, str]) -> None:
-        """The head goes with the first of the body."""
+        """The head goes with the first of the body, or with a `flush`."""
         headers = {**headers, **self.reply_headers}
         if "content-length" not in headers and status not in (204, 304):
             self.is_chunked = self._has_chunks
@@ -93,7 +93,7 @@ class Exchange:
         """The last one goes with `end` or `cut`, which must follow."""
         self._unsent += b"%x\r\n%b\r\n" % (len(chunk), chunk) if self.is_chunked else chunk
         if not is_last:
-            self._send()
+            self.flush()
 
     def write_if_free(self, chunk: bytes) -> bool:
         """For a chunked response. This is all that most events of a stream meet on their way."""
@@ -105,6 +105,14 @@ class Exchange:
         while not self._writable:
             await self._wait()
 
+    async def until_sent(self) -> None:
+        """Until the kernel has all of it, after which not even an exit cuts it short."""
+        if self._transport.get_write_buffer_size():
+            self._transport.set_write_buffer_limits(1, 0)
+            await self.until_writable()
+            if not self._transport.is_closing():
+                self._transport.set_write_buffer_limits(MAX_UNSENT_BYTES)
+
     def set_writable(self, writable: bool) -> None:
         self._writable = writable
         self._wake()
@@ -113,7 +121,7 @@ class Exchange:
         self.ended = True
         self._take()
         self._unsent += b"0\r\n\r\n" * self.is_chunked
-        self._send()
+        self.flush()
 
     def answer(self, status: int, headers: Mapping[str, str], body: bytes) -> None:
         self.start(status, {**headers, "content-length": str(len(body))})
@@ -123,13 +131,13 @@ class Exchange:
 
     def cut(self) -> None:
         """Without its last chunk, no client can take a part of a response for the whole."""
-        self._send()
+        self.flush()
         if self._writable:
             self._transport.close()
         else:
             self._transport.abort()
 
-    def _send(self) -> None:
+    def flush(self) -> None:
         data, self._unsent = self._unsent, b""
         if data and not self._transport.is_closing():
             self._transport.write(data)

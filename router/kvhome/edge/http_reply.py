@@ -25,12 +25,16 @@ async def pass_on(http: Exchange, router: Router, request: Request) -> None:
                 }
                 streamed = stream.streamed
                 http.start(stream.status, headers | labels(request, stream.attempt))
+                if stream.is_edited:  # so its first chunk may be held back
+                    http.flush()
             elif not stream.streamed:  # an error, for which it is too late to be the status
                 raise await stream.as_refusal()
             async for chunk in stream.chunks(http.write_if_free if http.is_chunked else None):
                 http.write(chunk, stream.is_all_read)
                 await http.until_writable()
             http.end()
+            stream.attempt.awaiting_client = True
+            await http.until_sent()
     except Refusal as refusal:
         if not http.started:
             raise

@@ -72,7 +72,8 @@ class ResponseStream:
         is_read = attempt.request.computes and self._is_ok
         self._reader = ReplyReader(self.streamed) if is_read else None
         self._editor = _editor_for(attempt, self.streamed, self._is_ok)
-        if self._editor:
+        self.is_edited = self._editor is not None
+        if self.is_edited:
             self.headers = {k: v for k, v in self.headers.items() if k != "content-length"}
         parsed = attempt.request.parsed
         self._may_store = bool(parsed and parsed.stored and not attempt.is_prefill)
