@@ -1,4 +1,6 @@
+import asyncio
 import secrets
+import warnings
 
 import pytest
 import uvloop
@@ -12,10 +14,10 @@ from tests.support.fleet import Fleet
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-
-def pytest_asyncio_loop_factories():
-    """The loop that the servers run on. asyncio's own leaks a socket accepted as a server stops."""
-    return {"uvloop": uvloop.new_event_loop}
+# The loop that the servers run on. asyncio's own leaks a socket accepted as a server stops.
+# Policies are deprecated, but pytest-asyncio's hook would restart shared engines for every test.
+with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
 
 @pytest.fixture(autouse=True)
