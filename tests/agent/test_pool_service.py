@@ -4,6 +4,7 @@ import trustme
 
 from harness.processes import until
 from kvhome.engines.client import EngineError
+from kvhome.engines.connections import Unreachable
 from kvhome.placement.node import Node
 from kvhome.pools.grpc import GrpcPool, authorization
 from kvhome.prompt.api import Api, Call
@@ -58,7 +59,7 @@ async def test_failures_are_named_and_quote_no_prompt(fleet, start_agent, caplog
     pool = GrpcPool(SECRET, "default", None)
     with pytest.raises(EngineError, match="INVALID_ARGUMENT"):
         await pool.load(node, Call(Api.CHAT, b"private words"))
-    with pytest.raises(EngineError, match="UNAVAILABLE"):
+    with pytest.raises(Unreachable, match="UNAVAILABLE"):
         await pool.load(node, Call(Api.COMPLETIONS, b'{"model": "private", "prompt": "private"}'))
     with pytest.raises(EngineError, match="no `kvhome worker --pool`"):
         await pool.load(Node("alone"), CALL)
@@ -71,5 +72,5 @@ async def test_with_a_certificate_only_tls_is_served(fleet, start_agent, tmp_pat
     agent = await start_agent(await fleet.engine(), pool="warmup", tls_cert=pem, tls_key=pem)
     trusting = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
     assert await GrpcPool(SECRET, "default", trusting).load(node_at(agent), CALL) == 1
-    with pytest.raises(EngineError, match="UNAVAILABLE"):
+    with pytest.raises(Unreachable, match="UNAVAILABLE"):
         await GrpcPool(SECRET, "default", None).load(node_at(agent), CALL)

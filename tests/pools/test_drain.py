@@ -6,7 +6,8 @@ import json
 import pytest
 
 from harness.processes import kvhome, until
-from kvhome.pools.warmup import warmup_body
+from kvhome.engines.connections import Unreachable
+from kvhome.pools.warmup import Warmup, warmup_body
 from kvhome.prompt.api import Api, Call
 from kvhome_workers.simulated.pool import SharedPool
 from tests.support.fleet import PATHS, Conversation, state_of
@@ -54,6 +55,18 @@ async def test_a_pool_that_has_nothing_earns_no_credit(fleet):
     first = await fleet.say(router, Conversation(turn_bytes=8000))
     view = await drained(fleet, router, first.node)
     assert (view["drain"]["carried"], view["drain"]["left"]) == (0, 1)
+
+
+async def test_a_load_that_does_not_reach_the_pool_is_tried_again(fleet, monkeypatch):
+    async def unreachable_once(*_):
+        monkeypatch.setattr(Warmup, "load", load)
+        raise Unreachable("cannot connect")
+
+    load = Warmup.load
+    monkeypatch.setattr(Warmup, "load", unreachable_once)
+    await fleet.add_engines(2, pool=SharedPool())
+    first = await fleet.say(router := await fleet.router(pool="warmup"), Conversation())
+    assert (await drained(fleet, router, first.node))["drain"]["carried"] == 1
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
 """The pace of a drain."""
 
+import math
+
+import pytest
+
 from kvhome.scheduling.drains import DrainPlanner
 from tests.placement.rig import Chat, Rig
 
@@ -55,3 +59,19 @@ def test_a_load_that_finds_nothing_earns_no_credit_and_counts_against_the_pool()
     planner.finish(move, 200_000, 0.0, rig.now + 1)
     assert rig.state.prefixes.residents == {"a": 1}
     assert rig.state.rates.of("sim").pool_hit_share.value < 0.9
+
+
+@pytest.mark.parametrize(
+    ("listens_after_seconds", "carried"),
+    [({"b": math.inf, "c": 0}, 6), ({"b": 2, "c": 2}, 6), ({"b": math.inf, "c": math.inf}, 0)],
+)
+def test_a_pool_out_of_reach_costs_no_session_its_carry_and_holds_up_no_drain(
+    listens_after_seconds, carried
+):
+    rig, planner, _ = draining(6)
+    for seconds in (tenths / 10 for tenths in range(50)):
+        for move in planner.step(rig.now + seconds):
+            reached = seconds >= listens_after_seconds[move.home.name]
+            planner.finish(move, 200_000, 1.0 if reached else None, rig.now + seconds)
+    report = rig.state.store.replicas["one"].drains["a"]
+    assert (report.carried, report.closed) == (carried, True)

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from kvhome.engines.client import EngineError
+from kvhome.engines.connections import Unreachable
 from kvhome.placement.decision import Decision
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
@@ -76,10 +77,14 @@ class Carrier:
 
     async def _carry(self, move: Move, kept: Kept) -> None:
         assert self._pool is not None  # nothing is kept without one
-        found_share = 0.0
+        found_share: float | None = 0.0
         try:
             async with _loading(move.home):
-                found_share = await self._pool.load(move.home, kept.call)
+                try:
+                    found_share = await self._pool.load(move.home, kept.call)
+                except Unreachable:
+                    found_share = None
+                    raise
         finally:
             self._planner.finish(move, kept.size, found_share, clock.now())
             self._wake.set()

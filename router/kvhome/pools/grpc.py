@@ -6,6 +6,7 @@ import grpc
 from yarl import URL
 
 from kvhome.engines.client import EngineError
+from kvhome.engines.connections import Unreachable
 from kvhome.placement.node import Node
 from kvhome.plumbing.address import Address
 from kvhome.prompt.api import Call
@@ -59,7 +60,8 @@ class GrpcPool:
                 return await PoolStub(channel).LoadPrefix(request, metadata=self._metadata)
         except grpc.aio.AioRpcError as error:
             # Its details are left out, since someone else's pool might quote the prompt there.
-            raise EngineError(f"LoadPrefix at {address} ended as {error.code().name}") from None
+            kind = Unreachable if error.code() is grpc.StatusCode.UNAVAILABLE else EngineError
+            raise kind(f"LoadPrefix at {address} ended as {error.code().name}") from None
 
 
 def _address(node: Node) -> str:

@@ -1,6 +1,7 @@
 """New homes for the branches of a draining node: which to carry where, and when."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -23,17 +24,23 @@ STEP_SECONDS = 0.1
 HURRY_SHARE = 0.5
 # With no pool, a session has gone quiet once it has been idle for this share of the drain's time.
 QUIET_SHARE = 0.25
+# A new pod's pool may listen a little later than its engine. A home whose pool cannot be reached is
+# tried so many times in a row, after a rest of this share of the drain's time, then twice that.
+MAX_UNREACHED, UNREACHED_REST_SHARE = 3, 0.01
 
 
 @dataclass
 class _Drain:
     id: int
+    began_at: float
     hurry_at: float
     deadline: float
     # The most recently active last.
     waiting: dict[BranchKey, None]
     loading: set[BranchKey] = field(default_factory=set)
     carried: int = 0
+    # By new home, how many loads in a row have not reached its pool.
+    unreached: Counter[Node] = field(default_factory=Counter)
 
 
 class Move(NamedTuple):
@@ -99,15 +106,23 @@ class DrainPlanner:
         self._report(reports, now)
         return moves
 
-    def finish(self, move: Move, size: int, found_share: float, now: float) -> None:
-        """Gives the new home credit for what it confirmed of the `size` bytes asked for."""
+    def finish(self, move: Move, size: int, found_share: float | None, now: float) -> None:
+        """Gives the new home credit for what it confirmed of the `size` bytes asked for.
+
+        None says that its pool could not be reached. The branch then waits for another try.
+        """
         move.home.ledger.close(move.work, now)
         self._state.load.withdraw(move.work)
         self._rests_until[move.home] = now + (now - move.started_at)
-        move.drain.loading.discard(move.key)
+        (drain := move.drain).loading.discard(move.key)
+        drain.unreached[move.home] = drain.unreached[move.home] + 1 if found_share is None else 0
+        if unreached := drain.unreached[move.home]:
+            drain.waiting[move.key] = None
+            rest_seconds = unreached * UNREACHED_REST_SHARE * (drain.deadline - drain.began_at)
+            self._rests_until[move.home] += rest_seconds
         if found_share:
             self._rehome(move, int(size * found_share), now)
-            move.drain.carried += 1
+            drain.carried += 1
         else:
             for rates in self._state.rates.to_teach(move.model, move.home.name):
                 rates.learn_pool(0.0)
@@ -125,7 +140,7 @@ class DrainPlanner:
             return drain
         node.leaving_share, node.recomputed = 0.0, 0
         waiting = {key: None for key in self._kept if self._ours(key, node)}
-        return _Drain(node.state.drain, now + seconds * HURRY_SHARE, now + seconds, waiting)
+        return _Drain(node.state.drain, now, now + seconds * HURRY_SHARE, now + seconds, waiting)
 
     def _ours(self, key: BranchKey, node: Node) -> Branch | None:
         branch = self._state.prefixes.branches.get(key)
@@ -134,7 +149,7 @@ class DrainPlanner:
 
     def _start(self, node: Node, drain: _Drain, now: float) -> list[Move]:
         nodes, hurry = self._state.nodes.values(), now > drain.hurry_at
-        homes = [each for each in nodes if each.takes_sessions]
+        homes = [n for n in nodes if n.takes_sessions and drain.unreached[n] < MAX_UNREACHED]
         spare = [each for each in homes if self._has_room(each, hurry, now)]
         sizes = dict(zip(homes, working_sets(homes, self._state.prefixes, now), strict=True))
         spare.sort(key=sizes.__getitem__)
