@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvhome.engines.reading import ReplyReader
+from kvhome.engines.reading import ReplyReader, fault_of
+from kvhome.placement.health import Fault
 from kvhome.placement.usage import Usage
 
 LINES = (Path(__file__).parents[1] / "simulated" / "recorded.jsonl").read_text().splitlines()
@@ -83,3 +84,9 @@ def test_usage_that_the_model_merely_wrote_is_not_usage():
         {"choices": [{"delta": {"content": '\ndata: {"usage":{"prompt_tokens":5}}\n'}}]}
     )
     assert read([f"data: {text}\n\n".encode()]).usage == Usage()
+
+
+def test_a_failed_transfer_is_no_bad_request_unless_the_request_only_quotes_one():
+    said = b"500: Decode transfer failed for request rank=0"
+    assert fault_of(400, b'{"error":{"message":"%b"}}' % said) is Fault.ERROR
+    assert fault_of(400, b'{"error":{"message":"Bad input: %b"}}' % said) is Fault.INVALID

@@ -28,6 +28,8 @@ EVENT_TYPE = re.compile(rb'"type": ?"((?:response\.|message_|content_block_|erro
 TYPE_WITHIN_BYTES = 100
 # A proxy or an engine that is set up wrongly says these too, so another node may not.
 DENIALS = (401, 403, 404, 405, 407)
+# On Responses, SGLang gives a failed hand-off the status of a bad request.
+FAILED_TRANSFER = re.compile(rb'\{"error": ?\{"message": ?"500: Decode transfer failed')
 # An error event names its HTTP status on chat and completions.
 ERROR_CODE = re.compile(rb'"code": ?([345]\d\d)\b')
 
@@ -39,6 +41,8 @@ def fault_of(status: int | None, text: bytes) -> Fault:
     # From its very start, since the rest of a 400 may quote the request.
     if status == 400 and any(each.says_busy.match(text) for each in DIALECTS):
         return Fault.BUSY
+    if status == 400 and FAILED_TRANSFER.match(text):
+        return Fault.ERROR
     if status in (None, 400) and any(each.says_too_long.search(text) for each in DIALECTS):
         return Fault.TOO_LONG
     if status is None:
