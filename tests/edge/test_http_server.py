@@ -4,6 +4,7 @@ import asyncio
 import gc
 import json
 import socket
+from unittest.mock import Mock
 
 import pytest
 from aiohttp import web
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from harness.processes import until
 from kvhome.edge import http_server
+from kvhome.edge.http_exchange import Exchange
 from kvhome.errors import Refusal
 from kvhome.request import response
 from tests.support.fleet import Conversation, idle
@@ -220,3 +222,19 @@ async def test_the_head_does_not_wait_for_the_rest_of_an_event(fleet, monkeypatc
     engine.meddle = on_posts(half_an_event)
     async with asyncio.timeout(10):
         assert (await fleet.stream(router, Conversation())).status == 200
+
+
+@pytest.mark.parametrize(
+    ("ending", "sent"), [("end", b"1\r\nb\r\n0\r\n\r\n"), ("cut", b"1\r\nb\r\n")]
+)
+def test_a_head_goes_with_the_first_chunk_and_the_last_chunk_with_the_end(ending, sent):
+    transport = Mock(is_closing=lambda: False)
+    exchange = Exchange(transport, {})
+    exchange.set_line(b"POST", b"/", "1.1")
+    exchange.start(200, {})
+    assert not exchange.write_if_free(b"a")  # which would overtake the head
+    exchange.write(b"a")
+    exchange.write(b"b", is_last=True)
+    getattr(exchange, ending)()
+    first = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n"
+    assert [call.args[0] for call in transport.write.call_args_list] == [first, sent]
