@@ -23,8 +23,9 @@ from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Fingerprint, Key, fingerprint
 from kvhome.prompt.parsed import ParsedRequest
 from kvhome.scheduling.admission import Limits
-from kvhome.scheduling.request import Request, Tenant
+from kvhome.scheduling.request import Request
 from kvhome.scheduling.scheduler import Scheduler
+from kvhome.scheduling.tenant import Tenant
 
 NOW = 1_000_000.0
 SYSTEM_BYTES, MESSAGE_BYTES, MESSAGES = 60_000, 3_400, 101

@@ -6,7 +6,8 @@ from kvhome.errors import Refusal
 from kvhome.placement.reporter import Reporter
 from kvhome.prompt.fingerprint import Key
 from kvhome.scheduling.quotas import Quotas
-from kvhome.scheduling.request import Request, Tenant
+from kvhome.scheduling.request import Request
+from kvhome.scheduling.tenant import Tenant
 from tests.placement.rig import Rig, join
 
 

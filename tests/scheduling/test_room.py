@@ -8,8 +8,9 @@ from kvhome.placement.usage import Usage
 from kvhome.prompt.fingerprint import Key
 from kvhome.prompt.parsed import ParsedRequest
 from kvhome.scheduling.admission import Limits
-from kvhome.scheduling.request import Request, Tenant
+from kvhome.scheduling.request import Request
 from kvhome.scheduling.scheduler import Scheduler
+from kvhome.scheduling.tenant import Tenant
 from kvhome.v1.state_pb2 import Eviction
 from tests.placement.rig import Chat, Rig, join
 

@@ -28,8 +28,9 @@ from kvhome.prompt.parsed import ParsedRequest
 from kvhome.scheduling.admission import Limits
 from kvhome.scheduling.deadlines import SWEEP_SECONDS
 from kvhome.scheduling.drains import DRAIN_SECONDS, STEP_SECONDS, DrainPlanner, Move
-from kvhome.scheduling.request import Attempt, Request, Tenant
+from kvhome.scheduling.request import Attempt, Request
 from kvhome.scheduling.scheduler import Scheduler
+from kvhome.scheduling.tenant import Tenant
 from kvhome_loadtest.simulation.clock import Clock
 from kvhome_loadtest.simulation.machine import ClientTurn, Machine, Watcher
 from kvhome_loadtest.simulation.scenario import Scenario

@@ -11,7 +11,7 @@ from kvhome.errors import Refusal, UserError
 from kvhome.plumbing.yaml_file import convert, load_yaml
 from kvhome.prompt.fingerprint import Key
 from kvhome.prompt.rewrites import OptionalRewrite, Rewrites
-from kvhome.scheduling.request import Tenant
+from kvhome.scheduling.tenant import Tenant
 
 CREDENTIALS = ("authorization", "x-api-key")
 MAX_NAME_CHARACTERS = 200

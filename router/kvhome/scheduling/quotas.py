@@ -11,7 +11,8 @@ from itertools import count, islice
 
 from kvhome.errors import Refusal
 from kvhome.placement.state import FleetState
-from kvhome.scheduling.request import Request, Tenant
+from kvhome.scheduling.request import Request
+from kvhome.scheduling.tenant import Tenant
 from kvhome.v1.state_pb2 import Quota
 
 MINUTE_SECONDS = 60

@@ -1,11 +1,9 @@
 """One client request, and its attempts: each is one try on one node."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
-from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -15,32 +13,9 @@ from kvhome.placement.lineage import Lineage
 from kvhome.placement.node import Node
 from kvhome.placement.reservation import Reservation
 from kvhome.placement.usage import NO_USAGE, Usage
-from kvhome.prompt.fingerprint import Key
 from kvhome.prompt.parsed import Edited, ParsedRequest
 from kvhome.prompt.parts import BYTES_PER_TOKEN
-from kvhome.prompt.rewrites import Rewrites
-
-
-class Tenant(NamedTuple):
-    # Empty when no tenants are set.
-    name: str
-    key: Key
-    max_requests: int | None = None
-    # Its share of the room when there is not enough, and whether all its work is batch.
-    weight: float = 1.0
-    batch: bool = False
-    # Its limits, by "requests" and "tokens".
-    per_minute: Mapping[str, int] = {}
-    # Names or patterns with `*`. Empty if it may use any.
-    models: tuple[str, ...] = ()
-    rewrites: Rewrites = Rewrites()
-    # Names the API key that a request came with.
-    key_id: str = ""
-
-    def may_use(self, *names: str | None) -> bool:
-        """A model that goes by these names."""
-        given = [name for name in names if name]
-        return not self.models or any(fnmatchcase(n, own) for n in given for own in self.models)
+from kvhome.scheduling.tenant import Tenant
 
 
 class Sender(Enum):
