@@ -6,6 +6,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
+class Maker(NamedTuple):
+    """What computes a prompt's KV. As a scope it divides an engine's cache, but not a pool."""
+
+    weights: str
+    adapter: str = ""
+
+
 class Prompt(NamedTuple):
     tokens: int
     # An id names its block and everything before it. One for a partial last block is ignored.

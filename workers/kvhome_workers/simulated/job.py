@@ -20,6 +20,7 @@ class Job:
     phase: Literal["waiting", "loading", "prefill", "decode", "done", "aborted"] = "waiting"
     local_tokens: int = 0  # these two are final at the first token
     pool_tokens: int = 0  # loaded over the link, from the pool or a prefill engine
+    garbled: bool = False  # it reuses KV that other weights or another adapter computed
     first_token_at: float = math.inf
     ended_at: float = math.inf
     # The rest is the model's own.

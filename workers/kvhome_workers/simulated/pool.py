@@ -3,23 +3,37 @@
 from collections import deque
 from dataclasses import dataclass
 
-from kvhome_workers.simulated.blocks import Prompt, Runs, first_difference
+from kvhome_workers.simulated.blocks import Maker, Prompt, Runs, first_difference
 
 DEFAULT_POOL_TOKENS = 8 * 32_000_000  # eight nodes that each lend 32M tokens
+MIXED = Maker("")  # The scope of KV that was computed on top of another maker's.
 
 
 class SharedPool:
-    """Engines write every prompt through to it. Those that share one use the same block size."""
+    """Engines write every prompt through to it. Those that share one use the same block size.
+
+    As in LMCache, a lookup finds the blocks of any weights and any adapter.
+    """
 
     def __init__(self, capacity_tokens: int = DEFAULT_POOL_TOKENS) -> None:
         self.capacity_tokens = capacity_tokens
         self._runs = Runs()
+        self._makers: set[Maker] = set()
 
     def match(self, prompt: Prompt, end: int) -> int:
         """How many of the prompt's first `end` blocks are here."""
+        if not isinstance(prompt.scope, Maker):
+            return self.match_own(prompt, end)
+        found = (self.match_own(prompt._replace(scope=maker), end) for maker in self._makers)
+        return max(found, default=0)
+
+    def match_own(self, prompt: Prompt, end: int) -> int:
+        """How many of the prompt's first `end` blocks are here, and hold the right KV for it."""
         return self._runs.match(prompt, 0, end)
 
     def store(self, prompt: Prompt, end: int, block_size: int) -> None:
+        if isinstance(prompt.scope, Maker):
+            self._makers.add(prompt.scope)
         self._runs.use(prompt, 0, end)
         self._runs.shrink_to(self.capacity_tokens // block_size)
 

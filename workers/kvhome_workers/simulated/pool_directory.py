@@ -5,7 +5,7 @@ from array import array
 from pathlib import Path
 
 from kvhome.errors import UserError
-from kvhome_workers.simulated.blocks import Prompt
+from kvhome_workers.simulated.blocks import Maker, Prompt
 from kvhome_workers.simulated.pool import SharedPool
 
 JOURNAL_PROMPTS = 10_000  # bounds the file: about 130 MB when prompts have 100k tokens
@@ -14,7 +14,7 @@ JOURNAL_PROMPTS = 10_000  # bounds the file: about 130 MB when prompts have 100k
 class DirectoryPool(SharedPool):
     """Every process appends to one journal, and replays it into a pool of its own.
 
-    It is for the server's prompts, which have their scope inside their ids.
+    It is for the server's prompts, whose scope is their maker.
     """
 
     def __init__(self, directory: Path, capacity_tokens: int) -> None:
@@ -25,24 +25,27 @@ class DirectoryPool(SharedPool):
             self._journal = sqlite3.connect(directory / "pool.db", timeout=30, isolation_level=None)
             self._journal.executescript(
                 "PRAGMA synchronous = OFF;"
-                "CREATE TABLE IF NOT EXISTS prompts (n INTEGER PRIMARY KEY, ids, block_size)"
+                "CREATE TABLE IF NOT EXISTS writes"
+                " (n INTEGER PRIMARY KEY, ids, block_size, weights, adapter)"
             )
         except (OSError, sqlite3.Error) as error:
             raise UserError(f"cannot keep a pool in {directory}: {error}") from None
 
     def match(self, prompt: Prompt, end: int) -> int:
-        news = self._journal.execute("SELECT * FROM prompts WHERE n > ?", [self._replayed])
-        for number, packed, block_size in news.fetchall():
+        news = self._journal.execute("SELECT * FROM writes WHERE n > ?", [self._replayed])
+        for number, packed, block_size, *maker in news.fetchall():
             ids = array("Q", packed)
-            super().store(Prompt(len(ids) * block_size, ids), len(ids), block_size)
+            super().store(Prompt(len(ids) * block_size, ids, Maker(*maker)), len(ids), block_size)
             self._replayed = number
         return super().match(prompt, end)
 
     def store(self, prompt: Prompt, end: int, block_size: int) -> None:
         if end:
-            row = [array("Q", prompt.blocks[:end]).tobytes(), block_size]
-            last = self._journal.execute("INSERT INTO prompts VALUES (NULL, ?, ?)", row).lastrowid
-            self._journal.execute("DELETE FROM prompts WHERE n <= ? - ?", [last, JOURNAL_PROMPTS])
+            assert isinstance(prompt.scope, Maker)
+            row = [array("Q", prompt.blocks[:end]).tobytes(), block_size, *prompt.scope]
+            insert = "INSERT INTO writes VALUES (NULL, ?, ?, ?, ?)"
+            last = self._journal.execute(insert, row).lastrowid
+            self._journal.execute("DELETE FROM writes WHERE n <= ? - ?", [last, JOURNAL_PROMPTS])
 
     def close(self) -> None:
         self._journal.close()

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 from kvhome.errors import UserError
+from kvhome_workers.simulated.blocks import Maker
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,8 @@ class EngineSettings:
     """The engine whose replies, errors, model cards and metrics it gives."""
     model: tuple[str, ...] = ("sim",)
     """A name for the model. Repeat it for aliases, which share one cache."""
+    weights: str = "original"
+    """A name for the weights. Others, at the same model path, give other replies."""
     lora: tuple[str, ...] = ()
     """A LoRA adapter's name. Repeat it for more. Each has cached blocks of its own."""
     api_key: str | None = None
@@ -37,6 +40,14 @@ class EngineSettings:
     """Report cached tokens in usage."""
     render: Annotated[bool, Parameter(negative="--no-render")] = True
     """Answer the /render routes, which otherwise give 403."""
+    logprobs: Annotated[bool, Parameter(negative="--no-logprobs")] = True
+    """Give log-probabilities on /v1/completions to a request that asks for them."""
+    logprob_noise: float = 0.0
+    """The standard deviation of the noise in each log-probability."""
+    ignore_salt: Annotated[bool, Parameter(negative=())] = False
+    """Ignore cache_salt, as llama.cpp does."""
+    owned_by: str | None = None
+    """The owner in the model cards, in place of the dialect's name."""
     ranks: int = 1
     """Data-parallel ranks, each with its own cache and queue."""
     prefill_tokens_per_second: float = 10_000
@@ -65,8 +76,13 @@ class EngineSettings:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if type(value) in (int, float) and not 0 < value < math.inf:
-                raise UserError(f"--{field.name.replace('_', '-')} must be above 0, not {value}")
+            if type(value) not in (int, float) or 0 < value < math.inf:
+                continue
+            flag = "--" + field.name.replace("_", "-")
+            if field.default != 0:
+                raise UserError(f"{flag} must be above 0, not {value}")
+            if value != 0:
+                raise UserError(f"{flag} must be 0 or more, not {value}")
         if self.cache_tokens < self.block_size:
             raise UserError(f"--cache-tokens must hold at least one block of {self.block_size}")
         if self.handoff != "none" and (self.handoff == "nixl") != (self.dialect == "vllm"):
@@ -79,6 +95,10 @@ class EngineSettings:
     def context_tokens(self) -> int:
         """The longest request that can run: it must fit the cache too."""
         return min(self.max_model_len, self.cache_tokens // self.block_size * self.block_size)
+
+    def maker(self, model: str) -> Maker:
+        """What computes the KV of the base model or of an adapter."""
+        return Maker(self.weights, model if model in self.lora else "")
 
     @property
     def model_path(self) -> str:

@@ -1,11 +1,12 @@
 """Where a job's KV comes from: the engine's cache, or over the link the pool or another engine."""
 
 import math
+from collections.abc import Hashable
 
 from kvhome_workers.simulated.blocks import Prompt
 from kvhome_workers.simulated.cache import BlockCache
 from kvhome_workers.simulated.job import Job
-from kvhome_workers.simulated.pool import Link, Load, SharedPool
+from kvhome_workers.simulated.pool import MIXED, Link, Load, SharedPool
 from kvhome_workers.simulated.settings import EngineSettings
 
 
@@ -17,6 +18,13 @@ class Storage:
         self._pool = pool
         self._link = Link(settings.block_size / settings.load_tokens_per_second)
         self._awaited: dict[Load, Job] = {}
+        # The scope and id of the first block of each load that brought another maker's KV.
+        self._wrong: set[tuple[Hashable, int]] = set()
+
+    @property
+    def has_tier(self) -> bool:
+        """Whether KV is kept anywhere beyond the engine's own cache."""
+        return self._pool is not None
 
     def cached_tokens(self, prompt: Prompt) -> int:
         """What a request would hit locally right now. Looking changes nothing."""
@@ -42,6 +50,8 @@ class Storage:
         else:
             pooled = self._pool.match(job.prompt, reusable) if self._pool and held < reusable else 0
         if pooled > held:
+            if not job.transferred:
+                self._note_wrong(job.prompt, held, pooled)
             job.phase, job.pool_tokens = "loading", (pooled - held) * self._block_size
             self._awaited[self._load(job.prompt, held, pooled, now)] = job
         return True
@@ -50,6 +60,8 @@ class Storage:
         """Settles what the job need not compute, with what has come since it was admitted."""
         job.phase, job.depth_tokens = "prefill", self.cached_tokens(job.prompt)
         job.local_tokens = job.depth_tokens - job.pool_tokens
+        if self._wrong:
+            self._check_reused(job)
         if job.transferred:
             # The partial last block comes too. The last token is computed again for its logits,
             # which vLLM does not count.
@@ -63,7 +75,8 @@ class Storage:
 
     def write_through(self, job: Job) -> None:
         if self._pool and job.lease:
-            self._pool.store(job.prompt, job.lease.filled, self._block_size)
+            prompt = job.prompt._replace(scope=MIXED) if job.garbled else job.prompt
+            self._pool.store(prompt, job.lease.filled, self._block_size)
 
     def release(self, job: Job) -> None:
         if job.lease:
@@ -74,6 +87,7 @@ class Storage:
         pooled = self._pool.match(prompt, self._whole(prompt, prompt.tokens)) if self._pool else 0
         held = self.cache.match(prompt, pooled)
         if held < pooled:
+            self._note_wrong(prompt, held, pooled)
             return self._load(prompt, held, pooled, now)
         self.cache.insert(prompt, held)
         return Load(prompt, pooled, 0, now)
@@ -90,6 +104,22 @@ class Storage:
             return True
         self.cache.insert(load.prompt, load.blocks)
         return False
+
+    def _note_wrong(self, prompt: Prompt, held: int, end: int) -> None:
+        """Remembers where a load from the pool stops being the prompt's own KV, if it does."""
+        assert self._pool
+        right = max(held, self._pool.match_own(prompt, end))
+        if self._wrong:
+            self._wrong -= {(prompt.scope, block) for block in prompt.blocks[held:right]}
+        if right < end:
+            self._wrong.add((prompt.scope, prompt.blocks[right]))
+
+    def _check_reused(self, job: Job) -> None:
+        """Wrong KV stays wrong in the engine's cache, until it is evicted and computed again."""
+        keys = [(job.prompt.scope, block) for block in job.prompt.blocks]
+        reused = job.depth_tokens // self._block_size
+        job.garbled = not self._wrong.isdisjoint(keys[:reused])
+        self._wrong.difference_update(keys[reused:])
 
     def _load(self, prompt: Prompt, held: int, end: int, now: float) -> Load:
         load = self._link.load(prompt, held, end, now)

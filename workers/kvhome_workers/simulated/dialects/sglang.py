@@ -127,7 +127,8 @@ class Sglang:
 
     def model_cards(self) -> list[Json]:
         settings = self._settings
-        card = {"object": "model", "created": int(time.time()), "owned_by": "sglang"}
+        owner = settings.owned_by or "sglang"
+        card = {"object": "model", "created": int(time.time()), "owned_by": owner}
         base = card | {"parent": None, "max_model_len": settings.max_model_len}
         adapter = card | {"parent": settings.model[0], "max_model_len": None}
         return [

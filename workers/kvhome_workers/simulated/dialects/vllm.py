@@ -144,7 +144,7 @@ class Vllm:
             "id": name,
             "object": "model",
             "created": created,
-            "owned_by": "vllm",
+            "owned_by": self._settings.owned_by or "vllm",
             "root": root,
             "parent": parent,
             "max_model_len": None if parent else self._settings.context_tokens,
@@ -159,6 +159,9 @@ def _samples(model: EngineModel) -> Iterator[tuple[str, dict[str, str], float]]:
     yield "kv_cache_usage_perc", {}, cache.pinned_blocks / cache.capacity_blocks
     yield "prefix_cache_queries_total", {}, counters.prompt_tokens
     yield "prefix_cache_hits_total", {}, counters.local_tokens
+    # The scheduler asks a connector, if it has one, for all that its own cache lacks.
+    asked_tokens = counters.prompt_tokens - counters.local_tokens if model.storage.has_tier else 0
+    yield "external_prefix_cache_queries_total", {}, asked_tokens
     yield "external_prefix_cache_hits_total", {}, counters.pool_tokens
     yield "prompt_tokens_total", {}, counters.prompt_tokens
     yield "prompt_tokens_cached_total", {}, counters.local_tokens + counters.pool_tokens

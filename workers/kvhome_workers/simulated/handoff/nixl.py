@@ -111,7 +111,7 @@ class Nixl(Handoff):
         try:
             if digest:
                 self.counters.mismatched += digest != hold.work.digest
-                peer.send(intact=digest == hold.work.digest)
+                peer.send(intact=digest == hold.work.digest and not hold.job.garbled)
                 pulled = bool(await peer.receive())
         finally:
             self.counters.pulled += pulled

@@ -19,7 +19,7 @@ from kvhome_workers.simulated.wire.completions import CompletionReply
 from kvhome_workers.simulated.wire.errors import ApiError, json_response, read_body
 from kvhome_workers.simulated.wire.reply import Api, Reply, nulls
 from kvhome_workers.simulated.wire.responses import ResponsesReply, ResponseStore
-from kvhome_workers.simulated.wire.tokens import TOKEN_BYTES, reply_words, to_ids, to_prompt
+from kvhome_workers.simulated.wire.tokens import TOKEN_BYTES, text_seed, to_ids, to_prompt
 
 EMBEDDING_SIZE = 8  # enough to tell inputs apart
 STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8"}
@@ -63,8 +63,8 @@ class Inference:
                 if body.stream and (events := self._dialect.error_stream(error, body)):
                     return await self._error_stream(request, body, events)
                 raise
-            words = reply_words(tokens[::-1] if leg.garbled else tokens, leg.job.output_tokens)
-            reply = reply_type(self._settings, body, model, leg, words)
+            seed = text_seed(tokens, self._settings.maker(model))
+            reply = reply_type(self._settings, body, model, leg, seed)
             del tokens  # thousands of streams need not each keep a copy
             if body.stream:
                 return await self._stream(request, rank, reply)
@@ -80,9 +80,9 @@ class Inference:
         except ApiError:
             self._handoff.refused(body)
             raise
-        prompt = to_prompt(tokens, settings.block_size, model, body.cache_salt)
+        prompt = to_prompt(settings, tokens, model, body.cache_salt)
         count = checks.output_tokens(settings, body, prompt_tokens)
-        return Work(rank, prompt, count, digest(model, tokens))
+        return Work(rank, prompt, count, digest(settings.weights + model, tokens))
 
     async def _stream(
         self, request: web.Request, rank: Rank, reply: Reply[Any]
@@ -178,6 +178,8 @@ class Inference:
     def _prompt(self, body: bodies.Body) -> tuple[str, bytes]:
         """The model that serves a request, and its tokens."""
         model = self._dialect.served_model(body)
+        if self._settings.ignore_salt:
+            body.cache_salt = None
         self._dialect.check_salt(body.cache_salt)
         if isinstance(body, bodies.ResponsesBody) and body.previous_response_id:
             body.input = self._store.get(body.previous_response_id).conversation + body.items()

@@ -84,7 +84,7 @@ class LMCache:
         if not chunks:
             return json_response({"chunks": 0, "status": "noop"}, 202)
         tokens = from_ids(body.token_ids[: chunks * self._chunk_tokens])
-        prompt = to_prompt(tokens, settings.block_size, settings.model[0], body.cache_salt)
+        prompt = to_prompt(settings, tokens, settings.model[0], body.cache_salt)
         request_id = secrets.token_hex(16)
         self._unread[request_id] = Prefetch(chunks, [rank.prefetch(prompt) for rank in self._ranks])
         if len(self._unread) > UNREAD_RESULTS:

@@ -47,6 +47,8 @@ class Body(msgspec.Struct, kw_only=True):
 
 class CompletionBody(Body, kw_only=True):
     prompt: Texts
+    logprobs: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    echo: bool | None = False
 
     def tokens(self, settings: EngineSettings) -> bytes:
         first, *others = each_prompt(self.prompt)

@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ from kvhome_workers.simulated.job import Job
 from kvhome_workers.simulated.settings import EngineSettings
 from kvhome_workers.simulated.wire.bodies import Body
 from kvhome_workers.simulated.wire.errors import Json
+from kvhome_workers.simulated.wire.tokens import reply_words
 
 VLLM_VERSION = "0.32.0"  # the release whose formats these are
 
@@ -39,7 +41,7 @@ class Reply(ABC, Generic[B]):
     body: B
     model: str
     leg: Leg
-    words: list[str]
+    right_seed: int  # The words come from this, unless the KV was wrong.
     serial: str = field(default_factory=lambda: secrets.token_hex(8))
     created: int = field(default_factory=lambda: int(time.time()))
 
@@ -71,12 +73,22 @@ class Reply(ABC, Generic[B]):
         return self.job.cached_tokens if self.leg.cached_tokens is None else self.leg.cached_tokens
 
     @property
+    def seed(self) -> int:
+        """It is settled once the job has its first token."""
+        return self.right_seed + 1 if self.leg.garbled or self.job.garbled else self.right_seed
+
+    @cached_property
+    def words(self) -> list[str]:
+        """They must not be read before the job has its first token."""
+        return reply_words(self.seed, self.job.output_tokens)
+
+    @property
     def text(self) -> str:
         return "".join(self.words)
 
     @property
     def cut_short(self) -> bool:
-        return self.leg.prefill_only or len(self.words) == self.body.output_limit()
+        return self.leg.prefill_only or self.job.output_tokens == self.body.output_limit()
 
     @property
     def written_tokens(self) -> int:

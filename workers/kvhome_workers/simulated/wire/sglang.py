@@ -16,13 +16,16 @@ class CompletionReply(completions.CompletionReply):
 
     def whole(self) -> Json:
         versions = [{"version": "default", "start": 0, "end": len(self.words)}]
-        return self._envelope(self.whole_object, [self._choice(self._content(), last=True)]) | {
+        choice = self._choice(self._content(), last=True) | self._logprobs(0, len(self.words))
+        return self._envelope(self.whole_object, [choice]) | {
             "usage": self._usage(),
             "metadata": {"weight_version": "default", "weight_versions": versions},
         }
 
     def token(self, index: int) -> bytes:
-        choice = self._choice({"text": self.words[index]}, last=index == len(self.words) - 1)
+        content = {"text": self._text(index, index + 1)}
+        choice = self._choice(content, last=index == len(self.words) - 1)
+        choice |= self._logprobs(index, index + 1)
         return data_event(self._envelope(self.chunk_object, [choice]) | {"usage": None})
 
     def closing(self) -> bytes:
@@ -30,7 +33,7 @@ class CompletionReply(completions.CompletionReply):
         return (data_event(last) if self._streams_usage() else b"") + DONE
 
     def _content(self) -> Json:
-        return {"text": self.text}
+        return {"text": self._text(0, len(self.words))}
 
     def _choice(self, content: Json, last: bool) -> Json:
         reason = self._finish()["finish_reason"] if last else None

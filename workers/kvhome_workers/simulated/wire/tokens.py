@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from kvhome_workers.simulated.blocks import Prompt
+from kvhome_workers.simulated.blocks import Maker, Prompt
+from kvhome_workers.simulated.settings import EngineSettings
 
 TOKEN_BYTES = 4
 
 # One token each, and nothing in them needs escaping in JSON.
 _VOCABULARY = "the fox ran far and saw one old owl who had his own way out for now but not yet"
-_WORDS = [f" {word}" for word in _VOCABULARY.split()]
+WORDS = [f" {word}" for word in _VOCABULARY.split()]
 
 
 def tokenize(text: str) -> bytes:
@@ -29,15 +30,19 @@ def from_ids(ids: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(ids)}I", *ids)
 
 
-def to_prompt(tokens: bytes, block_size: int, model: str, salt: str | None) -> Prompt:
-    """Chains a hash over the whole blocks, starting from the model and the salt."""
-    last = xxh3_64_intdigest(repr((model, salt or "")).encode())
-    size = block_size * TOKEN_BYTES
+def to_prompt(settings: EngineSettings, tokens: bytes, model: str, salt: str | None) -> Prompt:
+    """Chains a hash over the whole blocks, starting from the model's path and the salt."""
+    last = xxh3_64_intdigest(repr((settings.model_path, salt or "")).encode())
+    size = settings.block_size * TOKEN_BYTES
     ends = range(size, len(tokens) + 1, size)
     ids = [last := xxh3_64_intdigest(tokens[end - size : end], last) for end in ends]
-    return Prompt(len(tokens) // TOKEN_BYTES, array("Q", ids))
+    return Prompt(len(tokens) // TOKEN_BYTES, array("Q", ids), settings.maker(model))
 
 
-def reply_words(tokens: bytes, count: int) -> list[str]:
-    """The same prompt always gets the same reply, and other prompts get others."""
-    return random.Random(xxh3_64_intdigest(tokens)).choices(_WORDS, k=count)
+def text_seed(tokens: bytes, maker: Maker) -> int:
+    """Names all that a reply depends on: the prompt, the weights and the adapter."""
+    return xxh3_64_intdigest(tokens, xxh3_64_intdigest(repr(maker).encode()))
+
+
+def reply_words(seed: int, count: int) -> list[str]:
+    return random.Random(seed).choices(WORDS, k=count)
