@@ -1,4 +1,4 @@
-"""Has the last release write the files in tests/recorded/released/.
+"""Has the last release write the files in its folder of tests/recorded/released/.
 
 Run it as `python -m tests.real_upgrade.record`. Its output differs each time, so run it only to
 add to what is covered.
@@ -18,24 +18,28 @@ from kvhome_workers.simulated.pool import SharedPool
 from tests.agent.publisher import BLOCK_TOKENS, Publisher, removed
 from tests.agent.publisher import stored as blocks_stored
 from tests.agent.test_agent import answering
-from tests.real_upgrade.released import Release
+from tests.real_upgrade.released import LAST_VERSION, Release
 from tests.support.fleet import PATHS, Conversation, Fleet, words
 from tests.support.meddling import Holding, answers
 from tests.support.mirrors import stored
 
-RECORDED = ROOT / "tests" / "recorded" / "released"
+INPUTS = ROOT / "tests" / "recorded" / "released"
+RECORDED = INPUTS / LAST_VERSION
 ACME, BOLT = {"authorization": "Bearer acme-key"}, {"x-api-key": "bolt-key"}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
-async def record(folder, fleet, etcd):
-    release, pool = Release(folder), SharedPool()
+async def record(release, folder, fleet, etcd):
+    pool = SharedPool()
     engines = {name: await fleet.engine(pool=pool, speed=20) for name in "abc"}
     nodes = [f"--node={each.url},name={name},pool={each.url}" for name, each in engines.items()]
-    flags = *nodes, f"--etcd={etcd.endpoint}", "--pool=lmcache"
-    flags += f"--tenants={RECORDED / 'tenants.yaml'}", f"--prices={RECORDED / 'prices.yaml'}"
-    router = await release.router(fleet, *flags, f"--turn-log={folder / 'turns.jsonl'}")
-    await release.router(fleet, *flags)  # a replica reports its load only if there is another
+    small = await fleet.engine(model=("small",), report_cached=False, speed=3)
+    nodes.append(f"--node={small.url},name=d,pool={small.url},cache-tokens=60000")
+    flags = *nodes, f"--etcd={etcd.endpoint}", f"--turn-log={folder / 'turns.jsonl'}"
+    flags += f"--tenants={INPUTS / 'tenants.yaml'}", f"--prices={INPUTS / 'prices.yaml'}"
+    router = await release.router(fleet, *flags, "--pool=lmcache")
+    # A replica reports its load only if there is another. With no pool, this one holds turns back.
+    unpooled = await release.router(fleet, *flags)
 
     talks = [
         (Conversation(api, words(6000, "shared"), turn_bytes=3000), headers)
@@ -53,6 +57,7 @@ async def record(folder, fleet, etcd):
         await fleet.say(router, edited, ACME)
     await evict(release, fleet, etcd, router, engines, edited)
     await fail_and_retry(fleet, router, engines)
+    await wait_for_room(fleet, etcd, unpooled, small)
 
     await fleet.admin(router, "nodes/c/drain", "PUT")
     await until(lambda: is_drained(fleet, router))
@@ -115,16 +120,54 @@ async def fail_and_retry(fleet, router, engines):
         engine.meddle = None
 
 
+async def wait_for_room(fleet, etcd, router, engine):
+    """Cold turns find the cache full. The client of one leaves, and the others are served."""
+    resident = Conversation(model="small", turn_bytes=180_000, **STREAMED)
+    for _ in range(10):
+        await fleet.say(router, resident, ACME)
+        resident.turn_bytes = 40
+    await asyncio.sleep(3)  # for the router to learn how long sessions pause
+    holding = engine.meddle = Holding(tokens=1)
+    await fleet.stream(router, resident, ACME)
+    engine.meddle = None
+
+    async def several_wait():
+        queues = (await fleet.admin(router, "nodes"))["queues"]
+        return queues.get("small", {}).get("waiting", 0) > 2
+
+    cold = [Conversation(model="small", turn_bytes=100_000) for _ in range(6)]
+    asking = [asyncio.create_task(fleet.say(router, each, ACME)) for each in cold]
+    await until(several_wait)
+    asking.pop().cancel()
+    await until(lambda: etcd.ctl("get", "--prefix", "/kvhome/v1/default/places/"))
+    holding.release()
+    await asyncio.gather(*asking)
+
+
+async def record_drains(release, folder, fleet):
+    """A router with no etcd keeps its drains in a file."""
+    nodes = [f"--node={(await fleet.engine()).url},name={name}" for name in "abc"]
+    router = await release.router(fleet, *nodes)
+    await fleet.admin(router, "nodes/b/drain", "PUT")
+    await fleet.admin(router, "nodes/c/drain?hold=true", "PUT")
+    [written] = (folder / "state" / "kvhome").iterdir()
+    (RECORDED / "drains.json").write_bytes(written.read_bytes())
+
+
 async def is_drained(fleet, router):
     return [node["state"] for node in (await fleet.admin(router, "nodes"))["nodes"]] == [
-        *("up", "up", "drained")
+        *("up", "up", "drained", "up")
     ]
 
 
 async def main():
     with tempfile.TemporaryDirectory() as folder:
+        release = Release(LAST_VERSION, Path(folder))
+        RECORDED.mkdir(exist_ok=True)
         async with Member() as etcd, Fleet() as fleet:
-            await record(Path(folder), fleet, etcd)
+            await record(release, Path(folder), fleet, etcd)
+        async with Fleet() as fleet:
+            await record_drains(release, Path(folder), fleet)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The last release, unpacked from git and run as processes."""
+"""A release, unpacked from git and run as processes."""
 
 import subprocess
 from pathlib import Path
@@ -9,7 +9,9 @@ from harness.programs import ROOT
 from kvhome.plumbing.address import Address
 from tests.support.fleet import SECRET
 
-COMMIT = "4f2d027"
+# By version, the oldest first.
+COMMITS = {"0.1.0": "4f2d027", "0.2.0": "e262026"}
+LAST_VERSION = list(COMMITS)[-1]
 SOURCES = ("router", "workers", "loadtest")
 # The installed entry points follow today's modules, so the release's own are named here.
 COMMANDS = {
@@ -19,21 +21,26 @@ COMMANDS = {
 }
 
 
+def unpack(version, folder, *paths):
+    commit = COMMITS[version]
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit, *paths], capture_output=True)
+    assert archive.returncode == 0, f"this clone lacks {commit}: run `git fetch --unshallow`"
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+
+
 class Release:
-    def __init__(self, folder: Path):
-        archive = subprocess.run(
-            ["git", "-C", ROOT, "archive", COMMIT, *SOURCES], capture_output=True
-        )
-        assert archive.returncode == 0, f"this clone lacks {COMMIT}: run `git fetch --unshallow`"
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        metadata = folder / "router" / "kvhome-0.1.0.dist-info"
+    def __init__(self, version, folder: Path):
+        self.version = version
+        unpack(version, folder, *SOURCES)
+        metadata = folder / "router" / f"kvhome-{version}.dist-info"
         metadata.mkdir()
-        (metadata / "METADATA").write_text("Name: kvhome\nVersion: 0.1.0\n")
+        (metadata / "METADATA").write_text(f"Name: kvhome\nVersion: {version}\n")
         lines = [f"{name} = {target}" for name, target in COMMANDS.items()]
         (metadata / "entry_points.txt").write_text("\n".join(["[kvhome.commands]", *lines]))
         self.env = {
             "PYTHONPATH": ":".join(str(folder / source) for source in SOURCES),
             "KVHOME_SECRET": SECRET,
+            "XDG_STATE_HOME": str(folder / "state"),
         }
         where = [KVHOME[0], "-c", "import kvhome; print(kvhome.__file__)"]
         assert subprocess.check_output(where, env=self.env, text=True).startswith(str(folder))

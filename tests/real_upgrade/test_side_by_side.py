@@ -1,17 +1,17 @@
-"""A replica of the last release and one of today's share an etcd, as they do during a rollout."""
+"""A replica of a release and one of today's share an etcd, as they do during a rollout."""
 
 import pytest
 
 from harness.processes import until
 from kvhome_workers.simulated.pool import SharedPool
-from tests.real_upgrade.released import Release
+from tests.real_upgrade.released import COMMITS, Release
 from tests.support.fleet import PATHS, Conversation
 from tests.support.mirrors import stored
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    return Release(tmp_path_factory.mktemp("release"))
+@pytest.fixture(scope="module", params=COMMITS)
+def release(request, tmp_path_factory):
+    return Release(request.param, tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(params=["released first", "today's first"])
@@ -55,8 +55,8 @@ async def say(fleet, etcd, router, conversation, headers=None):
 
 
 @pytest.mark.parametrize("ids", [True, False])
-async def test_conversations_alternate_and_each_replica_says_that_its_report_is_partial(
-    fleet, etcd, pair, ids
+async def test_conversations_alternate_and_each_report_is_whole_or_says_that_it_is_partial(
+    fleet, etcd, release, pair, ids
 ):
     sessions = []
     for api in PATHS:
@@ -68,14 +68,19 @@ async def test_conversations_alternate_and_each_replica_says_that_its_report_is_
         }
         sessions.append(first.session)
 
+    # Replicas of 0.1.0 ask each other for their turns in a way that later ones do not answer.
+    silent, turns_seen = (
+        (1, ([1, 3], [2, 4])) if release.version == "0.1.0" else (0, ([1, 2, 3, 4],))
+    )
     for router in pair:
         report = await fleet.admin(router, "report")
-        assert (len(report["silent_replicas"]), report["figures"]["turns"]) == (1, 2 * len(PATHS))
+        assert len(report["silent_replicas"]) == silent
+        assert report["figures"]["turns"] == len(turns_seen[0]) * len(PATHS)
         assert {each["session"] for each in report["sessions"]} == set(sessions)
         for id in sessions:
             session = await fleet.admin(router, f"session?id={id}")
-            assert len(session["silent_replicas"]) == 1
-            assert [turn["turn"] for turn in session["turns"]] in ([1, 3], [2, 4])
+            assert len(session["silent_replicas"]) == silent
+            assert [turn["turn"] for turn in session["turns"]] in turns_seen
             assert session["turns"][1]["cache_read_tokens"] > 800
 
 
