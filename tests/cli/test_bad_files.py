@@ -206,7 +206,7 @@ async def test_an_unforeseen_error_in_a_reload_keeps_the_old_settings_and_quotes
     def reread():
         raise KeyError("s3cret")
 
-    reloader = Reloader(Settings(), reread, print)
+    reloader = Reloader(Settings(), reread, print, print)
     async with in_background(reloader.run()) as running:
         reloader.asked.set()
         await until(lambda: reloader.fault or running.done())

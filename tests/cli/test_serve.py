@@ -82,8 +82,8 @@ def test_flags_win_over_variables_and_those_over_the_file(tmp_path, monkeypatch)
         ("nodes: [a]", "no setting 'nodes'"),
         ("secret: [s3cret", "c.yaml:1: not valid YAML"),
         ("secret: [s3cret, b]", "one value"),
-        ("- s3cret", "Expected `object"),
-        ("node: [{url: s3cret}]", "node: Expected `str`"),
+        ("- s3cret", "holds a list"),
+        ("node: [{url: s3cret}]", "node takes a plain value"),
         ("a:\n\tb: s3cret", r"c.yaml:2: .* '\\t'"),
     ],
 )
@@ -133,7 +133,7 @@ async def test_nodes_tenants_and_prices_reload_and_a_bad_file_changes_nothing(fl
     bad = [
         (config, f"{files}node: [{old.url}]\npool: redis"),
         (config, f"node: [{old.url}]"),
-        (tenants, ""),
+        (tenants, "a: {keys: [new, newer], weight: heavy}"),
     ]
     for count, (path, text) in enumerate(bad, 1):
         config.write_text(f"{files}node: [{old.url}]")

@@ -102,7 +102,7 @@ def test_an_unpriced_model_or_an_uncounted_turn_has_no_cost(tmp_path):
         ("miss: 10", "miss: -1", "model '3.10'.*miss"),
         ("miss: 10", "miss: nan", "model '3.10'.*miss"),
         ("miss: 10", "miss: 1,5", "model '3.10'"),
-        ("write:", "writ:", "unknown field `writ`"),
+        ("write:", "writ:", "no field 'writ'"),
         ("write:", "hit:", "7: not valid YAML: a key is given twice"),
         ("models:", "models: [", "not valid YAML"),
     ],

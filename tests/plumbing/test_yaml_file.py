@@ -1,5 +1,4 @@
 import os
-from typing import Any
 
 import pytest
 
@@ -12,7 +11,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for 
 
 def loaded(tmp_path, text):
     (path := tmp_path / "f.yaml").write_text(text)
-    return load_yaml(path, Any)
+    return load_yaml(path)
 
 
 @pytest.mark.parametrize(
@@ -55,4 +54,4 @@ def test_a_huge_file_a_pipe_and_a_folder_are_refused_unread(tmp_path):
         file.truncate(2**28)
     for name, cause in [("huge", "larger than 1 MiB"), ("pipe", "regular"), (".", "regular")]:
         with within_memory(2 * 2**20), pytest.raises(UserError, match=cause):
-            load_yaml(tmp_path / name, Any)
+            load_yaml(tmp_path / name)

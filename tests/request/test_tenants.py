@@ -124,13 +124,11 @@ async def test_a_tenants_session_is_carried_under_its_salt(fleet, path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "names no tenants"),
-        ("red:\n", "has no keys"),
         ("red: {keys: [s3cret]}\nblue: {keys: [s3cret]}", "a key of another"),
         ("red: {keys: [a]}\nred: {keys: [s3cret]}", ":2: not valid YAML: a key is given twice"),
         ("red: {keys: [s3cret}", ":1: not valid YAML"),
         ("red: {keys: [*s3cret]}", ":1: not valid YAML"),
-        ("red: {key: s3cret}", "'red': Object contains unknown field `key`"),
+        ("red: {key: s3cret}", ":1: there is no field 'key'"),
         ("red: {keys: [s3cret], max-requests: 0}", "max-requests"),
     ],
 )

@@ -22,7 +22,7 @@ from kvhome.app.settings import Settings, traces_are_wanted
 from kvhome.cluster.drain_file import DrainFile
 from kvhome.cluster.sync import ClusterSync
 from kvhome.engines.client import Engines
-from kvhome.errors import needing_extra
+from kvhome.errors import UserError, needing_extra
 from kvhome.fleet.checks import HealthChecks
 from kvhome.fleet.membership import Membership
 from kvhome.fleet.workers import Workers
@@ -83,7 +83,7 @@ class Replica:
         self.certificate = settings.certificate()
         self.membership = Membership(state, settings.pool != "none")
         self.router = self._build_router()
-        self.reloader = Reloader(settings, reread, self._apply)
+        self.reloader = Reloader(settings, reread, self._apply, self._apply_tenants)
 
         self.registry, metrics = CollectorRegistry(), LiveMetrics(self.router, self.sync)
         meaning = "1 if the last reload failed."
@@ -199,6 +199,13 @@ class Replica:
         self.router.tenants, self.state.aliases = tenants, aliases
         self.state.describe_again()
         self.membership.offer("settings", members)
+
+    def _apply_tenants(self, settings: Settings) -> None:
+        try:
+            self.router.tenants = self._tenants(settings)
+        except UserError:
+            self.router.tenants.drop_revoked()
+            raise
 
     def _hashes_of(self, client_id: str) -> list[int]:
         return [session_hash(client_id, each.key) for each in self.router.tenants.known()]

@@ -12,34 +12,59 @@ from cyclopts.config import Dict, Env
 
 from kvhome.app.settings import Settings
 from kvhome.errors import UserError
-from kvhome.plumbing.yaml_file import convert, load_yaml
+from kvhome.plumbing import written_values as values
+from kvhome.plumbing.yaml_file import load_yaml
 
 # Kubernetes sets variables such as KVHOME_PORT, so only a near miss is taken for a slip.
 LIKENESS = 0.85
+# A value of these may hold a comma, which in any other list is between two values.
+WITH_COMMAS = ("--node", "--volatile-line")
 
 
 def _config_file(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
     by_key = {argument.name.removeprefix("--"): argument for argument in arguments}
     for token in arguments["--config"].tokens:
         path, given = _expanded(token.value, "--config"), {}
-        for written, value in (load_yaml(path, dict[str, Any] | None) or {}).items():
-            if (key := written.replace("_", "-")) not in by_key:
-                raise UserError(f"{path}: there is no setting {key!r}")
-            if value:
-                given[key] = _as_flag(value, by_key[key], f"{path}: {key}")
+        settings = load_yaml(path) or {}
+        if not isinstance(settings, dict):
+            raise UserError(f"{path} holds a list or plain text; write each setting as NAME: VALUE")
+        for name, written in settings.items():
+            where, key = f"{path}:{name.line}", name.replace("_", "-")
+            if key not in by_key:
+                raise UserError(f"{where}: {values.unknown_name(name, by_key, 'setting')}")
+            if texts := values.texts(written, f"{where}: {key}"):
+                given[key] = _as_flag(texts, by_key[key], f"{where}: {key}")
         Dict(given, use_commands_as_keys=False, source=str(path))(app, commands, arguments)
 
 
-def _as_flag(written: Any, argument: Argument, where: str) -> str | list[str]:
-    value: str | list[str] = convert(written, str | list[str], where)
-    if isinstance(value, str):
-        is_path = Path in (argument.hint, *get_args(argument.hint))
-        return str(_expanded(value, where)) if is_path else value
+def _as_flag(texts: list[str], argument: Argument, where: str) -> str | list[str]:
+    # A regular expression has its own use for dollar signs.
+    if argument.name != "--volatile-line":
+        texts = [values.with_variables(text, where) for text in texts]
+    if argument.name in WITH_COMMAS:
+        return texts
     if argument.name == "--etcd":
-        return ",".join(value)
-    if not argument.token_count()[1]:
+        return ",".join(texts)
+    if argument.token_count()[1]:
+        return values.split_at_commas(",".join(texts))
+    if len(texts) > 1:
         raise UserError(f"{where} takes one value, not a list")
-    return value
+    if argument.name == "--admin-token" and texts[0].lower().startswith("sha256:"):
+        raise UserError(f"{where} cannot be a hash, since replicas send it to each other")
+    return _in_plain_form(texts[0], argument.hint, where)
+
+
+def _in_plain_form(text: str, hint: Any, where: str) -> str:
+    types = hint, *get_args(hint)
+    if Path in types:
+        return str(_expanded(text, where))
+    if bool in types:
+        return str(values.truth(text, where))
+    if int in types:
+        return str(values.whole_number(text, where))
+    if float in types:
+        return str(values.number(text, where))
+    return text
 
 
 def _expanded(path: str, where: str) -> Path:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, NamedTuple
+from fnmatch import fnmatchcase
+from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kvhome.insight.record import Money, TurnRecord
@@ -13,20 +14,18 @@ from kvhome.insight.record import Money, TurnRecord
 PER_TOKENS = 1_000_000
 ANY_MODEL = "*"
 
-Amount = Annotated[float, Meta(ge=0, le=1e9)]
 
-
-class TokenPrices(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class TokenPrices(Struct, frozen=True, kw_only=True):
     """For a million tokens."""
 
-    hit: Amount
-    miss: Amount
-    output: Amount
+    hit: float
+    miss: float
+    output: float
     # Of a miss that is written to the cache, if that costs more.
-    write: Amount | None = None
+    write: float | None = None
 
 
-class Tariff(TokenPrices, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Tariff(TokenPrices, frozen=True, kw_only=True):
     off_peak: TokenPrices | None = None
 
 
@@ -43,6 +42,7 @@ class Hours(NamedTuple):
 
 
 class Prices(NamedTuple):
+    # By a name, or by a pattern with `*`.
     models: dict[str, Tariff]
     currency: str = "USD"
     time_zone: ZoneInfo | None = None
@@ -51,13 +51,20 @@ class Prices(NamedTuple):
     def rate(self, model: str, at: float, bases: Sequence[str] = ()) -> TokenPrices | None:
         """The model's own, or that of the nearest model that it stands for, or that of `*`."""
         for name in (model, *bases, ANY_MODEL):
-            if tariff := self.models.get(name):
+            if tariff := self._tariff(name):
                 break
         if tariff is None or tariff.off_peak is None:
             return tariff
         clock = datetime.fromtimestamp(at, self.time_zone)
         peak = any(hours.include(clock.hour * 60 + clock.minute) for hours in self.peak_hours)
         return tariff if peak else tariff.off_peak
+
+    def _tariff(self, name: str) -> Tariff | None:
+        """The price under this very name, or else under the longest pattern that matches it."""
+        if tariff := self.models.get(name):
+            return tariff
+        matching = [each for each in self.models if each != ANY_MODEL and fnmatchcase(name, each)]
+        return self.models[max(matching, key=len)] if matching else None
 
     def priced(self, turn: TurnRecord) -> TurnRecord:
         """Without a count of cached tokens, or a price for the model, a turn has no cost."""

@@ -1,16 +1,13 @@
 """Who a request is from. Each tenant has hashes of its own here, and blocks of its own there."""
 
 from collections.abc import Mapping
-from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-import msgspec
 
 from kvhome.errors import Refusal, UserError
-from kvhome.plumbing.yaml_file import convert, load_yaml
 from kvhome.prompt.fingerprint import Key
-from kvhome.prompt.rewrites import OptionalRewrite, Rewrites
+from kvhome.prompt.rewrites import Rewrites
+from kvhome.request.api_keys import digest
+from kvhome.request.tenants_file import TenantEntry, load_tenants, remaining_in
 from kvhome.scheduling.tenant import Tenant
 
 CREDENTIALS = ("authorization", "x-api-key")
@@ -19,26 +16,6 @@ MAX_NAME_CHARACTERS = 200
 MAX_SEEN = 1000
 # Of a key's SHA-256, in hex. That tells a tenant's keys apart, and gives none away.
 KEY_ID_CHARACTERS = 8
-# One value may stand for a list of it.
-LISTS = ("keys", "models", "rewrite", "volatile-line")
-
-_Limit = Annotated[int, msgspec.Meta(ge=1, le=10**12)]
-
-
-class _Entry(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
-    keys: list[Annotated[str, msgspec.Meta(pattern=r"^[!-~]+$")]] = []
-    max_requests: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    weight: Annotated[float, msgspec.Meta(ge=0.001, le=1e6)] = 1.0
-    priority: Literal["interactive", "batch"] = "interactive"
-    requests_per_minute: _Limit | None = None
-    tokens_per_minute: _Limit | None = None
-    models: Annotated[list[str], msgspec.Meta(min_length=1)] | None = None
-    rewrite: list[OptionalRewrite] | None = None
-    volatile_line: list[str] | None = None
-
-    def per_minute(self) -> dict[str, int]:
-        limits = {"requests": self.requests_per_minute, "tokens": self.tokens_per_minute}
-        return {unit: limit for unit, limit in limits.items() if limit}
 
 
 class Tenants:
@@ -53,33 +30,55 @@ class Tenants:
         rewrites: Rewrites = Rewrites(),  # noqa: B008
     ) -> None:
         """`rewrites` are for tenants that choose none of their own."""
-        self._nobody = Tenant("", key, rewrites=rewrites)
+        entries = load_tenants(path, by_keys=not header) if path else []
+        private_adapters = tuple({each: None for entry in entries for each in entry.adapters})
+        self._nobody = Tenant("", key, rewrites=rewrites, private_adapters=private_adapters)
+        self._path = path
         self._key, self._header = key, header.lower() if header else None
         self._engine_headers = {"authorization": f"Bearer {engine_key}"} if engine_key else {}
         self._by_name: dict[str, Tenant] = {}
         self._seen: dict[str, None] = {}
         # By the key's digest, so that the time a look-up takes says nothing of a key.
         self._by_key: dict[bytes, Tenant] = {}
-        for name, entry in _load(path).items() if path else ():
-            if bool(entry.keys) == bool(header):
-                fault = "has keys, but --tenant-header is set" if header else "has no keys"
-                raise UserError(f"{path}: tenant {name!r} {fault}")
-            try:
-                own_rewrites = rewrites.choosing(entry.rewrite, entry.volatile_line)
-            except UserError as error:
-                raise UserError(f"{path}: tenant {name!r}: {error}") from None
-            tenant = self._by_name[name] = self.named(name)._replace(
-                max_requests=entry.max_requests,
-                weight=entry.weight,
-                batch=entry.priority == "batch",
-                per_minute=entry.per_minute(),
-                models=tuple(entry.models or ()),
-                rewrites=own_rewrites,
-            )
-            for digest in map(_digest, entry.keys):
-                with_key = tenant._replace(key_id=digest.hex()[:KEY_ID_CHARACTERS])
-                if self._by_key.setdefault(digest, with_key).name != name:
-                    raise UserError(f"{path}: tenant {name!r} has a key of another tenant")
+        self._disabled = {entry.name for entry in entries if entry.disabled}
+        for entry in entries:
+            self._add(entry)
+
+    @property
+    def are_on(self) -> bool:
+        """Whether a request must be from a tenant. A file with no keys in it serves nobody."""
+        return bool(self._path or self._header)
+
+    def _add(self, entry: TenantEntry) -> None:
+        try:
+            rewrites = self._nobody.rewrites.choosing(entry.rewrite, entry.volatile_line)
+        except UserError as error:
+            raise UserError(f"{entry.where}: {error}") from None
+        tenant = self._by_name[entry.name] = self.named(entry.name)._replace(
+            max_requests=entry.max_requests,
+            weight=entry.weight,
+            batch=entry.batch,
+            per_minute=entry.per_minute,
+            models=entry.models,
+            adapters=entry.adapters,
+            rewrites=rewrites,
+        )
+        for key_digest in entry.key_digests:
+            with_key = tenant._replace(key_id=key_digest.hex()[:KEY_ID_CHARACTERS])
+            if self._by_key.setdefault(key_digest, with_key).name != entry.name:
+                raise UserError(f"{entry.where} has a key of another tenant")
+
+    def drop_revoked(self) -> None:
+        """For when the file has changed and been refused. A key that has left it stops working."""
+        remaining = remaining_in(self._path) if self._path else None
+        if remaining is None:
+            return
+        self._disabled |= remaining.disabled_names
+        self._by_key = {
+            key_digest: tenant
+            for key_digest, tenant in self._by_key.items()
+            if key_digest in remaining.key_digests and tenant.name not in self._disabled
+        }
 
     def known(self) -> list[Tenant]:
         """Those in the file, and those that the header has named lately."""
@@ -94,39 +93,26 @@ class Tenants:
             name = headers.get(self._header, "")
             if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable()):
                 raise Refusal(401, f"The {self._header} header must name a tenant.")
+            if name in self._disabled:
+                raise Refusal(403, "This tenant is disabled.")
             self._seen[name] = self._seen.pop(name, None)
             if len(self._seen) > MAX_SEEN:
                 del self._seen[next(iter(self._seen))]
             return self.named(name)
-        if not self._by_key:
+        if not self.are_on:
             return self._nobody
         bearer = headers.get("authorization", "").partition(" ")[2].strip()
-        for api_key in (bearer, headers.get("x-api-key", "")):
-            if tenant := self._by_key.get(_digest(api_key)):
+        digests = [digest(api_key) for api_key in (bearer, headers.get("x-api-key")) if api_key]
+        for key_digest in digests:
+            if tenant := self._by_key.get(key_digest):
                 return tenant
+        # A bare hash looks like any key of 64 hex digits, until the key that it is of arrives.
+        if any(digest(key_digest.hex()) in self._by_key for key_digest in digests):
+            raise Refusal(401, "The tenants file lacks `sha256:` before this API key's hash.")
         raise Refusal(401, "The API key is missing or wrong.")
 
     def for_engines(self, headers: dict[str, str]) -> dict[str, str]:
         """A tenant's key is for the router alone. The engine gets the router's in its place."""
-        if not self._by_key:
+        if self._header or not self.are_on:
             return headers
         return {k: v for k, v in headers.items() if k not in CREDENTIALS} | self._engine_headers
-
-
-def _load(path: Path) -> dict[str, _Entry]:
-    named = load_yaml(path, dict[Annotated[str, msgspec.Meta(min_length=1)], Any] | None)
-    if not named:
-        raise UserError(f"{path} names no tenants")
-    return {name: _entry(written, f"{path}: tenant {name!r}") for name, written in named.items()}
-
-
-def _entry(written: Any, where: str) -> _Entry:
-    fields = convert(written, dict[str, Any] | None, where) or {}
-    given = {name.replace("_", "-"): value for name, value in fields.items()}
-    given |= {name: [given[name]] for name in LISTS if isinstance(given.get(name), str)}
-    entry: _Entry = convert(given, _Entry, where)
-    return entry
-
-
-def _digest(api_key: str) -> bytes:
-    return sha256(api_key.encode(errors="surrogateescape")).digest()
