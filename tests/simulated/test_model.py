@@ -155,12 +155,23 @@ def test_skipped_decode_steps_take_as_long_as_real_ones(seed):
 
 
 @pytest.mark.parametrize("scheduling", ["fcfs", "interleaved"])
+@pytest.mark.parametrize(
+    "cache",
+    [
+        {},
+        {"host_cache_tokens": 40_000},
+        {"cache_kind": "linear"},
+        {"cache_kind": "window", "host_cache_tokens": 40_000},
+    ],
+)
 @pytest.mark.parametrize("seed", range(15))
-def test_blocks_tokens_and_requests_are_conserved_through_aborts_and_restarts(seed, scheduling):
+def test_blocks_tokens_and_requests_are_conserved_through_aborts_and_restarts(
+    seed, cache, scheduling
+):
     rng = random.Random(seed)
     prompts, pool = related_prompts(rng, 40, 640), SharedPool(60_000)
     settings = {"block_size": 640, "cache_tokens": 25_600, "load_tokens_per_second": 20_000}
-    model = engine(pool, scheduling=scheduling, **settings)
+    model = engine(pool, scheduling=scheduling, **settings, **cache)
     jobs, events, now = [], [], 0
     for _ in range(400):
         now += rng.expovariate(4)

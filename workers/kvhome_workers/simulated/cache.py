@@ -26,6 +26,10 @@ class BlockCache:
     def idle_blocks(self) -> int:
         return self._idle.blocks
 
+    def could_hold(self, size: int) -> bool:
+        """Whether a request of so many blocks fits when nothing else is here."""
+        return size <= self.capacity_blocks
+
     def match(self, prompt: Prompt, end: int) -> int:
         """How many of the prompt's first `end` blocks are here."""
         return self._idle.match(prompt, self._pinned(prompt, end), end)
@@ -33,13 +37,17 @@ class BlockCache:
     def lease(self, prompt: Prompt, end: int, size: int) -> Lease | None:
         """Pins what is here of the first `end` blocks and makes room for the rest, if it can."""
         pinned = self._pinned(prompt, end)
-        if self.pinned_blocks + size - pinned > self.capacity_blocks:
+        if not self._has_room(size - pinned):
             return None
         lease = Lease(prompt, size, self._idle.match(prompt, pinned, end, take=True))
         self._leases.setdefault(_family(prompt), []).append(lease)
         self.pinned_blocks += size - pinned
         self._evict()
         return lease
+
+    def resume(self, lease: Lease, end: int) -> int:
+        """The depth, up to `end`, at which a request that starts now begins to compute."""
+        return self.match(lease.prompt, end)
 
     def fill(self, lease: Lease, end: int) -> None:
         """Marks blocks as computed. Where the cache has gained the same ones, one copy is kept."""
@@ -66,6 +74,9 @@ class BlockCache:
     def clear(self) -> None:
         """Forgets every idle block."""
         self._idle = Runs()
+
+    def _has_room(self, blocks: int) -> bool:
+        return self.pinned_blocks + blocks <= self.capacity_blocks
 
     def _evict(self) -> None:
         self._idle.shrink_to(self.capacity_blocks - self.pinned_blocks)

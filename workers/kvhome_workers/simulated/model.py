@@ -110,7 +110,7 @@ class EngineModel:
         """Loads what the pool has of a prompt. The result says how much that is, and by when."""
         self._run_until(now)
         load = self.storage.prefetch(prompt, now)
-        self.counters.prefetched_tokens += load.moved_blocks * self.settings.block_size
+        self.counters.prefetched_tokens += load.moved_blocks * self.settings.match_tokens
         return load
 
     def restart(self, now: float) -> list[Job]:

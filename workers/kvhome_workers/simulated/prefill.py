@@ -22,9 +22,9 @@ class PrefillQueue:
         self.jobs[job] = None
         if self._short_of_room:
             return
-        pooled_tokens = self._storage.pooled_tokens(job.prompt)
+        loadable_tokens = self._storage.loadable_tokens(job.prompt)
         if job.transferred or (
-            pooled_tokens and pooled_tokens > self._storage.cached_tokens(job.prompt)
+            loadable_tokens and loadable_tokens > self._storage.cached_tokens(job.prompt)
         ):
             self._storage.admit(job, now)
 

@@ -25,9 +25,21 @@ class EngineSettings:
     speed: float = 1.0
     """How many times faster than the stated rates the server runs."""
     cache_tokens: int = 16_000_000
-    """The size of each rank's KV cache."""
+    """The size of each rank's KV cache, as the engine states it. A hybrid mostly holds less."""
     block_size: int = 64
     """Tokens in a cache block."""
+    cache_kind: Literal["dense", "linear", "window"] = "dense"
+    """Whether every layer has full attention, or most have linear attention or a sliding window."""
+    window_tokens: int = 1024
+    """The sliding window, with --cache-kind window."""
+    state_layers: int = 3
+    """A hybrid's linear or window layers for each layer of full attention."""
+    prefix_match_unit: int | None = None
+    """With --cache-kind linear, keep a prompt's end to a multiple of this, not of the block."""
+    host_cache_tokens: int = 0
+    """The size of each rank's own tier in host memory."""
+    state_host_cache: Annotated[bool, Parameter(negative="--no-state-host-cache")] = True
+    """Show the size of the host tier in the metrics."""
     max_model_len: int = 262_144
     """The most tokens of prompt and output in a request."""
     max_output_tokens: int = 1024
@@ -63,7 +75,7 @@ class EngineSettings:
     step_seconds_per_token: float = 8e-9
     """What each token of context adds to a decode step."""
     load_tokens_per_second: float = 100_000
-    """The rate of the link from the pool, or from a prefill engine."""
+    """The rate of the link from host memory, the pool or a prefill engine."""
     handoff: Literal["none", "nixl", "prefill", "decode"] = "none"
     """Pass KV between engines: nixl for vLLM on either side, prefill or decode for SGLang."""
     handoff_seconds: float | None = None
@@ -85,6 +97,10 @@ class EngineSettings:
                 raise UserError(f"{flag} must be 0 or more, not {value}")
         if self.cache_tokens < self.block_size:
             raise UserError(f"--cache-tokens must hold at least one block of {self.block_size}")
+        if self.prefix_match_unit and self.cache_kind != "linear":
+            raise UserError("--prefix-match-unit needs --cache-kind linear")
+        if self.block_size % self.match_tokens:
+            raise UserError(f"--prefix-match-unit must divide the block size, {self.block_size}")
         if self.handoff != "none" and (self.handoff == "nixl") != (self.dialect == "vllm"):
             raise UserError(f"--dialect {self.dialect} has no --handoff {self.handoff}")
         names = self.model + self.lora
@@ -92,9 +108,18 @@ class EngineSettings:
             raise UserError("each --model and --lora needs a name of its own")
 
     @property
+    def match_tokens(self) -> int:
+        """The tokens that one id of a prompt stands for, and that the cache counts as a block."""
+        return self.prefix_match_unit or self.block_size
+
+    @property
+    def stated_cache_tokens(self) -> int:
+        return self.cache_tokens // self.block_size * self.block_size
+
+    @property
     def context_tokens(self) -> int:
         """The longest request that can run: it must fit the cache too."""
-        return min(self.max_model_len, self.cache_tokens // self.block_size * self.block_size)
+        return min(self.max_model_len, self.stated_cache_tokens)
 
     def maker(self, model: str) -> Maker:
         """What computes the KV of the base model or of an adapter."""

@@ -1,10 +1,11 @@
-"""Where a job's KV comes from: the engine's cache, or over the link the pool or another engine."""
+"""Where a job's KV comes from: the engine's cache, or over the link a tier or another engine."""
 
 import math
 from collections.abc import Hashable
 
 from kvhome_workers.simulated.blocks import Prompt
 from kvhome_workers.simulated.cache import BlockCache
+from kvhome_workers.simulated.hybrid_cache import HybridCache
 from kvhome_workers.simulated.job import Job
 from kvhome_workers.simulated.pool import MIXED, Link, Load, SharedPool
 from kvhome_workers.simulated.settings import EngineSettings
@@ -12,11 +13,17 @@ from kvhome_workers.simulated.settings import EngineSettings
 
 class Storage:
     def __init__(self, settings: EngineSettings, pool: SharedPool | None) -> None:
-        self.cache = BlockCache(settings.cache_tokens // settings.block_size)
+        if settings.cache_kind == "dense":
+            self.cache = BlockCache(settings.cache_tokens // settings.block_size)
+        else:
+            self.cache = HybridCache(settings)
         self.next_load_at = math.inf
-        self._block_size = settings.block_size
+        self._block_size = settings.match_tokens
         self._pool = pool
-        self._link = Link(settings.block_size / settings.load_tokens_per_second)
+        # Host memory works as a pool of one engine, which a restart loses.
+        self._host = SharedPool(settings.host_cache_tokens) if settings.host_cache_tokens else None
+        self._tiers = [tier for tier in (self._host, pool) if tier]
+        self._link = Link(settings.match_tokens / settings.load_tokens_per_second)
         self._awaited: dict[Load, Job] = {}
         # The scope and id of the first block of each load that brought another maker's KV.
         self._wrong: set[tuple[Hashable, int]] = set()
@@ -24,7 +31,7 @@ class Storage:
     @property
     def has_tier(self) -> bool:
         """Whether KV is kept anywhere beyond the engine's own cache."""
-        return self._pool is not None
+        return bool(self._tiers)
 
     def cached_tokens(self, prompt: Prompt) -> int:
         """What a request would hit locally right now. Looking changes nothing."""
@@ -35,11 +42,17 @@ class Storage:
         blocks = self._pool.match(prompt, self._reusable(prompt)) if self._pool else 0
         return blocks * self._block_size
 
+    def loadable_tokens(self, prompt: Prompt) -> int:
+        """What host memory or the pool could give a request right now."""
+        if not self._tiers:
+            return 0
+        return self._loadable(prompt, self._reusable(prompt)) * self._block_size
+
     def could_hold(self, job: Job) -> bool:
-        return self._size(job) <= self.cache.capacity_blocks
+        return self.cache.could_hold(self._size(job))
 
     def admit(self, job: Job, now: float) -> bool:
-        """Gives a job its room, if there is any, and starts loading what only the pool has."""
+        """Gives a job its room, if there is any, and starts loading what only a tier has."""
         reusable = self._reusable(job.prompt)
         job.lease = self.cache.lease(job.prompt, reusable, self._size(job))
         if job.lease is None:
@@ -48,7 +61,7 @@ class Storage:
         if job.transferred:
             pooled = reusable
         else:
-            pooled = self._pool.match(job.prompt, reusable) if self._pool and held < reusable else 0
+            pooled = self._loadable(job.prompt, reusable) if self._tiers and held < reusable else 0
         if pooled > held:
             if not job.transferred:
                 self._note_wrong(job.prompt, held, pooled)
@@ -58,7 +71,10 @@ class Storage:
 
     def start(self, job: Job) -> None:
         """Settles what the job need not compute, with what has come since it was admitted."""
-        job.phase, job.depth_tokens = "prefill", self.cached_tokens(job.prompt)
+        assert job.lease
+        job.phase = "prefill"
+        reusable = self._reusable(job.prompt)
+        job.depth_tokens = self.cache.resume(job.lease, reusable) * self._block_size
         job.local_tokens = job.depth_tokens - job.pool_tokens
         if self._wrong:
             self._check_reused(job)
@@ -74,9 +90,10 @@ class Storage:
         self.cache.fill(job.lease, self._whole(job.prompt, job.depth_tokens))
 
     def write_through(self, job: Job) -> None:
-        if self._pool and job.lease:
+        if job.lease:
             prompt = job.prompt._replace(scope=MIXED) if job.garbled else job.prompt
-            self._pool.store(prompt, job.lease.filled, self._block_size)
+            for tier in self._tiers:
+                tier.store(prompt, job.lease.filled, self._block_size)
 
     def release(self, job: Job) -> None:
         if job.lease:
@@ -105,10 +122,15 @@ class Storage:
         self.cache.insert(load.prompt, load.blocks)
         return False
 
+    def _loadable(self, prompt: Prompt, end: int) -> int:
+        """Host memory keeps adapters apart, as the engine's own cache does."""
+        hosted = self._host.match_own(prompt, end) if self._host else 0
+        pooled = self._pool.match(prompt, end) if self._pool else 0
+        return max(hosted, pooled)
+
     def _note_wrong(self, prompt: Prompt, held: int, end: int) -> None:
-        """Remembers where a load from the pool stops being the prompt's own KV, if it does."""
-        assert self._pool
-        right = max(held, self._pool.match_own(prompt, end))
+        """Remembers where a load from a tier stops being the prompt's own KV, if it does."""
+        right = max(held, *(tier.match_own(prompt, end) for tier in self._tiers))
         if self._wrong:
             self._wrong -= {(prompt.scope, block) for block in prompt.blocks[held:right]}
         if right < end:

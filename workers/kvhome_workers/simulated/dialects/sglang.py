@@ -147,9 +147,11 @@ class Sglang:
             yield "sglang:num_running_reqs", labels, model.running_requests
             yield "sglang:num_queue_reqs", labels, model.waiting_requests
             yield "sglang:token_usage", labels, cache.pinned_blocks / cache.capacity_blocks
-            yield "sglang:max_total_num_tokens", labels, cache.capacity_blocks * settings.block_size
+            yield "sglang:max_total_num_tokens", labels, settings.stated_cache_tokens
             yield "sglang:page_size", labels, settings.block_size
             yield "sglang:context_len", labels, settings.max_model_len
+            if settings.host_cache_tokens and settings.state_host_cache:
+                yield "sglang:hicache_host_total_tokens", labels, settings.host_cache_tokens
         for name, extra, counter in (
             ("prompt_tokens_total", {"is_streaming": "false"}, "prompt_tokens"),
             ("generation_tokens_total", {"is_streaming": "false"}, "generated_tokens"),

@@ -23,6 +23,7 @@ from kvhome_workers.simulated.wire.messages import MessagesReply
 from kvhome_workers.simulated.wire.reply import Api
 from kvhome_workers.simulated.wire.responses import ResponsesReply
 
+CACHE_INFO = "cache_config_info"  # The one metric that does not name the model.
 PERMISSION = {
     "id": "modelperm-simulated",
     "object": "model_permission",
@@ -135,7 +136,7 @@ class Vllm:
         yield "process_start_time_seconds", {}, self._started_at
         for index, rank in enumerate(self._ranks):
             for name, labels, value in _samples(rank.model):
-                model = {} if name.endswith("_info") else {"model_name": self._settings.model[0]}
+                model = {} if name == CACHE_INFO else {"model_name": self._settings.model[0]}
                 yield f"vllm:{name}", {"engine": str(index)} | model | labels, value
 
     def _card(self, name: str, root: str, parent: str | None) -> Json:
@@ -153,7 +154,7 @@ class Vllm:
 
 
 def _samples(model: EngineModel) -> Iterator[tuple[str, dict[str, str], float]]:
-    counters, cache, block_size = model.counters, model.storage.cache, model.settings.block_size
+    counters, cache, settings = model.counters, model.storage.cache, model.settings
     yield "num_requests_running", {}, model.running_requests
     yield "num_requests_waiting", {}, model.waiting_requests
     yield "kv_cache_usage_perc", {}, cache.pinned_blocks / cache.capacity_blocks
@@ -171,10 +172,16 @@ def _samples(model: EngineModel) -> Iterator[tuple[str, dict[str, str], float]]:
     yield "generation_tokens_total", {}, counters.generated_tokens
     yield "request_success_total", {"finished_reason": "length"}, counters.finished_requests
     yield "request_success_total", {"finished_reason": "abort"}, counters.aborted_requests
+    # No label shows a sliding window.
     config = {
-        "block_size": str(block_size),
-        "enable_prefix_caching": "True",
-        "kv_cache_size_tokens": str(cache.capacity_blocks * block_size),
-        "num_gpu_blocks": str(cache.capacity_blocks),
+        "block_size": settings.block_size,
+        "enable_prefix_caching": True,
+        "kv_cache_size_tokens": settings.stated_cache_tokens,
+        "mamba_cache_mode": "align" if settings.cache_kind == "linear" else "none",
+        "num_gpu_blocks": cache.capacity_blocks * settings.match_tokens // settings.block_size,
+        "prefix_match_unit": settings.prefix_match_unit,
     }
-    yield "cache_config_info", config, 1
+    yield CACHE_INFO, {label: str(value) for label, value in config.items()}, 1
+    if settings.host_cache_tokens and settings.state_host_cache:
+        size = {"cpu_kv_cache_size_tokens": str(settings.host_cache_tokens)}
+        yield "kv_offload_config_info", size, 1

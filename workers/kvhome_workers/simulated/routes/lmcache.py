@@ -103,6 +103,6 @@ class LMCache:
         if any(load.done_at > rank.now() for load, rank in zip(loads, self._ranks, strict=True)):
             return json_response({"request_id": request_id, "status": "pending"})
         del self._unread[request_id]
-        found = loads[0].blocks * self._settings.block_size // self._chunk_tokens
+        found = loads[0].blocks * self._settings.match_tokens // self._chunk_tokens
         keys = {"found_keys": found, "total_keys": chunks}
         return json_response({"request_id": request_id, "status": "completed"} | keys)

@@ -94,7 +94,7 @@ class Reply(ABC, Generic[B]):
     def written_tokens(self) -> int:
         """The whole blocks that this prompt added to the cache."""
         tokens = self.job.prompt.tokens
-        return max(0, tokens - tokens % self.settings.block_size - self.job.cached_tokens)
+        return max(0, tokens - tokens % self.settings.match_tokens - self.job.cached_tokens)
 
 
 # The shapes of one API's requests and replies.

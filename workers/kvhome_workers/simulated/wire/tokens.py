@@ -33,7 +33,7 @@ def from_ids(ids: Sequence[int]) -> bytes:
 def to_prompt(settings: EngineSettings, tokens: bytes, model: str, salt: str | None) -> Prompt:
     """Chains a hash over the whole blocks, starting from the model's path and the salt."""
     last = xxh3_64_intdigest(repr((settings.model_path, salt or "")).encode())
-    size = settings.block_size * TOKEN_BYTES
+    size = settings.match_tokens * TOKEN_BYTES
     ends = range(size, len(tokens) + 1, size)
     ids = [last := xxh3_64_intdigest(tokens[end - size : end], last) for end in ends]
     return Prompt(len(tokens) // TOKEN_BYTES, array("Q", ids), settings.maker(model))
