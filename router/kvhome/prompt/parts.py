@@ -4,6 +4,7 @@ Two requests that render the same prompt get the same bytes here. The bytes are 
 the rendered text, so their count stands in for a count of tokens.
 """
 
+import re
 from array import array
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -36,6 +37,12 @@ MEDIA_STEPS = 8
 
 IN_MESSAGE = " in a message"
 BILLING_HEADER = "x-anthropic-billing-header:"
+# A line of its own may have fields of any name, as in ` cc_version=2.1.0.a1b; cch=5f3a9;`, or one
+# bare value.
+_WHOLE_LINE = r"(?:(?:[ \t]++[\w-]++=[^\s;]*+;?){1,32}+|[ \t]*+[^\s;]*+)[ \t\r]*+(?:\n|\Z)"
+# Where a gateway has joined the prompt to that line, only Claude Code's own fields are taken.
+_OWN_FIELDS = r"(?:[ \t]*+cc(?:h|_\w++)=[^\s;]*+;?){0,32}+[ \t\r]*+\n?"
+BILLING_FIELDS = re.compile(f"{BILLING_HEADER}(?:{_WHOLE_LINE}|{_OWN_FIELDS})")
 SYSTEM_ROLES = ("system", "developer")
 TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
 MEDIA_TYPES = (
@@ -123,9 +130,12 @@ def outline(body: Body, budget: Budget | None = None) -> Outline:
 
 def without_billing_line(content: Content) -> Content:
     """Claude Code starts its system prompt with one, which changes on every request."""
-    return with_texts_changed(
-        content, lambda text: text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text
-    )
+    return with_texts_changed(content, _without_billing_fields)
+
+
+def _without_billing_fields(text: str) -> str:
+    found = BILLING_FIELDS.match(text)
+    return text[found.end() :] if found else text
 
 
 def read_tools(tools: msgspec.Raw, budget: Budget) -> list[Tool]:
