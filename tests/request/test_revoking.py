@@ -63,8 +63,9 @@ async def test_the_last_key_is_cut_off_and_a_new_replica_starts(files, text):
         f"a: {{keys: [new]\n// leaked\n{KEPT}".encode("utf-16"),
         f"a: {{keys: [leaked-2]}} # révoquée\n{KEPT}".encode("cp1252"),
         f"c: {{keys: new, colour: red}}\na: {{keys: [leaked], blocked: true}}\n{KEPT}".encode(),
+        f"# leaked\na: [\n{KEPT}".replace("\n", "\r").encode(),
     ],
-    ids=["bad value", "bad YAML", "UTF-16", "not UTF-8", "blocked"],
+    ids=["bad value", "bad YAML", "UTF-16", "not UTF-8", "blocked", "CR"],
 )
 async def test_a_refused_file_revokes_keys_and_grants_none(files, data):
     files.tenants.write_bytes(data)

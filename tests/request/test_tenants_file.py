@@ -164,6 +164,10 @@ def test_defaults_are_merged_where_they_are_asked_for(load, wrapper):
     assert found == {"a": (9, 2), "b": (None, 1)}
 
 
+def test_a_name_with_nothing_under_it_is_not_kept(load):
+    assert [each.name for each in load("a:\n  keys: k-1\nSECOND:").known()] == ["a"]
+
+
 def test_a_tenant_may_be_called_tenants(load):
     assert whose(load("tenants: {keys: k-1}"), "k-1") == "tenants"
 

@@ -26,7 +26,7 @@ PLACEHOLDER = re.compile(
 )
 
 # In a file that cannot be parsed, a comment is found by its sign alone.
-COMMENT = re.compile(r"(?:^|(?<=[\s,\[]))(?:#|// ).*|^[ \t]*//.*", re.MULTILINE)
+COMMENT = re.compile(r"""(?:^|(?<=[\s,\["']))(?:#|// ).*|^\s*//.*""")
 WORD = re.compile(f"(?:{VARIABLE.pattern}|{KEY_CHARACTER})+")
 
 
@@ -47,7 +47,8 @@ def digests_of(written: str, where: str) -> list[bytes]:
 def digests_anywhere_in(text: str) -> set[bytes]:
     """Takes each word outside a comment for a key, so that the text need not be valid YAML."""
     found: set[bytes] = set()
-    for word in WORD.finditer(COMMENT.sub("", text)):
+    uncommented = "\n".join(COMMENT.sub("", line) for line in text.splitlines())
+    for word in WORD.finditer(uncommented):
         with suppress(UserError):
             found.update(digests_of(word[0], ""))
     return found

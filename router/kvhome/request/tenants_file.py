@@ -57,7 +57,9 @@ def load_tenants(path: Path, by_keys: bool) -> list[TenantEntry]:
     for name, written in _entries_by_name(path).items():
         fields = _Fields(path, name, written)
         fields.check(by_keys)
-        entries.append(fields.entry())
+        # A name with nothing under it sets nothing, and could be a key that has lost its indent.
+        if written:
+            entries.append(fields.entry())
     return entries
 
 
