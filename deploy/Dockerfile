@@ -1,4 +1,4 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag kvhome:0.1.0 .
+# From the repository's root: docker build --file deploy/Dockerfile --tag kvhome:0.3.0 .
 ARG BASE=python:3.11-slim
 
 FROM ${BASE} AS build
@@ -10,6 +10,8 @@ RUN python -m venv /opt/kvhome \
 
 FROM ${BASE}
 COPY --from=build /opt/kvhome /opt/kvhome
+# The chart's Job makes etcd's certificates with this, so a base that lacks it fails here.
+RUN openssl version
 # A router with no etcd keeps its drains here. A new volume takes its owner from this folder.
 RUN install --directory --owner=10001 --group=10001 /var/lib/state
 ENV PATH=/opt/kvhome/bin:$PATH PYTHONUNBUFFERED=1 XDG_STATE_HOME=/var/lib/state

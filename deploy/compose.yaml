@@ -1,4 +1,5 @@
 # Two routers that share etcd, in front of four simulated engines that share a pool.
+# The routers ask clients for no key, so their ports are published to this machine alone.
 #
 #   export KVHOME_SECRET=$(openssl rand -hex 32) KVHOME_ADMIN_TOKEN=$(openssl rand -hex 32)
 #   docker compose --file deploy/compose.yaml up --build
@@ -24,7 +25,7 @@ x-router: &router
     - --node=http://engines:8003,pool=http://engines:8003
     - --pool=lmcache
   depends_on: [etcd, engines]
-  networks: [default, state]
+  networks: [default, state, engines]
   # Past --shutdown-seconds, so that open streams can end.
   stop_grace_period: 310s
 
@@ -46,6 +47,7 @@ services:
   engines:
     <<: *kvhome
     command: [sim-engine, --listen=0.0.0.0:8000, --count=4, --pool, --speed=10]
+    networks: [engines]
   etcd:
     image: ${ETCD_IMAGE:-rancher/mirrored-coreos-etcd:v3.5.18}
     entrypoint: [etcd]
@@ -66,3 +68,5 @@ volumes:
 networks:
   # etcd asks for no password, so only the routers are on its network.
   state: {internal: true}
+  # Nor do the engines ask for a key.
+  engines: {internal: true}

@@ -1,5 +1,6 @@
 # The routers for vllm-prefill-decode.yaml.
 engines:
   service: vllm:http
+  generateKey: true
 settings:
   handoff: nixl

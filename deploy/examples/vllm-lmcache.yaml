@@ -20,6 +20,25 @@ spec:
   resources:
     requests: {storage: 1Ti}
 ---
+# vLLM's key guards only some of its routes, so nothing but the routers may reach it.
+# Add your Prometheus and your gateway, if they call the engines.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: vllm
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: vllm}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: kvhome
+              app.kubernetes.io/instance: kvhome
+              app.kubernetes.io/component: router
+      ports: [{port: http}, {port: agent}]
+---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
@@ -77,6 +96,8 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: VLLM_API_KEY
+              valueFrom: {secretKeyRef: {name: kvhome-engine-key, key: KVHOME_ENGINE_KEY}}
             # Every engine must hash a chunk alike.
             - {name: PYTHONHASHSEED, value: "0"}
           ports:
@@ -103,7 +124,7 @@ spec:
             - {name: shared-memory, mountPath: /dev/shm}
         # Not a native sidecar: those are told to stop only after the engine has.
         - name: agent
-          image: kvhome:0.1.0
+          image: kvhome:0.3.0
           command: [kvhome, worker]
           args:
             - --name=$(POD_NAME)
@@ -125,6 +146,8 @@ spec:
               valueFrom: {configMapKeyRef: {name: kvhome, key: etcd}}
             - name: KVHOME_SECRET
               valueFrom: {secretKeyRef: {name: kvhome, key: KVHOME_SECRET}}
+            - name: KVHOME_ENGINE_KEY
+              valueFrom: {secretKeyRef: {name: kvhome-engine-key, key: KVHOME_ENGINE_KEY}}
           ports:
             - {name: agent, containerPort: 50052}
           securityContext:

@@ -1,4 +1,5 @@
 # vLLM with prefill split from decode, over NIXL. One Service selects the pods of both roles.
+# It goes in the namespace of a Helm release named kvhome.
 # Change the model, the sizes and the image, and give the pods your cluster's RDMA devices.
 apiVersion: v1
 kind: Service
@@ -9,6 +10,29 @@ spec:
   selector: {app.kubernetes.io/name: vllm}
   ports:
     - {name: http, port: 8000}
+---
+# vLLM's key guards only some of its routes, so nothing but the routers may reach it.
+# Add your Prometheus and your gateway, if they call the engines.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: vllm
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: vllm}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/name: kvhome
+              app.kubernetes.io/instance: kvhome
+              app.kubernetes.io/component: router
+      ports: [{port: http}]
+    # NIXL's side channel and its transfers, which ask for no key.
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: vllm}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -52,6 +76,8 @@ spec:
             - --tool-call-parser=hermes
             - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
           env:
+            - name: VLLM_API_KEY
+              valueFrom: {secretKeyRef: {name: kvhome-engine-key, key: KVHOME_ENGINE_KEY}}
             # Where other engines call this one, to set up a transfer.
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
@@ -108,6 +134,8 @@ spec:
             - --tool-call-parser=hermes
             - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
           env:
+            - name: VLLM_API_KEY
+              valueFrom: {secretKeyRef: {name: kvhome-engine-key, key: KVHOME_ENGINE_KEY}}
             # Where other engines call this one, to set up a transfer.
             - name: VLLM_NIXL_SIDE_CHANNEL_HOST
               valueFrom: {fieldRef: {fieldPath: status.podIP}}

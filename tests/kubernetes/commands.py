@@ -5,7 +5,7 @@ from unittest import mock
 
 from kvhome.cli.main import build_app
 
-FIELDS = {"POD_IP": "192.0.2.1", "POD_NAME": "pod-1"}
+FIELDS = {"POD_IP": "192.0.2.1", "POD_NAME": "pod-1", "KVHOME_ENGINE_KEY": "engine-key"}
 
 
 def parse(words, env=None):

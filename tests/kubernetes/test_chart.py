@@ -1,6 +1,6 @@
-import base64
 import json
 import re
+import runpy
 import ssl
 import subprocess
 
@@ -16,6 +16,7 @@ from tests.kubernetes.commands import parse
 
 HELM = program("helm", "kubernetes-helm")
 CHART = ROOT / "deploy/helm/kvhome"
+SCRIPT = runpy.run_path(str(CHART / "files/create_secrets.py"))
 GATEWAY = [{"podSelector": {"matchLabels": {"app": "gateway"}}}]
 ENGINE_AUTOSCALING = {
     "enabled": True,
@@ -69,15 +70,28 @@ def variables(objects):
     return {e["name"]: e.get("value") for e in container(objects["Deployment/kvhome"])["env"]}
 
 
-def files(secret):
-    return {name: base64.b64decode(text).decode() for name, text in secret["data"].items()}
+def generated(objects):
+    """By name, the files of each Secret that the chart's Job would create."""
+    [job] = [each for name, each in objects.items() if name.startswith("Job/kvhome-init-")]
+    given = dict(word.removeprefix("--").split("=") for word in container(job)["args"])
+    member = SCRIPT["member_certificates"](given["etcd-hosts"].split())
+    by_kind = {
+        "cluster": SCRIPT["cluster_secret"](),
+        "api-key": SCRIPT["api_key"](),
+        "engine-key": SCRIPT["engine_key"](),
+        "etcd-member": member,
+        "etcd-client": SCRIPT["client_certificate"](member),
+    }
+    return {given[kind]: files for kind, files in by_kind.items() if kind in given}
 
 
 def settings_of(objects, folder):
     """As the router reads them, with the chart's files in the folder."""
+    secrets = generated(objects)
     for volume, source in {
         "config": objects["ConfigMap/kvhome"]["data"],
-        "etcd": files(objects.get("Secret/kvhome-etcd-client", {"data": {}})),
+        "etcd": secrets.get("kvhome-etcd-client", {}),
+        "tenants": secrets.get("kvhome-api-key", {}),
     }.items():
         (folder / volume).mkdir()
         for name, text in source.items():
@@ -86,7 +100,7 @@ def settings_of(objects, folder):
     words = [
         word.replace("/run/kvhome", str(folder)) for word in router["command"] + router["args"]
     ]
-    settings = parse(words[1:], files(objects["Secret/kvhome"]))["settings"]
+    settings = parse(words[1:], secrets["kvhome"])["settings"]
     settings.check()
     return settings
 
@@ -130,11 +144,6 @@ def test_the_grace_period_outlasts_the_hook_and_the_streams(defaults, tmp_path):
     assert grace > hook + settings_of(defaults, tmp_path).shutdown_seconds
 
 
-def test_two_installs_share_no_secret(defaults, everything):
-    for name in ("Secret/kvhome", "Secret/kvhome-etcd-client", "Secret/kvhome-etcd-member"):
-        assert not set(files(defaults[name]).values()) & set(files(everything[name]).values())
-
-
 def test_every_option_reaches_the_routers_settings(everything, tmp_path):
     settings = settings_of(everything, tmp_path)
     assert (settings.max_requests, settings.session_header) == (
@@ -160,13 +169,9 @@ def test_the_examples_values_are_accepted(tmp_path, file, setting, value):
     assert getattr(settings_of(render(values), tmp_path), setting) == value
 
 
-def test_only_routers_with_a_hand_off_may_list_pods(defaults):
-    def rights(objects):
-        return {each["resources"][0]: each["verbs"] for each in objects["Role/kvhome.llm"]["rules"]}
-
-    assert rights(defaults) == {"endpointslices": ["list", "watch"]}
-    split = render({"settings": {"handoff": "sglang"}})
-    assert rights(split) == rights(defaults) | {"pods": ["list"]}
+def test_routers_may_read_endpoint_slices_and_list_pods(defaults):
+    rights = {each["resources"][0]: each["verbs"] for each in defaults["Role/kvhome.llm"]["rules"]}
+    assert rights == {"endpointslices": ["list", "watch"], "pods": ["list"]}
 
 
 def test_aliases_rewrites_and_origins_arrive_and_only_origins_replace_routers(defaults, tmp_path):
@@ -233,7 +238,7 @@ def test_the_monitor_selects_only_the_admin_service_and_has_its_token(everything
         name for name, each in services.items() if wanted <= each["metadata"]["labels"].items()
     ] == ["Service/kvhome-admin"]
     token = monitor["endpoints"][0]["authorization"]["credentials"]
-    assert token["key"] in everything[f"Secret/{token['name']}"]["data"]
+    assert token["key"] in generated(everything)[token["name"]]
 
 
 def test_the_alerts_and_the_dashboard_are_shipped_unchanged(everything):
@@ -261,24 +266,12 @@ def test_engines_scale_on_the_nodes_that_their_model_needs(everything):
     assert r'kvhome_nodes_needed{namespace="llm", model="a \"b\""}' in query
 
 
-def test_only_the_gateway_may_reach_the_picker(everything):
-    policy = everything["NetworkPolicy/kvhome-picker"]["spec"]
-    assert policy["podSelector"] == everything["Deployment/kvhome"]["spec"]["selector"]
-    assert all(rule["from"] and rule["ports"] for rule in policy["ingress"])
-    allowed = [rule["from"] for rule in policy["ingress"] if {"port": "picker"} in rule["ports"]]
-    assert allowed == [GATEWAY]
-
-
 def test_with_an_outside_etcd_none_is_made_and_the_secret_outlives_the_release(tmp_path):
     objects = render({"etcd": {"endpoints": ["a:2379", "b:2379"]}})
     assert not [name for name in objects if "etcd" in name]
     assert settings_of(objects, tmp_path).etcd_access().endpoints == ["a:2379", "b:2379"]
-    assert objects["Secret/kvhome"]["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
-
-
-def test_with_its_secrets_named_the_chart_renders_the_same_every_time():
-    values = {"existingSecret": "own", "etcd": {"clientSecret": "client", "memberSecret": "member"}}
-    assert render(values) == render(values)
+    owner = objects["ConfigMap/kvhome-secrets"]
+    assert owner["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
 
 
 def test_engines_in_another_namespace_get_the_role_there():
@@ -312,6 +305,14 @@ def test_the_longest_release_name_gives_names_that_kubernetes_takes():
         ({"etcd": {"enabled": False}}, "router.replicas=1"),
         ({"simulated": {"enabled": True, "prefillReplicas": 1}}, "simulated.poolClaim"),
         ({"engineAutoscaling": ENGINE_AUTOSCALING}, "needs settings.handoff"),
+        ({"access": {"anonymous": True}, "tenantsSecret": "own"}, "not both"),
+        ({"settings": {"tenant_header": "x-team"}}, "access.peers must select"),
+        ({"router": {"env": [{"name": "KVHOME_TENANT_HEADER"}]}}, "access.peers must select"),
+        ({"access": {"anonymous": True}, "engines": {"generateKey": True}}, "clients with keys"),
+        (
+            {"engines": {"generateKey": True}, "router": {"env": [{"name": "KVHOME_ENGINE_KEY"}]}},
+            "give your own",
+        ),
         ({"etcd": {"clientSecret": "client"}}, "go together"),
         ({"autoscaling": {"enabled": True, "maxReplicas": 1}}, "below router.replicas"),
         ({"engineAutoscaling": {"enabled": True}}, "engineAutoscaling"),

@@ -29,7 +29,8 @@ def test_the_image_installs_extras_that_exist_from_files_that_are_sent():
 def test_compose_reads_its_file_and_kvhome_accepts_the_commands():
     command = [COMPOSE, "--file", ROOT / "deploy/compose.yaml", "config", "--format=json"]
     env = {"PATH": os.environ["PATH"], "KVHOME_SECRET": "s" * 32, "KVHOME_ADMIN_TOKEN": "t" * 32}
-    services = json.loads(subprocess.check_output(command, env=env))["services"]
+    config = json.loads(subprocess.check_output(command, env=env))
+    services = config["services"]
     engines = parse(services["engines"]["command"])
     for router in (services["router-1"], services["router-2"]):
         settings = parse(router["command"], router["environment"])["settings"]
@@ -40,6 +41,9 @@ def test_compose_reads_its_file_and_kvhome_accepts_the_commands():
     volumes = [volume for name in ("router-1", "router-2") for volume in services[name]["volumes"]]
     assert len({volume["source"] for volume in volumes if volume["target"] == state}) == 2
     assert "ports" not in services["etcd"] and list(services["etcd"]["networks"]) == ["state"]
+    assert "ports" not in services["engines"]
+    assert list(services["engines"]["networks"]) == ["engines"]
+    assert config["networks"]["engines"]["internal"] and config["networks"]["state"]["internal"]
 
 
 def test_the_examples_agent_has_arguments_that_it_accepts_and_time_to_drain():
@@ -54,7 +58,7 @@ def test_the_examples_agent_has_arguments_that_it_accepts_and_time_to_drain():
 
 def test_the_split_examples_pods_have_roles_and_decode_engines_outlast_a_drain():
     text = (ROOT / "deploy/examples/vllm-prefill-decode.yaml").read_text()
-    service, _, *deployments = yaml.safe_load_all(text)
+    service, _, _, *deployments = yaml.safe_load_all(text)
     hooks = {}
     for pod in (each["spec"]["template"] for each in deployments):
         labels = pod["metadata"]["labels"]

@@ -39,6 +39,7 @@ class Pod:
         await self._plane.call("POST", f"{self._path}/binding", binding)
         async with pod_network() as (self.address, self._inside):
             await self._report("Pending", False)
+            await self._wait_for_secrets()
             keeping = asyncio.gather(*map(self._keep, self.spec["containers"]))
             while not keeping.done():
                 await self._report("Running", await self._ready())
@@ -63,9 +64,24 @@ class Pod:
         with await self._start(container, command) as process:
             return await _ended(process), process.output
 
+    async def _wait_for_secrets(self):
+        """As the kubelet does, for those that a volume or a variable names."""
+        volumes = [each for each in self.spec.get("volumes", []) if "secret" in each]
+        names = {each["secret"]["secretName"] for each in volumes}
+        for container in self.spec["containers"]:
+            names |= {each["secretRef"]["name"] for each in container.get("envFrom", [])}
+            sources = [each.get("valueFrom", {}) for each in container.get("env", [])]
+            names |= {each["secretKeyRef"]["name"] for each in sources if "secretKeyRef" in each}
+        while not self.deleted.is_set():
+            with suppress(aiohttp.ClientError):
+                for name in names:
+                    await self._data("secrets", name)
+                return
+            await asyncio.sleep(0.5)
+
     async def _keep(self, container):
         name = container["name"]
-        while True:
+        while not self.deleted.is_set():
             with await self._start(
                 container, container["command"] + container.get("args", [])
             ) as p:
@@ -82,6 +98,7 @@ class Pod:
             if self.deleted.is_set() or self.spec["restartPolicy"] == "Never":
                 return p.popen.returncode
             await asyncio.sleep(2)
+        return 1  # deleted while it was waiting to start
 
     async def _stop(self, container, process):
         hook = container.get("lifecycle", {}).get("preStop", {})

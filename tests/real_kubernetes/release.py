@@ -27,7 +27,8 @@ class Turn(NamedTuple):
 class Release:
     def __init__(self, plane, kubelet, http, namespace):
         self.plane, self.kubelet, self.http, self.namespace = plane, kubelet, http, namespace
-        self._token = None
+        # Both are kept, for when the API server is down.
+        self._admin_headers, self.client_headers = None, None
 
     async def helm(self, *arguments, stdin=None):
         return await self.plane.run(HELM, f"--namespace={self.namespace}", *arguments, stdin=stdin)
@@ -35,10 +36,22 @@ class Release:
     async def kubectl(self, *arguments, stdin=None):
         return await self.plane.run(KUBECTL, "-n", self.namespace, *arguments, stdin=stdin)
 
-    async def deploy(self, values, *flags):
-        command = "upgrade", "--install", "kvhome", CHART, "--values=-", "--wait", WAIT
+    async def deploy(self, values, *flags, chart=CHART):
+        command = "upgrade", "--install", "kvhome", chart, "--values=-", "--wait", WAIT
         await self.helm(*command, *flags, stdin=json.dumps(values))
         await self.settled()
+        await self.read_keys()
+
+    async def read_keys(self):
+        """With the commands that the chart's notes give."""
+
+        async def bearer(secret, key):
+            output = f"--output=jsonpath={{.data.{key}}}"
+            found = await self.kubectl("get", "secret", secret, output, "--ignore-not-found")
+            return {"Authorization": f"Bearer {base64.b64decode(found).decode()}"} if found else {}
+
+        self._admin_headers = await bearer("kvhome", "KVHOME_ADMIN_TOKEN")
+        self.client_headers = await bearer("kvhome-api-key", "KVHOME_API_KEY")
 
     async def settled(self):
         await until(lambda: not any(p.deleted.is_set() for p in self.pods()), PATIENCE_SECONDS)
@@ -66,10 +79,7 @@ class Release:
 
     async def metrics(self, router):
         """By sample, as Prometheus writes it."""
-        if not self._token:  # kept, for when the API server is down
-            self._token = (await self.secrets())["kvhome"]["KVHOME_ADMIN_TOKEN"].decode()
-        headers = {"Authorization": f"Bearer {self._token}"}
-        return await self.scrape(f"http://{router.address}:9090", headers)
+        return await self.scrape(f"http://{router.address}:9090", self._admin_headers)
 
     async def scrape(self, url, headers=None):
         async with self.http.get(f"{url}/metrics", headers=headers) as reply:
@@ -100,20 +110,33 @@ class Release:
         router = random.choice(self.kubelet.addresses(self.namespace, "kvhome"))
         usage = {"stream": True, "stream_options": {"include_usage": True}}
         body = conversation.next_body() | usage | fields
-        async with self.http.post(f"http://{router}:8080{conversation.path}", json=body) as reply:
+        url = f"http://{router}:8080{conversation.path}"
+        async with self.http.post(url, json=body, headers=self.client_headers) as reply:
             yield reply
 
     async def say(self, conversation):
         async with self.stream(conversation) as reply:
-            return await finish(reply)
+            usage = await finish(reply)
+        cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+        return Turn(await self.node_of(reply), usage["prompt_tokens"], cached_tokens)
+
+    async def node_of(self, reply):
+        """Clients with keys are not told which node served them, so this asks as an operator."""
+        url = reply.url.with_port(9090).with_path("/api/v1/request")
+        url = url.with_query(id=reply.headers["x-request-id"])
+
+        async def recorded():
+            async with self.http.get(url, headers=self._admin_headers) as answer:
+                return (await answer.json())["requests"]
+
+        return (await until(recorded))[-1]["node"]
 
 
 async def finish(reply: aiohttp.ClientResponse):
+    """Reads a stream to its end, and returns its usage."""
     *_, last, done = (await reply.text()).strip().split("\n\n")
     assert done == "data: [DONE]"
-    usage = json.loads(last.removeprefix("data: "))["usage"]
-    cached = usage["prompt_tokens_details"]["cached_tokens"]
-    return Turn(reply.headers["x-kvhome-node"], usage["prompt_tokens"], cached)
+    return json.loads(last.removeprefix("data: "))["usage"]
 
 
 def agent():

@@ -22,12 +22,13 @@ async def test_rolling_the_examples_engines_cuts_no_stream_and_carries_the_sessi
         idle = agent()
         await release.say(idle)
         async with talking(release) as sessions:
+            streaming = agent()
+            home = (await release.say(streaming)).node
             # About forty seconds of tokens, so only the preStop hook keeps its engine up.
-            async with release.stream(agent(), max_tokens=30_000, ignore_eos=True) as reply:
-                await release.kubectl(
-                    "delete", "pod", reply.headers["x-kvhome-node"], "--wait=false"
-                )
+            async with release.stream(streaming, max_tokens=30_000, ignore_eos=True) as reply:
+                await release.kubectl("delete", "pod", home, "--wait=false")
                 await finish(reply)
+            assert await release.node_of(reply) == home
             await release.kubectl("rollout", "restart", "deploy/vllm")
             await release.rolled_out("vllm")
 

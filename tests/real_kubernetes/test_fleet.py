@@ -76,14 +76,14 @@ async def test_engines_are_added_rolled_and_removed_with_no_failure_and_no_lost_
 
 async def test_a_terminating_pod_gets_no_new_session_and_its_stream_finishes(release):
     conversation = agent()
+    leaving = (await release.say(conversation)).node
     # About six seconds of tokens.
     async with release.stream(conversation, max_tokens=5000, ignore_eos=True) as reply:
-        leaving = reply.headers["x-kvhome-node"]
         await release.kubectl("delete", "pod", leaving, "--wait=false")
         await release.routers_read(f'kvhome_node_draining{{node="{leaving}"}}', 1)
         homes = {(await release.say(agent())).node for _ in range(12)}
         await finish(reply)
-    assert leaving not in homes
+    assert await release.node_of(reply) == leaving and leaving not in homes
 
     await release.routers_read(f'kvhome_node_up{{node="{leaving}"}}', None)
     turn = await release.say(conversation)
@@ -129,7 +129,7 @@ async def test_an_account_with_half_the_rights_is_told_what_it_needs(release, ve
     assert "`list` and `watch` on `endpointslices`" in done.stderr
 
 
-async def test_the_routers_account_may_read_endpoint_slices_and_nothing_else(release):
+async def test_the_routers_account_may_read_endpoint_slices_and_list_pods_and_nothing_else(release):
     async def rights(account):
         listed = await release.kubectl(
             "auth", "can-i", "--list", f"--as=system:serviceaccount:fleet:{account}"
@@ -137,4 +137,4 @@ async def test_the_routers_account_may_read_endpoint_slices_and_nothing_else(rel
         return {" ".join(line.split()) for line in listed.splitlines()}
 
     extra = await rights("kvhome") - await rights("default")
-    assert extra == {"endpointslices.discovery.k8s.io [] [] [list watch]"}
+    assert extra == {"endpointslices.discovery.k8s.io [] [] [list watch]", "pods [] [] [list]"}

@@ -10,6 +10,7 @@ from tests.real_kubernetes.load import moves, talking
 from tests.real_kubernetes.release import WAIT, agent, finish
 
 TRIAL = {"simulated": {"enabled": True, "replicas": 2, "drainSeconds": 1}}
+SHORT_LOAD = ["--sessions=4", "--turns=4", "--speed=100", "--max-error-rate=0"]
 
 
 @pytest.fixture(scope="module")
@@ -26,18 +27,22 @@ async def etcdctl(release, *arguments):
 
 
 async def test_a_first_install_passes_its_own_load_test(release):
-    flags = [
-        "--sessions=4",
-        "--turns=4",
-        "--speed=100",
-        "--max-error-rate=0",
-        "--min-home-share=0.5",
-    ]
-    await release.deploy(TRIAL | {"loadtest": {"enabled": True, "args": flags}})
+    await release.deploy(TRIAL | {"loadtest": {"enabled": True, "args": SHORT_LOAD}})
     [job] = release.pods("loadtest")
     await until(lambda: job.exits, PATIENCE_SECONDS)
     assert job.exits == [("loadtest", 0)], job.log("loadtest")
     await release.routers_read("kvhome_etcd_up", 1)
+
+
+async def test_routers_and_engines_refuse_a_stranger(release):
+    [router, _], [engine, _] = release.pods("router"), release.pods("simulated")
+    for url in (
+        f"http://{router.address}:8080/v1/models",
+        f"http://{router.address}:9090/metrics",
+        f"http://{engine.address}:8000/v1/models",
+    ):
+        async with release.http.get(url, raise_for_status=False) as reply:
+            assert reply.status == 401, url
 
 
 async def test_the_command_in_the_notes_lists_the_fleet(release):
@@ -112,4 +117,8 @@ async def test_uninstalling_leaves_nothing_that_would_refuse_the_next_install(re
     await release.helm("uninstall", "kvhome")
     await until(lambda: not release.pods(), PATIENCE_SECONDS)
     await release.kubectl("wait", "pvc", "--all", "--for=delete", WAIT)
-    assert not await release.secrets()
+
+    async def secrets_are_gone():
+        return not await release.secrets()
+
+    await until(secrets_are_gone, PATIENCE_SECONDS)

@@ -11,10 +11,19 @@ engines:
   service: vllm
   # Also route to engines that only a worker agent has registered, such as those outside the cluster.
   workers: false
+  # Generate KVHOME_ENGINE_KEY, in the Secret kvhome-engine-key, for your engines to ask for.
+  generateKey: false
+
+# By default clients need the key that is generated in the Secret kvhome-api-key.
+access:
+  # Serve anyone who can reach the routers, with no key.
+  anonymous: false
+  # NetworkPolicy peers. With any, only they may reach the HTTP and gRPC ports.
+  peers: []
 
 # Any other setting of `kvhome serve`, as in its YAML file. For example:
 #   pool: warmup
-#   handoff: nixl    # The routers may then list pods, whose label kvhome.io/role gives their roles.
+#   handoff: nixl    # The pods' label kvhome.io/role gives their roles.
 #   model-alias: ["claude-*=Qwen/Qwen3-8B"]
 #   rewrite: [tool-order, system-messages]
 #   volatile-line: ["^Today's date is "]
@@ -23,6 +32,7 @@ settings: {}
 # The content of the `--prices` file.
 prices: {}
 # A Secret whose `tenants.yaml` is the `--tenants` file: keys, rates, models and rewrites.
+# It takes the place of the generated key.
 tenantsSecret: ""
 # A Secret with `tls.crt` and `tls.key`. With it every port of the routers speaks TLS.
 # A renewed certificate is taken up with no restart.
@@ -125,6 +135,7 @@ inferencePool:
   # NetworkPolicy peers. Only the gateway may reach the picker, whose answers can hold the engine key.
   gatewayPeers: []
   # Who may still reach the routers' other ports. Add Prometheus, if it is in another namespace.
+  # For the HTTP and gRPC ports, `access.peers` takes its place.
   otherPeers:
     - podSelector: {}
 
@@ -145,5 +156,5 @@ simulated:
 loadtest:
   enabled: false
   args: [--sessions=16, --turns=10, --speed=10, --max-error-rate=0]
-  # For example KVHOME_API_KEY, from a Secret.
+  # With tenants of your own, give it KVHOME_API_KEY from a Secret.
   env: []

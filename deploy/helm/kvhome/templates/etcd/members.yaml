@@ -20,6 +20,22 @@ spec:
     - {name: client, port: 2379}
     - {name: peer, port: 2380}
 ---
+# It leaves out the health port, which asks for no certificate. The kubelet's probes always get in.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}
+  labels: {{- include "kvhome.labels" $etcd | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "kvhome.selector" $etcd | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    # Worker agents may be anywhere, and each shows a certificate.
+    - ports: [{port: client}]
+    - from: [{{ include "kvhome.peer" $etcd }}]
+      ports: [{port: peer}]
+---
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:

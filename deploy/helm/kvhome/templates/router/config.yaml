@@ -6,6 +6,12 @@
 {{- if and (not .Values.etcd.enabled) (or $several .Values.engines.workers .Values.etcd.endpoints) }}
 {{- fail "etcd.enabled=false takes router.replicas=1, and no autoscaling, engines.workers or etcd.endpoints" }}
 {{- end }}
+{{- if and .Values.engines.generateKey (include "kvhome.isSet" (list . "engine-key")) }}
+{{- fail "engines.generateKey makes KVHOME_ENGINE_KEY: set it or give your own, not both" }}
+{{- end }}
+{{- if and .Values.engines.generateKey (has (include "kvhome.access" .) (list "anyone" "gateway")) }}
+{{- fail "engines.generateKey is for clients with keys: with access.anonymous or settings.tenant-header, engines get the client's own Authorization" }}
+{{- end }}
 {{- range $key, $_ := .Values.settings }}
 {{- $flag := replace "_" "-" $key }}
 {{- if has $flag (list "secret" "admin-token" "engine-key" "etcd-password") }}
@@ -27,21 +33,3 @@ data:
   {{- end }}
   # For worker agents.
   etcd: {{ include "kvhome.etcdEndpoints" . | quote }}
-{{- if not .Values.existingSecret }}
-{{- $kept := (lookup "v1" "Secret" .Release.Namespace $name).data | default dict }}
----
-apiVersion: v1
-kind: Secret
-metadata:
-  name: {{ $name }}
-  labels: {{- include "kvhome.labels" (list . "router") | nindent 4 }}
-  {{- if .Values.etcd.endpoints }}
-  annotations:
-    # An outside etcd outlives the release, and goes on asking for this secret.
-    helm.sh/resource-policy: keep
-  {{- end }}
-data:
-  {{- range list "KVHOME_SECRET" "KVHOME_ADMIN_TOKEN" }}
-  {{ . }}: {{ get $kept . | default (randAlphaNum 48 | b64enc) | quote }}
-  {{- end }}
-{{- end }}

@@ -1,6 +1,7 @@
 {{- $name := include "kvhome.name" . }}
 {{- $router := list . "router" }}
 {{- $etcdSecret := include "kvhome.etcdClientSecret" . }}
+{{- $tenantsSecret := .Values.tenantsSecret | default (include "kvhome.apiKeySecret" .) }}
 {{- $scheme := .Values.tlsSecret | empty | ternary "HTTP" "HTTPS" }}
 {{- /* Proxies go on sending new requests for a moment after a pod is told to stop. */}}
 {{- $lingerSeconds := 10 }}
@@ -74,7 +75,7 @@ spec:
             {{- if .Values.prices }}
             - --prices=/run/kvhome/config/prices.yaml
             {{- end }}
-            {{- if .Values.tenantsSecret }}
+            {{- if $tenantsSecret }}
             - --tenants=/run/kvhome/tenants/tenants.yaml
             {{- end }}
             {{- if .Values.tlsSecret }}
@@ -86,6 +87,9 @@ spec:
           env:
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            {{- with include "kvhome.engineKeySecret" . }}
+            {{- include "kvhome.secretVariable" (list . "KVHOME_ENGINE_KEY") | nindent 12 }}
+            {{- end }}
             {{- if not .Values.etcd.enabled }}
             - {name: XDG_STATE_HOME, value: /var/lib/state}
             {{- end }}
@@ -130,7 +134,7 @@ spec:
             - {name: state, mountPath: /var/lib/state}
             {{- end }}
             {{- /* With no subPath, so that the kubelet passes on a renewed certificate. */}}
-            {{- $secrets := dict "etcd" $etcdSecret "tenants" .Values.tenantsSecret "tls" .Values.tlsSecret }}
+            {{- $secrets := dict "etcd" $etcdSecret "tenants" $tenantsSecret "tls" .Values.tlsSecret }}
             {{- range $volume, $secret := $secrets }}
             {{- if $secret }}
             - {name: {{ $volume }}, mountPath: /run/kvhome/{{ $volume }}, readOnly: true}

@@ -21,12 +21,10 @@ rules:
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
-  {{- if include "kvhome.handoff" . }}
-  # For the labels that give their roles.
+  # For their kvhome.io labels.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

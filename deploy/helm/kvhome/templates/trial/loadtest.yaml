@@ -48,6 +48,9 @@ spec:
                         fault = error
                     time.sleep(1)
                 sys.exit(f"gave up on {sys.argv[1]}: {fault}")
+            {{- with include "kvhome.apiKeySecret" . }}
+            {{- include "kvhome.secretVariable" (list . "KVHOME_API_KEY") | nindent 12 }}
+            {{- end }}
             {{- if .Values.tlsSecret }}
             - {name: SSL_CERT_FILE, value: /run/kvhome/tls/ca.crt}
             {{- end }}

@@ -2,6 +2,7 @@
 {{- $name := include "kvhome.engineService" . }}
 {{- $simulated := list . "simulated" }}
 {{- $drainSeconds := .Values.simulated.drainSeconds | default (.Values.simulated.poolClaim | empty | ternary 40 20) }}
+{{- $keySecret := include "kvhome.engineKeySecret" . }}
 {{- $replicasByRole := dict "both" .Values.simulated.replicas }}
 {{- with .Values.simulated.prefillReplicas }}
 {{- $replicasByRole = dict "prefill" . "decode" $.Values.simulated.replicas }}
@@ -19,6 +20,23 @@ spec:
   selector: {{- include "kvhome.selector" $simulated | nindent 4 }}
   ports:
     - {name: http, port: 8000}
+---
+{{- $callers := include "kvhome.peer" (list . "router") | fromJson | list }}
+{{- if .Values.inferencePool.enabled }}
+{{- $callers = concat $callers .Values.inferencePool.gatewayPeers }}
+{{- end }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $name }}
+  labels: {{- include "kvhome.labels" $simulated | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "kvhome.selector" $simulated | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from: {{ toJson $callers }}
+      ports: [{port: http}]
 {{- range $role, $replicas := $replicasByRole }}
 ---
 apiVersion: apps/v1
@@ -52,12 +70,18 @@ spec:
           command: [kvhome, sim-engine]
           args:
             - --listen=0.0.0.0:8000
+            {{- if $keySecret }}
+            - --api-key=$(KVHOME_ENGINE_KEY)
+            {{- end }}
             {{- if $.Values.simulated.poolClaim }}
             - --pool-dir=/var/lib/pool
             {{- end }}
             {{- range $.Values.simulated.args }}
             - {{ quote . }}
             {{- end }}
+          {{- with $keySecret }}
+          env: {{- include "kvhome.secretVariable" (list . "KVHOME_ENGINE_KEY") | nindent 12 }}
+          {{- end }}
           ports:
             - {name: http, containerPort: 8000}
           readinessProbe:
