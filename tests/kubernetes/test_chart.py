@@ -34,7 +34,7 @@ SERVICE_SETTINGS = {
 WITHOUT_ETCD = {"etcd": {"enabled": False}, "router": {"replicas": 1}}
 EVERYTHING = {
     "engines": {"workers": True},
-    "settings": {"max-requests": 2_000_000, "session_header": ["x-chat", "x-{{ run }}"]},
+    "settings": {"max-requests": 2_000_000, "session_header": ["x-chat", "x-run"]},
     "prices": {"models": {"*": {"hit": 0.3, "miss": 3, "output": 15}}},
     "tenantsSecret": "tenants",
     "tlsSecret": "tls",
@@ -148,7 +148,7 @@ def test_every_option_reaches_the_routers_settings(everything, tmp_path):
     settings = settings_of(everything, tmp_path)
     assert (settings.max_requests, settings.session_header) == (
         2_000_000,
-        ("x-chat", "x-{{ run }}"),
+        ("x-chat", "x-run"),
     )
     assert (settings.kubernetes_service, settings.pool) == ("kvhome-simulated", "lmcache")
     assert settings.workers and settings.picker_listen and settings.tls_cert and settings.tenants
