@@ -27,9 +27,12 @@ class StateLayout:
 
     @classmethod
     def of(cls, settings: EngineSettings) -> "StateLayout":
-        size = settings.state_layers * settings.block_size // settings.match_tokens
+        ids_per_block = settings.block_size // settings.match_tokens
+        size = settings.state_layers * ids_per_block
         if settings.cache_kind == "linear":
-            return cls(1, size, size, LINEAR_BLOCKS_IN_USE * size)
+            # With a match unit, a prompt's partial last block takes the room of a whole one. Each
+            # of the prompt's two checkpoints is charged half of that.
+            return cls(1, size + ids_per_block // 2, size, LINEAR_BLOCKS_IN_USE * size)
         span = _blocks(settings.window_tokens - 1, settings)
         chunk_tokens = round(settings.chunk_seconds * settings.prefill_tokens_per_second)
         peak_tokens = min(settings.window_tokens - 1 + chunk_tokens, settings.context_tokens)
@@ -70,8 +73,9 @@ class HybridCache(BlockCache):
     def resume(self, lease: Lease, end: int) -> int:
         hit = max(lease.filled, self.match(lease.prompt, end))
         fork = super().match(lease.prompt, end)
-        fork -= fork % self._ids_per_block
-        self._checkpoints[lease] = [fork, end] if hit < fork < end else [end]
+        # With a match unit, a prompt keeps its last whole block's state as well as its end's.
+        aligned = {depth - depth % self._ids_per_block for depth in (fork, end)}
+        self._checkpoints[lease] = [*sorted(d for d in aligned if hit < d < end), end]
         self._make_room_to_prefill(end - hit)
         return hit
 
