@@ -25,10 +25,20 @@ test-engines: .venv/installed-dev
 	$(BIN)/python -m harness.programs etcd
 	$(BIN)/python -m harness.engines.install
 	$(BIN)/python -m tests.real_engines.sglang.install
-	$(BIN)/pytest -s tests/real_engines --ignore tests/real_engines/sglang \
-		--ignore tests/real_engines/split
-	unshare --map-root-user --net $(BIN)/pytest -s tests/real_engines/sglang
-	unshare --map-root-user --net $(BIN)/pytest -s tests/real_engines/split
+	$(MAKE) --keep-going $(ENGINE_SUITES)
+
+# Each suite starts its own engines, and runs even if another has failed.
+ENGINE_SUITES := test-vllm test-sharing test-sglang test-split
+.PHONY: $(ENGINE_SUITES)
+
+test-vllm:
+	$(BIN)/pytest -s tests/real_engines/test_*.py
+
+test-sharing:
+	$(BIN)/pytest -s tests/real_engines/sharing
+
+test-sglang test-split: test-%:
+	unshare --map-root-user --net $(BIN)/pytest -s tests/real_engines/$*
 
 test-browser: .venv/installed-dev
 	$(BIN)/pytest tests/real_browser

@@ -76,7 +76,7 @@ def _queue_seconds(depth: int) -> tuple[float, float]:
 
     def ask(prompt: Fingerprint) -> float:
         request = Request(Tenant("", Key()), {}, now, model="sim")
-        request.parsed = ParsedRequest(prompt, ClientId(), True, False, 1, None)
+        request.parsed = ParsedRequest(prompt, ClientId(), True, False, 1)
         began = time.process_time()
         scheduler.admission.enter(request, now)
         if attempt := scheduler.place(request, now):

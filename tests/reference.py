@@ -16,7 +16,8 @@ SETTINGS = """# Settings
 
 Each setting of `kvhome serve` is a flag, a variable and a key of the YAML file that `--config`
 names. Flags win over variables, and variables over the file. Give secrets as variables, since other
-users of a machine can read flags.
+users of a machine can read flags. In the file, `${NAME}` stands for a variable, except in
+`volatile-line`.
 
 | Flag | Variable | Key |
 |---|---|---|

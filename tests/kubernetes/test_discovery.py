@@ -180,3 +180,21 @@ async def test_a_new_pod_does_not_take_the_role_of_the_last_with_its_name(api):
 async def test_a_hand_off_with_no_right_to_list_pods_stops_the_start(api):
     api.pods_status = 403
     assert "`list` on `pods`" in await start_fails(with_roles=True)
+
+
+async def test_labels_give_the_revision_and_the_tenants_even_with_no_hand_off(api):
+    labels = {"kvhome.io/revision": "r2", "kvhome.io/tenants": "all", "kvhome.io/role": "prefill"}
+    api.label("a", labels)
+    api.put(endpoint_slice(A))
+    async with following() as (_, nodes):
+        node = nodes["a"]
+        assert (node.weights.revision, node.given_tenants, node.role) == ("r2", "all", "both")
+
+
+async def test_with_no_hand_off_pods_join_without_the_right_to_list_them(api, caplog):
+    api.pods_status = 403
+    api.put(endpoint_slice(A))
+    async with following() as (_, nodes):
+        api.put(endpoint_slice(A, B))
+        await until(lambda: len(nodes) == 2)
+    assert caplog.text.count("labels are not read") == 1

@@ -58,6 +58,8 @@ class Engine(Endpoint):
     dtype: str = "bfloat16"
     # A chat template in place of the model's own.
     template: Path | None = None
+    model_dir: Path = MODEL_DIR
+    more_flags: tuple[str, ...] = ()
     process: Server | None = None
 
     async def counters(self):
@@ -135,6 +137,12 @@ class Node(Engine):
     async def _storage(self):
         return json.loads(await get(f"{self.pool_url}/status"))["storage_manager"]
 
+    async def start_with_pool(self, stack, name):
+        pool = server(f"lmcache-{name}", lmcache_command(self))
+        await stack.enter_context(pool).answers(f"{self.pool_url}/status")
+        address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": self.pool_port}
+        await self.start(stack, f"vllm-{name}", connector("LMCacheMPConnector", address))
+
 
 def lmcache_command(node):
     return [
@@ -159,7 +167,7 @@ def vllm_command(node, transfer):
         "replay_endpoint": f"tcp://127.0.0.1:{node.replay_port}",
     }
     return [
-        *(BIN / "vllm", "serve", MODEL_DIR, f"--served-model-name={MODEL}"),
+        *(BIN / "vllm", "serve", node.model_dir, f"--served-model-name={MODEL}"),
         *("--host=127.0.0.1", f"--port={node.port}", f"--api-key={node.key}"),
         *(f"--dtype={node.dtype}", "--enforce-eager", "--max-model-len=4096", "--max-num-seqs=8"),
         *(f"--kv-cache-memory-bytes={CACHE_BYTES[node.dtype]}", "--gpu-memory-utilization=0.1"),
@@ -168,6 +176,7 @@ def vllm_command(node, transfer):
         *("--enable-auto-tool-choice", "--tool-call-parser=hermes"),
         *("--kv-events-config", json.dumps(events), "--kv-transfer-config", json.dumps(transfer)),
         *([f"--chat-template={node.template}"] if node.template else []),
+        *node.more_flags,
     ]
 
 
@@ -179,18 +188,9 @@ async def running_fleet(roles=(None, None), **settings):
     with ExitStack() as stack:
         shared_dir = stack.enter_context(tempfile.TemporaryDirectory(prefix="kvhome-pool-"))
         nodes = [Node(key, shared_dir=shared_dir, role=role, **settings) for role in roles]
-
-        async def start(index, node):
-            pool = server(f"lmcache-{node.role or index}", lmcache_command(node))
-            await stack.enter_context(pool).answers(f"{node.pool_url}/status")
-            address = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": node.pool_port}
-            await node.start(
-                stack, f"vllm-{node.role or index}", connector("LMCacheMPConnector", address)
-            )
-
         async with asyncio.timeout(START_SECONDS), asyncio.TaskGroup() as starting:
             for index, node in enumerate(nodes):
-                starting.create_task(start(index, node))
+                starting.create_task(node.start_with_pool(stack, node.role or index))
         yield nodes
 
 

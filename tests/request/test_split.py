@@ -56,7 +56,7 @@ def answer(reply):
 
 
 def computed(engine):
-    return engine.ranks[0].model.counters.computed_tokens
+    return engine.ranks[0].model.counters.computed_tokens - engine.examined_tokens
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -137,7 +137,9 @@ async def test_on_sglang_another_prefill_node_is_tried_and_with_none_the_refusal
         await engine.stop()
     for _ in range(2):
         reply = await fleet.post(split.router, PATHS["chat"], cold().next_body())
-        assert (reply.status, b"prefill node" in reply.body) in ((502, True), (503, True))
+        assert (reply.status, b"prefill node" in reply.body) in ((502, True), (503, True)), (
+            reply.body
+        )
         assert not any(engine.name.encode() in reply.body for engine in split.prefills)
     assert b"No prefill node" in reply.body
 

@@ -115,9 +115,9 @@ async def test_a_tenants_session_is_carried_under_its_salt(fleet, path):
         await fleet.router(tenants=path, pool="lmcache"),
         Conversation(turn_bytes=9000),
     )
-    first = await fleet.say(router, conversation, RED)
-    await fleet.admin(router, f"nodes/{first.node}/drain", "PUT")
-    [other] = [engine for engine in fleet.engines.values() if engine.name != first.node]
+    await fleet.say(router, conversation, RED)
+    other, home = sorted(fleet.engines.values(), key=lambda engine: len(engine.seen))
+    await fleet.admin(router, f"nodes/{home.name}/drain", "PUT")
     await until(lambda: other.ranks[0].model.counters.prefetched_tokens > 2000)
 
 

@@ -31,7 +31,9 @@ async def test_a_stream_is_counted_and_shows_usage_only_if_asked(fleet, dialect,
         assert ("prompt_tokens" in reply.text) == bool(options and options["include_usage"])
         assert reply.text.endswith("[DONE]\n\n")
     await until(lambda: len(turns) == 2)
-    assert sum(turn.prompt_tokens for turn in turns) == counters.prompt_tokens
+    assert (
+        sum(turn.prompt_tokens for turn in turns) == counters.prompt_tokens - engine.examined_tokens
+    )
     assert [(turn.output_tokens, turn.estimated) for turn in turns] == [(80, False)] * 2
 
 
@@ -56,7 +58,7 @@ EVENTS = [
 @given(st.sets(st.integers(1, 200)), st.sampled_from([b"\n", b"\r\n"]))
 def test_only_the_usage_event_goes_wherever_the_chunks_end(cuts, line_end):
     events = [event.replace(b"\n", line_end) for event in EVENTS]
-    whole, editor, out = b"".join(events), ReplyEditor(True, b'_tokens"', hide_usage), b""
+    whole, editor, out = b"".join(events), ReplyEditor(True, [b'_tokens"'], hide_usage), b""
     for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
         out += chunk if editor.passes(chunk := whole[start:end]) else editor.feed(chunk)
     assert out + editor.feed(b"") == b"".join(events[:3] + events[4:])
@@ -115,7 +117,7 @@ async def test_other_routes_are_recorded_and_only_those_that_compute_have_tokens
     engine, router = await fleet.engine(), await fleet.router()
     turns = watch_turns(router)
     stored = (await fleet.say(router, Conversation("responses"))).json["id"]
-    before = engine.ranks[0].model.counters.prompt_tokens
+    before = engine.ranks[0].model.counters.prompt_tokens - engine.examined_tokens
     monkeypatch.setattr(reading, "MAX_KEPT_BYTES", 10)  # as for a batch of many megabytes
     embedded = await fleet.post(router, "/v1/embeddings", {"input": ["one two", "three"]})
     await fleet.post(router, "/tokenize", {"prompt": "one two"})

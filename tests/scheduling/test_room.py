@@ -29,7 +29,7 @@ class Queued(Rig):
 
     def ask(self, chat, tenant=NOBODY, body_bytes=0, **fields):
         request = Request(tenant, {}, self.now, model="sim", **fields)
-        request.parsed = ParsedRequest(chat.fingerprint, chat.client, True, False, 1, None)
+        request.parsed = ParsedRequest(chat.fingerprint, chat.client, True, False, 1)
         self._tokens[request] = chat.prompt.tokens
         self.scheduler.admission.enter(request, self.now)
         try:

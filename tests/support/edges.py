@@ -107,9 +107,10 @@ class Route(Generate):
                 await call.write(pb.RouteRequest(request=message))
             decision = await call.read()
             headers, address = dict(metadata) | dict(decision.headers), decision.url[7:]
-            reply = result_of(
-                await self.fleet.request("POST", address, path, message.json_body, headers)
-            )
+            body = json.loads(message.json_body)
+            for name in ("model", "cache_salt"):
+                body |= {name: getattr(decision, name)} if getattr(decision, name) else {}
+            reply = result_of(await self.fleet.request("POST", address, path, body, headers))
             await call.write(pb.RouteRequest(outcome=pb.Outcome(failed=reply.status != 200)))
             assert await call.read() is grpc.aio.EOF
             return reply._replace(labels=dict(await call.initial_metadata()))

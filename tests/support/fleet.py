@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import re
 import time
 from contextlib import AsyncExitStack
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from aiohttp import web
 from harness.processes import free_port, until
 from kvhome.app.replica import running
 from kvhome.app.settings import Settings
+from kvhome.engines.own_requests import SALT_PREFIX
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
 from kvhome.plumbing.address import Address
@@ -57,21 +59,34 @@ class Fleet(AsyncExitStack):
         return self
 
     async def engine(self, pool=None, port=None, **settings):
-        """`engine.seen` has the POSTs that it got. `engine.meddle`, if set, handles them first."""
+        """`engine.seen` has the POSTs that it got. `engine.meddle`, if set, handles them first.
+
+        The requests with which a router examines it are in `engine.examined` instead, and
+        `engine.examined_tokens` is what those with log-probabilities have added to its counters.
+        """
         address = Address("127.0.0.1", port or free_port())
         if old := self.engines.get(str(address)):
             # A start just one second later is taken for rounding. No real engine is so quick.
             await until(lambda: not 0.7 < time.time() - old.made_at < 1.1)
         engine = SimulatedEngine(EngineSettings(**{"speed": 200} | settings), pool, address)
         engine.name, engine.port, engine.seen, engine.meddle = str(address), address.port, [], None
-        engine.made_at = time.time()
+        engine.made_at, engine.examined = time.time(), []
+        engine.examined_tokens = 0
 
         @web.middleware
         async def watch(request, handler):
+            is_own = False
             if request.method == "POST":
                 headers = {name.lower(): value for name, value in request.headers.items()}
-                engine.seen.append(Seen(request.path_qs, headers, await request.read()))
-            return await (engine.meddle(request, handler) if engine.meddle else handler(request))
+                seen = Seen(request.path_qs, headers, await request.read())
+                is_own = SALT_PREFIX.encode() in seen.body
+                (engine.examined if is_own else engine.seen).append(seen)
+            reply = await (engine.meddle(request, handler) if engine.meddle else handler(request))
+            if is_own and (
+                counted := re.search(rb'"prompt_tokens":(\d+)', getattr(reply, "body", b""))
+            ):
+                engine.examined_tokens += int(counted[1])
+            return reply
 
         engine.app.middlewares.insert(0, watch)
         self.engines[engine.name] = await self.enter_async_context(engine)

@@ -110,7 +110,7 @@ class Replica:
         client = ClientId(xxh3_64_intdigest(turn.conversation.encode()) if turn.has_id else 0)
         request = Request(TENANT, {}, self._clock.now, model=turn.fingerprint.model)
         request.parsed = ParsedRequest(
-            turn.fingerprint, client, self._scenario.stream, False, turn.output_tokens, None
+            turn.fingerprint, client, self._scenario.stream, False, turn.output_tokens
         )
         try:
             self.scheduler.admission.enter(request, self._clock.now)

@@ -41,11 +41,12 @@ class AdminApi:
         pool: PoolKind,
         token: str | None,
         traffic_address: Callable[[], Address | None],
+        reload_fault: Callable[[], str | None],
     ) -> None:
         self._scheduler, self._state, self._sync = scheduler, scheduler.state, sync
         self._pool, self._drain_file = pool, drain_file
         self._metrics, self._insights = metrics, insights
-        self._traffic_address = traffic_address
+        self._traffic_address, self._reload_fault = traffic_address, reload_fault
         app = web.Application(middlewares=[_errors_as_json, admin_guard(token), self._catch_up])
         app.on_response_prepare.append(add_page_policy)
         self.runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
@@ -93,6 +94,7 @@ class AdminApi:
             handoff=self._scheduler.placer.handoff,
             traffic_address=str(address) if (address := self._traffic_address()) else None,
             dead_aliases={a: to for a, to in names.aliases.items() if to not in names.listed},
+            reload_fault=self._reload_fault(),
         )
 
     async def _drain(self, request: web.Request) -> web.Response:

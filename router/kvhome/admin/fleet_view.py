@@ -7,6 +7,7 @@ import msgspec
 from kvhome.placement.crowding import ramp
 from kvhome.placement.decision import Handoff
 from kvhome.placement.health import State
+from kvhome.placement.isolation import ALL_TENANTS
 from kvhome.placement.node import Node, Role
 from kvhome.placement.rates import Rates
 from kvhome.placement.state import FleetState, PolicyName
@@ -79,6 +80,18 @@ class NodeView(msgspec.Struct):
     version: str | None = None
     # How much of a full share of the sessions it is given yet, since it joined or came back.
     ramp: float = 1.0
+    # The options `revision` and `tenants`, if the operator has given them.
+    revision: str | None = None
+    given_tenants: str | None = None
+    # The name of its base model's weights: the operator's revision, or the id that was measured.
+    weights: str | None = None
+    # Why some of its weights cannot be told from others, though its KV outlives it.
+    weights_fault: str | None = None
+    # With tenants: the one that it serves, `all`, or empty for none; and why.
+    tenants: str | None = None
+    tenants_evidence: str | None = None
+    # Whether it is kept from tenants because of a test, and not by the operator's choice.
+    isolation_failed: bool = False
 
 
 class QueueView(msgspec.Struct):
@@ -107,6 +120,8 @@ class FleetView(msgspec.Struct):
     traffic_address: str | None = None
     # The aliases of models that no engine lists, each with that model.
     dead_aliases: dict[str, str] = {}
+    # Why this replica refused its files when they last changed, if it did.
+    reload_fault: str | None = None
 
 
 def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> NodeView:
@@ -115,7 +130,7 @@ def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> N
     drain = _view_drain(node, state) if node.draining else None
     safe = in_touch and drain and not (drain.waiting_for or drain.in_flight or drain.pending)
     survival_seconds = now - node.cache.horizon
-    return NodeView(
+    view = NodeView(
         name=node.name,
         url=node.url,
         state="drained" if safe else "draining" if drain else node.health.state,
@@ -144,7 +159,23 @@ def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> N
         weight=node.weight,
         version=node.version,
         ramp=ramp(node, now),
+        revision=node.weights.revision or None,
+        given_tenants=node.given_tenants or None,
+        weights=node.weights_label(next(iter(node.models or ()), "")) or None,
+        weights_fault=_weights_fault(node),
     )
+    if state.has_tenants:
+        view.tenants = ALL_TENANTS if node.serves_all_tenants else node.sole_tenant
+        view.tenants_evidence = "the operator says so" if node.given_tenants else node.isolation
+        view.isolation_failed = node.isolation.bars_sharing and not node.given_tenants
+    return view
+
+
+def _weights_fault(node: Node) -> str | None:
+    if node.weights.shares_kv and node.models is None and not node.weights.revision:
+        return "it does not list its models"
+    faults = (each.why_unknown for each in node.weights.measurements.values())
+    return next(filter(None, faults), None)
 
 
 def view_queues(scheduler: Scheduler, now: float) -> dict[str, QueueView]:

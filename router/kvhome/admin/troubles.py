@@ -12,6 +12,8 @@ from kvhome.insight.figures import percent
 from kvhome.insight.series import Point
 from kvhome.insight.totals import AccountSums, NodeSums, Totals
 from kvhome.placement.health import State
+from kvhome.placement.isolation import SHARING_ADVICE
+from kvhome.placement.weights import REVISION_ADVICE
 
 # A node that fails this share of its attempts is named, though its health check may pass.
 FAILING_SHARE = 0.05
@@ -48,11 +50,26 @@ def troubles(fleet: FleetView, recent: Totals, points: Sequence[Point]) -> list[
     """`recent` and `points` are of the last minute or two."""
     found = [
         *_of_nodes(fleet.nodes, recent),
+        *safety_troubles(fleet),
         *_of_models(fleet),
         *_of_requests(recent.whole(), points),
         *_of_router(fleet),
     ]
     return sorted(found, key=lambda trouble: LEVELS.index(trouble.level))
+
+
+def safety_troubles(fleet: FleetView) -> Iterator[Trouble]:
+    """What could let a key, a tenant or a model reach what it should not."""
+    if fleet.reload_fault:
+        what = f"This replica refused a change to its files: {fleet.reload_fault}."
+        yield Trouble("fault", what, "Correct the file. It is read again by itself.")
+    if unshared := [node for node in fleet.nodes if node.isolation_failed]:
+        whom = f"only {unshared[0].tenants}" if unshared[0].tenants else "no tenant"
+        what = f"serving {whom}: {unshared[0].tenants_evidence}"
+        yield _blame("warning", unshared, what, SHARING_ADVICE)
+    if unknown := [node for node in fleet.nodes if node.weights_fault]:
+        what = f"sharing KV of weights that cannot be told: {unknown[0].weights_fault}"
+        yield _blame("warning", unknown, what, REVISION_ADVICE)
 
 
 def _of_nodes(nodes: Sequence[NodeView], recent: Totals) -> Iterator[Trouble]:

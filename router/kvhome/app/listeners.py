@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kvhome.app.settings import Settings
 from kvhome.edge.cors import Cors
-from kvhome.edge.grpc import router_server
+from kvhome.edge.grpc import GatewayGuard, router_server
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.http import HttpEdge
 from kvhome.edge.http_server import HttpServer
@@ -34,7 +34,10 @@ async def listening(
     router: Router, settings: Settings, certificate: Certificate | None
 ) -> AsyncIterator[Listeners]:
     edge = HttpEdge(router, Cors(settings.allow_origin))
-    http, servers = HttpServer(edge.handle), [router_server(router)]
+    # With --tenant-header, only the gateway may reach the router at all.
+    is_private = Address.parse(settings.grpc_listen).is_loopback or bool(settings.tenant_header)
+    guard = GatewayGuard(is_private, settings.admin_token)
+    http, servers = HttpServer(edge.handle), [router_server(router, guard)]
     tls, grpc_tls = (certificate.for_http, certificate.for_grpc) if certificate else (None, None)
     try:
         http_address = await http.listen(Address.parse(settings.listen), tls)

@@ -10,12 +10,17 @@ from kvhome.fleet.membership import Member
 from kvhome.placement.node import Role
 from kvhome.plumbing.address import Address
 
-FORM = "URL[,name=NAME][,pool=URL][,cache-tokens=N][,weight=W][,role=ROLE]"
+FORM = (
+    "URL[,name=NAME][,pool=URL][,cache-tokens=N][,weight=W][,role=ROLE]"
+    "[,revision=TEXT][,tenants=NAME]"
+)
 # The options whose values have a form, each with how to say it.
 VALUES = {
     "cache-tokens": ("[1-9][0-9_]{0,14}", "a positive number of tokens, such as 2000000"),
     "weight": (r"[0-9]{1,6}(\.[0-9]{0,6})?|\.[0-9]{1,6}", "a number from 0 up, such as 0.1"),
     "role": ("|".join(Role), "prefill, decode or both"),
+    "revision": (".{1,200}", "a name for the engine's weights, such as 2027-01-02"),
+    "tenants": (".{1,200}", "the name of a tenant, or all"),
 }
 
 
@@ -39,6 +44,8 @@ def parse_node(text: str, pool_port: int | None) -> Member:
         cache_tokens=int(options.get("cache-tokens", "0").replace("_", "")) or None,
         role=Role(options.get("role", Role.BOTH)),
         weight=float(options.get("weight", 1)),
+        revision=options.get("revision", ""),
+        tenants=options.get("tenants", ""),
     )
 
 

@@ -5,7 +5,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
@@ -20,21 +20,27 @@ from kvhome.app.listeners import listening
 from kvhome.app.reload import Reloader
 from kvhome.app.settings import Settings, traces_are_wanted
 from kvhome.cluster.drain_file import DrainFile
+from kvhome.cluster.state_folder import lasting_secret
 from kvhome.cluster.sync import ClusterSync
+from kvhome.cluster.weights_files import load_weights, save_weights
 from kvhome.engines.client import Engines
 from kvhome.errors import UserError, needing_extra
 from kvhome.fleet.checks import HealthChecks
+from kvhome.fleet.examination import Examiner
 from kvhome.fleet.membership import Membership
+from kvhome.fleet.weights import WeightsChecks
 from kvhome.fleet.workers import Workers
 from kvhome.placement.decision import Placer
 from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
 from kvhome.placement.state import FleetState
+from kvhome.placement.store import Record
 from kvhome.plumbing import clock
 from kvhome.plumbing.address import Address, listen
 from kvhome.plumbing.tasks import Loops, set_within
 from kvhome.pools.carrier import Carrier
 from kvhome.prompt.client_id import session_hash
 from kvhome.prompt.fingerprint import Key
+from kvhome.request.node_edits import NodeEdits
 from kvhome.request.parser import Parser
 from kvhome.request.router import Router
 from kvhome.request.tenants import Tenants
@@ -73,13 +79,18 @@ class Replica:
         self, settings: Settings, reread: Callable[[], Settings], stack: AsyncExitStack
     ) -> None:
         self._settings, self._stack = settings, stack
-        self._key = Key().within(settings.secret or secrets.token_hex())
+        has_tenants = settings.tenants or settings.tenant_header
+        secret = settings.secret or (lasting_secret() if has_tenants else secrets.token_hex())
+        self._key = Key().within(secret)
         self.state = state = FleetState(secrets.token_hex(4))
         access = settings.etcd_access()
         self.sync = ClusterSync(state, access, settings.cluster, self._key) if access else None
         # A port of 0 is another each time, so there is no later start to remember anything for.
         restartable = not access and Address.parse(settings.listen).port
         self._drain_file = DrainFile(state, settings.listen, clock.now()) if restartable else None
+        if not access:
+            load_weights(state.store, clock.now())
+            state.store.publish = self._save_locally
         self.certificate = settings.certificate()
         self.membership = Membership(state, settings.pool != "none")
         self.router = self._build_router()
@@ -129,7 +140,12 @@ class Replica:
             self.loops.start(workers.run())
             self.loops.start(self._share_load())
 
-        health = HealthChecks(router.engines, self.state, self.membership, settings.handoff)
+        examiner = Examiner(
+            router.engines, self.state, router.node_edits.weights, self._first_tenant
+        )
+        health = HealthChecks(
+            router.engines, self.state, self.membership, settings.handoff, examiner
+        )
         for part in (health, router.carrier, self.insights, self.reloader):
             self.loops.start(part.run())
         self.loops.start(self._tidy())
@@ -148,6 +164,7 @@ class Replica:
             settings.pool,
             settings.admin_token,
             lambda: getattr(self, "http", None),  # that port opens after this one
+            lambda: self.reloader.fault,
         )
         self._stack.push_async_callback(edge.runner.cleanup)
         tls = self.certificate.for_http if self.certificate else None
@@ -165,9 +182,12 @@ class Replica:
         self._stack.push_async_callback(engines.close)
         self._stack.callback(parser.close)
         pool = settings.pool_client(engines)
+        weights = WeightsChecks(engines, state, settings.shares_kv)
+        self._stack.callback(weights.close)
         return Router(
             tenants=self._tenants(settings),
             parser=parser,
+            node_edits=NodeEdits(weights, parser),
             scheduler=Scheduler(
                 Placer(state, pool is not None, settings.handoff), settings.limits()
             ),
@@ -197,6 +217,7 @@ class Replica:
         members, tenants, aliases = fresh.members(), self._tenants(fresh), fresh.aliases()
         self.insights.prices = load_prices(fresh.prices) if fresh.prices else None
         self.router.tenants, self.state.aliases = tenants, aliases
+        self.state.has_tenants = tenants.are_on
         self.state.describe_again()
         self.membership.offer("settings", members)
 
@@ -206,6 +227,15 @@ class Replica:
         except UserError:
             self.router.tenants.drop_revoked()
             raise
+
+    def _first_tenant(self, models: Collection[str]) -> str:
+        able = (each for each in self.router.tenants.in_file() if any(map(each.may_use, models)))
+        return next((tenant.name for tenant in able), "")
+
+    def _save_locally(self, record: Record) -> None:
+        save_weights(record)
+        if self._drain_file:
+            self._drain_file.save(record)
 
     def _hashes_of(self, client_id: str) -> list[int]:
         return [session_hash(client_id, each.key) for each in self.router.tenants.known()]

@@ -18,6 +18,7 @@ from kvhome.placement.decision import Handoff
 from kvhome.placement.node import Role
 from kvhome.plumbing.address import Address
 from kvhome.plumbing.tls import TlsSettings
+from kvhome.plumbing.written_values import VARIABLE
 from kvhome.pools import Pool, PoolKind
 from kvhome.pools.grpc import GrpcPool
 from kvhome.pools.lmcache import LMCache
@@ -39,7 +40,8 @@ class FleetSettings:
     """An engine, as `URL[,OPTION=VALUE...]`. Repeat it for each. `name` is its name. `pool` is the
     HTTP address of its own LMCache server. `cache-tokens` is the size of its KV cache, if its
     metrics do not say. `weight` is its share of new sessions, 1 by default. `role` is `prefill`,
-    `decode` or `both`."""
+    `decode` or `both`. `revision` names its weights, which are otherwise measured. `tenants` is the
+    one tenant that it serves, or `all` to share it even if it ignores `cache_salt`."""
     kubernetes_service: str | None = None
     """Route to the pods of this Service, as `[NAMESPACE/]NAME[:PORT_NAME]`."""
     workers: bool = False
@@ -53,6 +55,11 @@ class FleetSettings:
     """The HTTP port of the LMCache server on each engine's host, for nodes with no `pool`."""
     handoff: Handoff | None = None
     """How KV passes from a prefill node to a decode node. Without it no turn is split."""
+
+    @property
+    def shares_kv(self) -> bool:
+        """Whether the settings alone show that KV passes from one engine to another."""
+        return self.pool != "none" or self.handoff in ("nixl", "pool")
 
     def members(self) -> list[Member]:
         """Those that `node` names."""
@@ -188,6 +195,11 @@ class Settings(TlsSettings, EtcdSettings, RewriteSettings, FleetSettings):
         for name in ("engine_key", "admin_token"):
             if not (getattr(self, name) or "").isprintable():
                 raise UserError(f"--{name.replace('_', '-')} holds a line break or the like")
+        for name in ("engine_key", "admin_token", "secret"):
+            if VARIABLE.search(getattr(self, name) or ""):
+                raise UserError(
+                    f"--{name.replace('_', '-')} holds a ${{NAME}} that was not expanded"
+                )
 
 
 def traces_are_wanted(variables: Mapping[str, str]) -> bool:

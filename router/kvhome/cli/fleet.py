@@ -11,6 +11,7 @@ from rich.console import Console
 
 from kvhome.admin.client import LOCAL, Admin
 from kvhome.admin.fleet_view import DrainView, FleetView, NodeView, RatesView
+from kvhome.admin.troubles import safety_troubles
 from kvhome.cli.tables import ABSENT, Page, counted, number
 from kvhome.errors import UserError
 from kvhome.placement.node import Role
@@ -47,6 +48,8 @@ async def nodes(*, admin: Admin = LOCAL, json: bool = False) -> None:
             waiting = "no request is held back, since none is known to gain by it"
         needs = f"Its load needs {queue.nodes_needed:.1f} nodes, and it has {queue.nodes}"
         page.line(f"{model}: {waiting}. {needs}.")
+    for trouble in safety_troubles(fleet):
+        page.line(f"{trouble.what} {trouble.fix}")
     if fleet.policy == "hash":
         page.line("Turns are placed by session hash. `kvhome policy priced` ends that.")
     if fleet.etcd_fault:
@@ -161,6 +164,8 @@ def _row(node: NodeView) -> dict[str, str | None]:
         "role": None if node.role is Role.BOTH else node.role,
         "version": node.version or "",
         "models": ", ".join(node.models),
+        "weights": node.weights,
+        "tenants": None if node.tenants is None else node.tenants or "none",
         ">weight": None if node.weight == 1 else f"{node.weight:g}",
         ">ramp": f"{math.floor(100 * node.ramp)}%",
         ">sessions": str(node.sessions),

@@ -1,14 +1,13 @@
 """Without etcd, drains are kept in a file, so that a restart sends no session to a drained node."""
 
 import logging
-import os
-from pathlib import Path
 from urllib.parse import quote
 
 from google.protobuf import json_format
 from msgspec import DecodeError, json
 
 from kvhome.cluster.plausible import is_plausible
+from kvhome.cluster.state_folder import replace_file, state_folder
 from kvhome.errors import UserError
 from kvhome.placement.state import FleetState
 from kvhome.placement.store import Record
@@ -18,18 +17,16 @@ log = logging.getLogger(__name__)
 
 
 class DrainFile:
-    """It holds the records of the draining nodes, and exists only while there are any."""
+    """It holds the records of the nodes that are draining, or that were given to one tenant."""
 
     def __init__(self, state: FleetState, listen: str, now: float) -> None:
         """Each router on a machine has its own, named for its traffic port."""
-        folder = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
-        self._path = Path(folder, "kvhome", f"drains-{quote(listen, safe='')}.json")
+        self._path = state_folder() / f"drains-{quote(listen, safe='')}.json"
         self._state, self._saved = state, self._read()
         # Why the last change could not be saved, if it could not.
         self.fault: str | None = None
         for record in self._saved:
             state.store.merge(record, now)
-        state.store.publish = self._save
 
     def _read(self) -> list[NodeState]:
         try:
@@ -42,23 +39,20 @@ class DrainFile:
             raise UserError(f"cannot read {self._path}: {error}; {advice}") from None
         return list(filter(is_plausible, records))
 
-    def _save(self, changed: Record) -> None:
+    def save(self, changed: Record) -> None:
         if not isinstance(changed, NodeState):
             return
-        draining = [record for record in self._state.store.nodes.values() if record.drain]
+        kept = [each for each in self._state.store.nodes.values() if each.drain or each.tenant]
         try:
-            if draining != self._saved:
-                self._write(draining)
-            self._saved, self.fault = draining, None
+            if kept != self._saved:
+                self._write(kept)
+            self._saved, self.fault = kept, None
         except OSError as error:
             self.fault = f"cannot write {self._path}: {error.strerror}"
             log.error("a restart would forget this change of a drain: %s", self.fault)
 
-    def _write(self, draining: list[NodeState]) -> None:
-        if not draining:
-            return self._path.unlink(missing_ok=True)
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self._path.with_suffix(".new")
-        partial.write_bytes(json.encode([json_format.MessageToDict(each) for each in draining]))
-        partial.replace(self._path)
-        return None
+    def _write(self, kept: list[NodeState]) -> None:
+        if kept:
+            replace_file(self._path, json.encode(list(map(json_format.MessageToDict, kept))))
+        else:
+            self._path.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from kvhome.placement.branches import is_whole
 from kvhome.placement.store import Record
+from kvhome.placement.weights import MAX_TOLERANCE
 from kvhome.v1 import state_pb2 as pb
 
 # Half of what the fields hold, so that counting on from a record never overflows.
@@ -81,11 +82,22 @@ def _learned(learned: pb.Learned) -> bool:
     return all(rate == 0 or MIN_RATE < rate < MAX_RATE for rate in learned.rates.values())
 
 
+def _weights(weights: pb.Weights) -> bool:
+    logprobs = (value for each in weights.signature for value in each.logprobs.values())
+    return (
+        0 <= weights.tolerance <= MAX_TOLERANCE
+        and math.isfinite(weights.created_at)
+        and all(each.logprobs for each in weights.signature)
+        and all(map(math.isfinite, logprobs))
+    )
+
+
 _CHECKS: dict[type[Record], Callable[[Any], bool]] = {
     pb.Branch: _branch,
     pb.NodeState: _node,
     pb.Replica: _replica,
     pb.Worker: _worker,
     pb.Learned: _learned,
+    pb.Weights: _weights,
     pb.Place: lambda place: 0 <= place.waited_seconds < MAX_WORK_SECONDS,
 }

@@ -79,6 +79,7 @@ async def meet(
             node.version, node.bootstrap_port = await about(client, node.url, node.models)
             if dialect is SGLANG and not engine.started_as:
                 engine.started_as = await _disaggregation_mode(client, node)
+            node.answers_alone = not engine.started_as
             if not engine.started_as:  # since this may send a plain prompt
                 await settle_numbering(client, [node])
     return engine

@@ -62,7 +62,8 @@ async def examine(settings: Settings, admin: Admin, progress: Progress) -> Async
     client = Engines(settings.engine_key, settings.client_context())
     settings = replace(settings, pool=fleet.pool, handoff=fleet.handoff)
     try:
-        measuring = Measuring(client, settings, rewrites_by_tenant, progress)
+        has_tenants = bool(fleet.has_tenants or settings.tenants or settings.tenant_header)
+        measuring = Measuring(client, settings, rewrites_by_tenant, progress, has_tenants)
         async for finding in _check_engines(fleet.nodes, measuring):
             yield finding
     finally:
@@ -101,6 +102,8 @@ async def _check_engines(nodes: Sequence[Node], measuring: Measuring) -> AsyncIt
             "engines", "ok", model, f"{len(engines)} answering, {len(measured)} to measure"
         )
         for finding in (*check_descriptions(engines), *check_roles(engines, handoff)):
+            yield finding
+        async for finding in measuring.check_sharing(engines, measured):
             yield finding
         async for finding in measuring.run(measured):
             yield finding

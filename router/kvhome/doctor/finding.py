@@ -16,6 +16,8 @@ Check = Literal[
     "system-messages",
     "queueing",
     "pool",
+    "weights",
+    "tenants",
     "workers",
     "etcd",
     "etcd-secret",

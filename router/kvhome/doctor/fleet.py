@@ -21,6 +21,7 @@ class Fleet(NamedTuple):
     handoff: Handoff | None
     # Why the router that was asked cannot reach etcd, if it cannot.
     etcd_fault: str | None = None
+    has_tenants: bool = False
 
 
 def is_named(settings: Settings) -> bool:
@@ -29,17 +30,19 @@ def is_named(settings: Settings) -> bool:
 
 
 def named_fleet(settings: Settings) -> Fleet:
-    nodes = [
-        Node(each.name, each.url, each.pool_url, each.role, each.weight)
-        for each in settings.members()
-    ]
+    nodes = []
+    for member in settings.members():
+        node = Node(member.name, member.url, member.pool_url, member.role, member.weight)
+        node.weights.revision, node.given_tenants = member.revision, member.tenants
+        nodes.append(node)
     return Fleet(nodes, settings.pool, settings.handoff)
 
 
 async def routers_fleet(admin: Admin) -> Fleet:
     view = await admin.call("GET", "nodes", FleetView)
     engines = {node.url: _engine(node) for node in view.nodes}
-    return Fleet(list(engines.values()), view.pool, view.handoff, view.etcd_fault)
+    has_tenants = any(node.tenants is not None for node in view.nodes)
+    return Fleet(list(engines.values()), view.pool, view.handoff, view.etcd_fault, has_tenants)
 
 
 def attach(workers: Iterable[Worker], nodes: Iterable[Node]) -> None:
@@ -62,6 +65,7 @@ def check_workers(nodes: Iterable[Node]) -> Iterator[Finding]:
 def _engine(view: NodeView) -> Node:
     node = Node(view.name.partition("@")[0], view.url, view.pool_url, view.role, view.weight)
     node.state = NodeState(drain=1, held=view.drain.held) if view.drain else NodeState()
+    node.weights.revision, node.given_tenants = view.revision or "", view.given_tenants or ""
     if view.events_fault is not None:
         node.worker = Worker(events_fault=view.events_fault, pool_address=view.pool_address or "")
     return node

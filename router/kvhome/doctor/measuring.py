@@ -12,6 +12,7 @@ from kvhome.doctor.pool import check_pool
 from kvhome.doctor.probe import Probe
 from kvhome.doctor.progress import Progress
 from kvhome.doctor.queueing import check_queueing
+from kvhome.doctor.sharing import check_tenants, check_weights
 from kvhome.doctor.templates import (
     LATER_ROLES,
     check_billing_line,
@@ -29,6 +30,19 @@ class Measuring:
     settings: Settings
     rewrites_by_tenant: Mapping[str, Rewrites]
     progress: Progress
+    has_tenants: bool
+
+    async def check_sharing(
+        self, engines: Sequence[Engine], drawn: Sequence[Engine]
+    ) -> AsyncIterator[Finding]:
+        """On those that were drawn, and on one engine of each other build."""
+        by_build = {(each.node.engine, each.node.version): each for each in (*engines, *drawn)}
+        for engine in dict.fromkeys([*drawn, *by_build.values()]):
+            self.progress.begin(f"asking {engine.node.name} about its weights")
+            yield await check_weights(self.client, engine, self.settings.shares_kv)
+            if self.has_tenants:
+                self.progress.begin(f"trying two salts on {engine.node.name}")
+                yield await check_tenants(self.client, engine)
 
     async def run(self, engines: Sequence[Engine]) -> AsyncIterator[Finding]:
         """Where a check takes one node or one pair, the earliest in `engines` are preferred."""

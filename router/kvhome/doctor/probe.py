@@ -12,12 +12,11 @@ from kvhome.doctor.engines import Engine
 from kvhome.engines.client import EngineError, Engines
 from kvhome.engines.handoff import sglang_fields
 from kvhome.engines.reading import ReplyReader
+from kvhome.engines.salt_test import WORDS
 from kvhome.placement.node import Node
 from kvhome.prompt.api import Api, Call
 from kvhome.prompt.edits import with_fields
 
-# Each is one token in the usual vocabularies.
-WORDS = ("the", "and", "sun", "red", "dog", "cat", "map", "box", "key", "sea", "old", "run", "day")
 # Several of the blocks of an engine or the chunks of a pool.
 USUAL_TOKENS = 4096
 MAX_TOKENS = 32_768

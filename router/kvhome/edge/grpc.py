@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
+from hmac import compare_digest
 from typing import NamedTuple
 
 import grpc
@@ -11,7 +12,7 @@ import grpc
 from kvhome.edge.grpc_messages import from_choice, from_usage, to_body, to_request, to_usage
 from kvhome.edge.grpc_reading import MAX_PLAIN_BYTES, Context, MessageReader, decoded
 from kvhome.edge.grpc_server import GrpcServer
-from kvhome.edge.labels import REQUEST_ID, labels, request_id
+from kvhome.edge.labels import REQUEST_ID, labels, node_label, request_id
 from kvhome.engines.client import added_headers
 from kvhome.engines.reading import EventSplitter, parse_event
 from kvhome.errors import Refusal
@@ -19,7 +20,6 @@ from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
 from kvhome.prompt.body import MAX_BODY_BYTES
 from kvhome.prompt.client_id import GRPC_SESSION
-from kvhome.prompt.edits import tenant_salt
 from kvhome.request.response import NodeFailed, ResponseStream
 from kvhome.request.router import Router
 from kvhome.request.routes import find_route
@@ -48,6 +48,7 @@ ROUTE_SECONDS = 3600
 # A committed choice counts as load until its prefill should be over, and then this much more.
 COMMIT_SECONDS = 5
 CANCELLATION_SECONDS = 0.1
+ADMIN_TOKEN = "x-kvhome-admin-token"
 
 
 class Options(NamedTuple):
@@ -55,12 +56,26 @@ class Options(NamedTuple):
     commit: bool
 
 
-def router_server(router: Router) -> GrpcServer:
+class GatewayGuard(NamedTuple):
+    """`Route` and `Locate` give engines' addresses, so a tenant's key alone does not open them."""
+
+    # Whether only the operator's own programs can reach the port.
+    is_private: bool
+    admin_token: str | None
+
+    def admits(self, headers: Mapping[str, str]) -> bool:
+        if self.is_private:
+            return True
+        given = headers.get(ADMIN_TOKEN, "").encode(errors="replace")
+        return bool(self.admin_token) and compare_digest(given, str(self.admin_token).encode())
+
+
+def router_server(router: Router, guard: GatewayGuard) -> GrpcServer:
     budget_bytes = router.scheduler.admission.limits.body_bytes
     max_bytes = min(MAX_BODY_BYTES, budget_bytes)
     # The messages that are on their way in come to half of the memory for bodies at most.
     reader = MessageReader(max(2, budget_bytes // max_bytes // 2))
-    service = RouterService(router, reader)
+    service = RouterService(router, reader, guard)
     name = pb.DESCRIPTOR.services_by_name["Router"].full_name
     methods = {"Generate": service.Generate, "Route": service.Route, "Locate": service.Locate}
     server = GrpcServer(name, methods, reader, max_body_bytes=max_bytes)
@@ -71,8 +86,8 @@ def router_server(router: Router) -> GrpcServer:
 class RouterService:
     """Streams write to their context: a generator would hold its turn open until collected."""
 
-    def __init__(self, router: Router, reader: MessageReader) -> None:
-        self._router, self._reader = router, reader
+    def __init__(self, router: Router, reader: MessageReader, guard: GatewayGuard) -> None:
+        self._router, self._reader, self._guard = router, reader, guard
         # What ends each request whose choice `Locate` has committed, and when.
         self._commits: dict[ExitStack, asyncio.TimerHandle] = {}
 
@@ -85,7 +100,7 @@ class RouterService:
                     await context.send_initial_metadata(tuple(labels(request, attempt).items()))
                     if stream.status != 200:
                         raise await stream.as_refusal()
-                    await context.write(pb.GenerateResponse(decision=from_choice(attempt)))
+                    await context.write(pb.GenerateResponse(decision=_for_customer(attempt)))
                     finish_reason = await _send_answer(context, stream, options.as_json)
                 if attempt.fault:
                     raise NodeFailed(attempt, attempt.fault)
@@ -96,10 +111,11 @@ class RouterService:
         router = self._router
         async with self._statuses(context) as headers, asyncio.timeout(ROUTE_SECONDS):
             with router.admit(headers, Sender.CLIENT) as request:
+                self._check_gateway(request)
                 await self._read(context, request, in_route=True)
                 with router.running(attempt := await router.place(request)):
                     await router.prepare(attempt)
-                    await _announce(context, request, attempt)
+                    await self._announce(context, request, attempt)
                     while (step := await _next_step(context)) and not step.HasField("outcome"):
                         if step.first_token and not attempt.has_output:
                             router.record_output(attempt, streamed=True)
@@ -117,9 +133,11 @@ class RouterService:
         async with self._statuses(context) as headers:
             with ExitStack() as stack:
                 request = stack.enter_context(self._router.admit(headers, Sender.CLIENT))
+                self._check_gateway(request)
                 request.max_wait_seconds = 0
                 if not (await self._read(context, request)).commit:
-                    return await _announce(context, request, scheduler.locate(request, clock.now()))
+                    choice = scheduler.locate(request, clock.now())
+                    return await self._announce(context, request, choice)
                 attempt = scheduler.place(request, clock.now())
                 assert attempt and attempt.decision
                 self._complete(attempt)
@@ -127,7 +145,7 @@ class RouterService:
                 seconds = attempt.decision.chosen.first_token_seconds + COMMIT_SECONDS
                 held, loop = stack.pop_all(), asyncio.get_running_loop()
                 self._commits[held] = loop.call_later(seconds, self._end_commit, held)
-                return await _announce(context, request, attempt)
+                return await self._announce(context, request, attempt)
 
     def end_commits(self) -> None:
         """So that a replica which stops has recorded them."""
@@ -183,17 +201,31 @@ class RouterService:
             self._router.record_output(attempt, streamed=False)
         attempt.whole = True
 
+    def _check_gateway(self, request: Request) -> None:
+        if request.tenant.name and not self._guard.admits(request.headers):
+            why = f"With tenants this call is for gateways, which send the {ADMIN_TOKEN} metadata."
+            raise Refusal(403, why)
 
-async def _announce(context: Context, request: Request, choice: Attempt | Choice) -> None:
-    """Sends the labels and the decision for a client that forwards by itself."""
-    await context.send_initial_metadata(tuple(labels(request, choice).items()))
-    message = from_choice(choice)
-    message.headers.update(added_headers(choice.node, choice.decision))
-    if request.tenant.name and request.parsed:
-        message.cache_salt = tenant_salt(request.parsed.cache_salt, request.tenant.key)
-    model = choice.node.model_names.get(request.model or "", request.model or "")
-    message.model = "" if model == request.edited.asked_model else model
-    await context.write(message)
+    async def _announce(self, context: Context, request: Request, choice: Attempt | Choice) -> None:
+        """Sends the labels and the decision for a client that forwards by itself."""
+        model, salt = await self._router.fields_for(request, choice.node)
+        await context.send_initial_metadata(tuple(labels(request, choice).items()))
+        message = from_choice(choice)
+        message.headers.update(added_headers(choice.node, choice.decision))
+        if salt != request.edited.cache_salt:
+            message.cache_salt = salt or ""
+        if model != request.edited.asked_model:
+            message.model = model or ""
+        await context.write(message)
+
+
+def _for_customer(attempt: Attempt) -> pb.Decision:
+    message = from_choice(attempt)
+    if attempt.request.tenant.name:
+        message.node = node_label(attempt.request, attempt.node)
+        for field in ("url", "runner_up", "runner_up_cost_seconds"):
+            message.ClearField(field)
+    return message
 
 
 async def _next_step(context: Context) -> pb.RouteRequest | None:

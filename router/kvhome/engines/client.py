@@ -37,10 +37,12 @@ RANK_HEADER = "x-data-parallel-rank"
 TAG_HEADER = "x-session-id"
 # With these a client could pick a rank, jump the queue, or have an engine or a sidecar dial a host.
 CONTROL_HEADERS = (
-    *(RANK_HEADER, TAG_HEADER, "x-kvhome-", "x-gateway-destination-"),
-    *("x-smg-", "x-prefiller-", "x-encoder-"),
+    *(TAG_HEADER, "x-kvhome-", "x-gateway-destination-"),
+    *("x-smg-", "x-prefiller-", "x-encoder-", "x-kv-cache-", "x-data-parallel-"),
     *(prefix for dialect in DIALECTS for prefix in dialect.control_headers),
 )
+# llm-d's sidecar dials the host in each of its headers, whose names all end like this.
+HOST_HEADERS = ("-host-port", "-hosts-ports")
 _NOT_PASSED = HOP_HEADERS | BODY_HEADERS
 # The metrics of an engine with many ranks, or the token ids of the longest prompt, are far less.
 MAX_READ_BYTES = 16 * 2**20
@@ -51,7 +53,9 @@ def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
     passed = {
         name: value
         for name, value in headers.items()
-        if name not in _NOT_PASSED and not name.startswith(CONTROL_HEADERS)
+        if name not in _NOT_PASSED
+        and not name.startswith(CONTROL_HEADERS)
+        and not name.endswith(HOST_HEADERS)
     }
     if "x-api-key" in passed:  # Anthropic's SDK sends this, and vLLM reads only the other
         passed.setdefault("authorization", f"Bearer {passed['x-api-key']}")
@@ -81,6 +85,9 @@ class Engines:
 
     async def close(self) -> None:
         self._connections.close()
+
+    def hung_up_at(self, node: Node) -> float:
+        return self._connections.hung_up_at(node.url)
 
     def may_act_for(self, headers: Mapping[str, str]) -> bool:
         """The router's key does no work for a client that brought none."""

@@ -16,6 +16,7 @@ import httptools
 from yarl import URL
 
 from kvhome.placement.health import Fault
+from kvhome.plumbing import clock
 from kvhome.plumbing.tasks import fair_timeout
 
 CONNECT_SECONDS = 3
@@ -26,6 +27,8 @@ STALE_SECONDS = 0.1
 # With this much unread, the engine has to wait.
 MAX_UNREAD_BYTES = 64 * 1024
 MAX_HEAD_BYTES = 64 * 1024
+# More engines and pools than a fleet has.
+MAX_ORIGINS = 4096
 
 
 class EngineError(Exception):
@@ -81,6 +84,15 @@ class Reply:
     @property
     def is_all_read(self) -> bool:
         return self._ended and not self._unread
+
+    @property
+    def is_awaited(self) -> bool:
+        """Whether more of it is due, so that an end of the connection now would cut it short."""
+        return not (self._ended or self._error) and (self._is_framed or not self.status)
+
+    @property
+    def _is_framed(self) -> bool:
+        return "content-length" in self.headers or "transfer-encoding" in self.headers
 
     async def begun(self) -> None:
         """Waits for the first of the body, or its end. Headers alone come even before prefill."""
@@ -140,8 +152,7 @@ class Reply:
             self._wake()
 
     def connection_lost(self, error: Exception | None) -> None:
-        framed = "content-length" in self.headers or "transfer-encoding" in self.headers
-        if self.status and not (framed or error or self._error):
+        if self.status and not (self._is_framed or error or self._error):
             self._ended, self._parser = True, None
             self._wake()
         elif not self.status and time.monotonic() < self._stale_until:
@@ -182,9 +193,9 @@ class Reply:
 class _Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, idle: "dict[_Origin, dict[_Connection, None]]", origin: _Origin) -> None:
+    def __init__(self, pool: "ConnectionPool", origin: _Origin) -> None:
         self.reply: Reply | None = None
-        self._idle, self._origin = idle, origin
+        self._pool, self._idle, self._origin = pool, pool.idle, origin
         # 0 while it is in use. One timer serves many requests, and is moved only when it rings.
         self._idle_since = 0.0
         self._expiry: asyncio.TimerHandle | None = None
@@ -199,6 +210,8 @@ class _Connection(asyncio.Protocol):
             self.close()
 
     def connection_lost(self, error: Exception | None) -> None:
+        if self._idle_since or (self.reply and self.reply.is_awaited):
+            self._pool.note_hang_up(self._origin)
         self.claim()
         if self._expiry:
             self._expiry.cancel()
@@ -240,7 +253,19 @@ class _Connection(asyncio.Protocol):
 class ConnectionPool:
     def __init__(self, tls: ssl.SSLContext) -> None:
         self._tls = tls
-        self._idle: dict[_Origin, dict[_Connection, None]] = {}
+        self.idle: dict[_Origin, dict[_Connection, None]] = {}
+        # The latest last.
+        self._hung_up_at: dict[_Origin, float] = {}
+
+    def hung_up_at(self, base_url: str) -> float:
+        """When the engine last ended or refused a connection, as it does when it stops."""
+        return self._hung_up_at.get(_origin(base_url), 0.0)
+
+    def note_hang_up(self, origin: _Origin) -> None:
+        self._hung_up_at.pop(origin, None)
+        self._hung_up_at[origin] = clock.now()
+        if len(self._hung_up_at) > MAX_ORIGINS:
+            del self._hung_up_at[next(iter(self._hung_up_at))]
 
     async def send(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes, reuse: bool = True
@@ -266,12 +291,12 @@ class ConnectionPool:
         return reply
 
     def close(self) -> None:
-        for connections in list(self._idle.values()):
+        for connections in list(self.idle.values()):
             for connection in list(connections):
                 connection.close()
 
     def _take_idle(self, origin: _Origin) -> _Connection | None:
-        connection = next(reversed(self._idle.get(origin, {})), None)
+        connection = next(reversed(self.idle.get(origin, {})), None)
         if connection:
             connection.claim()
         return connection
@@ -280,7 +305,7 @@ class ConnectionPool:
         try:
             async with fair_timeout(CONNECT_SECONDS):
                 _, connection = await asyncio.get_running_loop().create_connection(
-                    lambda: _Connection(self._idle, origin),
+                    lambda: _Connection(self, origin),
                     origin.host,
                     origin.port,
                     ssl=self._tls if origin.secure else None,
@@ -288,11 +313,12 @@ class ConnectionPool:
         except ssl.SSLCertVerificationError:
             raise Unreachable("its certificate is not trusted: see --tls-ca") from None
         except OSError:
+            self.note_hang_up(origin)
             raise Unreachable("cannot connect") from None
         return connection
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=MAX_ORIGINS)
 def _origin(base: str) -> _Origin:
     url = URL(base)
     return _Origin(url.raw_host or "", url.port or 0, url.scheme == "https", url.raw_authority)

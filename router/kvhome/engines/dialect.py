@@ -34,6 +34,8 @@ class EngineMetrics:
     cache_tokens: int | None = None
     block_tokens: int | None = None
     prefix_caching: bool | None = None
+    # The tokens that it has looked up in a KV connector. None if it has no such count.
+    connector_tokens: float | None = None
     # The longest request that it takes, where that may be less than /v1/models says.
     context_tokens: int | None = None
     # Why it takes no requests at present, and how to change that.
@@ -83,6 +85,8 @@ class Dialect(NamedTuple):
     control_headers: tuple[str, ...]
     # Where it states its version.
     info_path: str
+    # The settings there that, when set, make its KV outlive it.
+    kv_sharing_settings: tuple[str, ...] = ()
     # The `model` that makes it apply an adapter, from the adapter's `id` and `parent`.
     adapter_name: str = "{id}"
 

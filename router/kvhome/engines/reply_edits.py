@@ -1,7 +1,7 @@
 """The few edits to an engine's reply. Any other reaches the client byte for byte."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import msgspec
@@ -49,16 +49,19 @@ def hide_handoff(error: Json) -> bool:
 
 
 class ReplyEditor:
-    """Parses only events that have `marker` in them, which quoted text cannot, being escaped."""
+    """Parses only events that have a marker in them, which quoted text cannot, being escaped."""
 
-    def __init__(self, streamed: bool, marker: bytes, *edits: Edit) -> None:
-        self._streamed, self._marker, self._edits = streamed, marker, edits
+    def __init__(self, streamed: bool, markers: Sequence[bytes], *edits: Edit) -> None:
+        self._streamed, self._markers, self._edits = streamed, markers, edits
         # The start of an event, or of a reply that is not streamed.
         self._held = bytearray()
 
     def passes(self, chunk: bytes) -> bool:
         """Whether the chunk is whole events that need no edit, and so need not be fed."""
-        return not self._held and chunk.endswith(b"\n\n") and self._marker not in chunk
+        return not self._held and chunk.endswith(b"\n\n") and not self._is_marked(chunk)
+
+    def _is_marked(self, text: bytes) -> bool:
+        return any(map(text.__contains__, self._markers))
 
     def feed(self, chunk: bytes) -> bytes:
         """What the client is to get now. An empty chunk is the end."""
@@ -74,7 +77,7 @@ class ReplyEditor:
         if len(self._held) > MAX_KEPT_BYTES:  # too long to be read, here as elsewhere
             ready.append(bytes(self._held))
             self._held.clear()
-        return b"".join(self._edited(part) if self._marker in part else part for part in ready)
+        return b"".join(self._edited(part) if self._is_marked(part) else part for part in ready)
 
     def _edited(self, part: bytes) -> bytes:
         start = part.find(b"{")
@@ -87,3 +90,21 @@ class ReplyEditor:
             if (after := msgspec.json.encode(event)) != before:
                 return part[:start] + after + part[end:]
         return part
+
+
+class WholeReplyEditor:
+    """Holds a reply back to its end, and then gives what `edit` makes of it."""
+
+    def __init__(self, edit: Callable[[bytes], bytes]) -> None:
+        self._edit, self._held = edit, bytearray()
+
+    def passes(self, chunk: bytes) -> bool:
+        return False
+
+    def feed(self, chunk: bytes) -> bytes:
+        """An empty chunk is the end."""
+        if not chunk:
+            return self._edit(bytes(self._held))
+        if len(self._held) < MAX_KEPT_BYTES:
+            self._held += chunk
+        return b""

@@ -43,6 +43,10 @@ SGLANG = Dialect(
     removed_fields=("rid", "priority", "session_id", "custom_labels"),
     control_headers=("x-override-", "x-sgl-", "x-sglang-", "x-custom-labels", "x-body-compressed"),
     info_path="/server_info",
+    kv_sharing_settings=(
+        *("hicache_storage_backend", "enable_lmcache", "enable_flexkv"),
+        "enable_unified_cache_external_linker",
+    ),
     # Under its `id` alone, the base model answers. On Responses it does under any name.
     adapter_name="{parent}:{id}",
 )

@@ -7,10 +7,14 @@ from kvhome.engines.dialect import Dialect, EngineMetrics, Samples, total
 CACHED = "prompt_tokens_cached_total"
 # Older versions count the hits in the cache and in the pool apart.
 HITS = "prefix_cache_hits_total", "external_prefix_cache_hits_total"
+# Every engine has this counter, but it rises only in one that has a KV connector.
+CONNECTOR_QUERIES = "external_prefix_cache_queries_total"
 
 
 def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
     metrics.cached_tokens = total(samples, CACHED) or sum(total(samples, name) for name in HITS)
+    if samples[CONNECTOR_QUERIES]:
+        metrics.connector_tokens = total(samples, CONNECTOR_QUERIES)
     for labels, _ in samples["cache_config_info"]:
         size = {key: int(text) for key, text in labels.items() if re.fullmatch("[0-9]{1,12}", text)}
         by_blocks = size.get("num_gpu_blocks", 0) * size.get("block_size", 0)
@@ -28,7 +32,7 @@ VLLM = Dialect(
     running_metric="num_requests_running",
     waiting_metric="num_requests_waiting",
     rank_label="engine",
-    other_metrics=(CACHED, *HITS, "cache_config_info", "engine_sleep_state"),
+    other_metrics=(CACHED, *HITS, CONNECTOR_QUERIES, "cache_config_info", "engine_sleep_state"),
     read_metrics=_read_metrics,
     says_busy=re.compile(rb"try again later or on a different instance"),
     says_too_long=re.compile(rb"maximum (context|model) length"),

@@ -11,12 +11,14 @@ from kvhome.engines.client import Engines
 from kvhome.engines.connections import EngineError
 from kvhome.engines.metrics import parse_metrics
 from kvhome.engines.models import About, Models, about, list_models, names_in_requests, probe
+from kvhome.engines.salt_test import TEST_SECONDS
+from kvhome.fleet.examination import Examiner
 from kvhome.fleet.membership import Member, Membership
 from kvhome.fleet.ranks import find_ranks, settle_numbering
 from kvhome.fleet.readings import Readings
 from kvhome.placement.decision import Handoff
 from kvhome.placement.health import NO_ANSWER, STUCK, UNCHECKED, Fault, State
-from kvhome.placement.node import Node
+from kvhome.placement.node import Node, Role
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 from kvhome.plumbing.tasks import fair_timeout, set_within
@@ -35,10 +37,17 @@ UNREADABLE = "its answers to health checks cannot be read"
 
 class HealthChecks:
     def __init__(
-        self, engines: Engines, state: FleetState, membership: Membership, handoff: Handoff | None
+        self,
+        engines: Engines,
+        state: FleetState,
+        membership: Membership,
+        handoff: Handoff | None,
+        examiner: Examiner,
     ) -> None:
         self.engines, self.state, self.membership = engines, state, membership
-        self.handoff = handoff
+        self.handoff, self.examiner = handoff, examiner
+        # By engine, the examinations that are under way.
+        self.examinations: dict[str, asyncio.Task[None]] = {}
         self.checked = asyncio.Event()
 
     async def first_round(self) -> None:
@@ -46,6 +55,10 @@ class HealthChecks:
         while any(node.health.evidence == UNCHECKED for node in nodes):
             self.checked.clear()
             await self.checked.wait()
+        if self.examinations:
+            # Requests wait for an engine's weights by themselves, but not for its test of salts.
+            seconds = TEST_SECONDS if self.state.has_tenants else ANSWER_SECONDS
+            await asyncio.wait(self.examinations.values(), timeout=seconds)
         for node in nodes:
             node.health.joined_at = 0.0  # so it is given its full share of the sessions at once
 
@@ -85,12 +98,20 @@ class _EngineChecks:
         self._readings = Readings(checks.state)
         # By node, its state as last logged.
         self._logged: dict[str, State] = {}
+        self._examined_at = 0.0
 
     @property
     def _nodes(self) -> list[Node]:
         return self._checks.membership.nodes[self._name]
 
     async def run(self) -> None:
+        try:
+            await self._keep_checking()
+        finally:
+            if examination := self._checks.examinations.get(self._name):
+                examination.cancel()
+
+    async def _keep_checking(self) -> None:
         asked = False
         for count in itertools.count():
             inspect = count % INSPECT_EVERY_CHECKS == 0
@@ -145,17 +166,37 @@ class _EngineChecks:
             else:
                 node.health.record_check_passed(unavailable, clock.now())
         self._checks.membership.hold_drain(self._name)
+        if not unavailable:
+            self._examine_if_due()
+
+    def _examine_if_due(self) -> None:
+        """The examination runs beside the checks, since its prompts wait in the engine's queue."""
+        examiner, under_way = self._checks.examiner, self._checks.examinations
+        nodes = self._nodes
+        examiner.assign(nodes)
+        if self._name in under_way or not examiner.is_due(nodes[0], self._examined_at):
+            return
+        if self._examined_at <= nodes[0].health.died_at:
+            examiner.forget(nodes)
+        self._examined_at = clock.now()
+        under_way[self._name] = asyncio.create_task(examiner.examine(nodes, self._readings.latest))
+        under_way[self._name].add_done_callback(lambda _: under_way.pop(self._name))
 
     def _describe(self, node: Node) -> None:
-        if _roots(node.models) != _roots(self._models):
-            self._state.describe_again()
+        if self._readings.latest.connector_tokens:
+            node.weights.shares_kv = True
+        has_changed = _roots(node.models) != _roots(self._models)
         node.models, node.model_names = self._models, self._model_names
+        if has_changed:
+            node.forget_unlisted_weights()
+            self._state.describe_again()
         if self._about:
             node.version, node.bootstrap_port = self._about
         if self._checks.handoff == "sglang":  # whose engines say what they do
             node.role = (
                 self._readings.latest.role or self._checks.membership.members[self._name].role
             )
+            node.answers_alone = node.role is Role.BOTH
 
     async def _list_models(self) -> None:
         try:

@@ -17,7 +17,7 @@ from kubernetes_asyncio.client import ApiClient, Configuration
 from kvhome.errors import UserError
 from kvhome.fleet.endpoint_slices import Metadata, Service, Slice, members
 from kvhome.fleet.membership import Member, Membership
-from kvhome.fleet.pod_roles import PodRoles
+from kvhome.fleet.pod_labels import PodLabels
 
 log = logging.getLogger(__name__)
 
@@ -44,8 +44,12 @@ SLICES = _Resource(
 PODS = _Resource(
     "/api/v1/namespaces/{}/pods",
     "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
-    "`list` on `pods`, since with --handoff their labels give their roles",
+    "`list` on `pods`, whose labels give their roles, revisions and tenants",
 )
+
+
+class _Forbidden(UserError):
+    """The router's Role lacks a right."""
 
 
 class _Pod(msgspec.Struct):
@@ -76,7 +80,9 @@ class Discovery:
         self, service: str, membership: Membership, pool_port: int | None, with_roles: bool = False
     ) -> None:
         self._service, self._membership = Service.parse(service), membership
-        self._pool_port, self._roles = pool_port, PodRoles() if with_roles else None
+        self._pool_port, self._with_roles = pool_port, with_roles
+        self._labels = PodLabels(with_roles)
+        self._may_read_pods = True
         self._members: list[Member] = []
         self.ready = asyncio.Event()
         # Why the fleet may be out of date, or None while it is being watched.
@@ -104,7 +110,7 @@ class Discovery:
                 listing = msgspec.json.decode(await reply.read(), type=_Listing)
             slices = {item.metadata.name: item for item in listing.items}
             self._take_in(slices)
-            await self._read_roles(client, namespace, self._members)
+            await self._read_labels(client, namespace, self._members)
             query = of_service | {
                 "watch": "true",
                 "resourceVersion": listing.metadata.resource_version,
@@ -120,8 +126,8 @@ class Discovery:
             async with watch:
                 async for _ in _changes(watch, slices):
                     self._take_in(slices)
-                    if self._roles and (unread := self._roles.unread(self._members)):
-                        await self._read_roles(client, namespace, unread)
+                    if unread := self._labels.unread(self._members):
+                        await self._read_labels(client, namespace, unread)
 
     def _take_in(self, slices: dict[str, Slice]) -> None:
         """This waits for no labels, so that a pod's drain starts even if they cannot be read."""
@@ -129,16 +135,24 @@ class Discovery:
         self._offer()
 
     def _offer(self) -> None:
-        known = self._roles.known(self._members) if self._roles else self._members
-        self._membership.offer("kubernetes", known)
+        self._membership.offer("kubernetes", self._labels.known(self._members))
 
-    async def _read_roles(self, client: ApiClient, namespace: str, of: Sequence[Member]) -> None:
-        if self._roles:
-            query = {"fieldSelector": f"metadata.name={of[0].name}"} if len(of) == 1 else {}
+    async def _read_labels(self, client: ApiClient, namespace: str, of: Sequence[Member]) -> None:
+        """Only roles need the right to list pods. Weights and salts are tested without it."""
+        query = {"fieldSelector": f"metadata.name={of[0].name}"} if len(of) == 1 else {}
+        try:
             async with await _ask(client, PODS, namespace, ANSWER_SECONDS, query) as reply:
-                pods = msgspec.json.decode(await reply.read(), type=_Pods).items or []
-            self._roles.read((pod.metadata for pod in pods), self._members)
-            self._offer()
+                listed = msgspec.json.decode(await reply.read(), type=_Pods).items or []
+            self._may_read_pods = True
+        except _Forbidden as error:
+            if self._with_roles:
+                raise
+            if self._may_read_pods:
+                log.warning("pods' labels are not read: %s", error)
+            self._may_read_pods = False
+            listed = []
+        self._labels.read([pod.metadata for pod in listed], of, self._members)
+        self._offer()
 
 
 async def _changes(watch: aiohttp.ClientResponse, slices: dict[str, Slice]) -> AsyncIterator[None]:
@@ -171,7 +185,7 @@ async def _ask(
     if reply.status == 401:
         raise UserError("Kubernetes does not accept this router's credentials")
     if reply.status == 403:
-        raise UserError(
+        raise _Forbidden(
             f"Kubernetes does not let this router read namespace {namespace}: give it a Role "
             f"there with {resource.rights}"
         )

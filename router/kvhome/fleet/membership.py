@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 from kvhome.placement.health import NodeHealth
 from kvhome.placement.node import Node, Role
 from kvhome.placement.state import FleetState
+from kvhome.placement.weights import EngineWeights
 from kvhome.plumbing import clock
 from kvhome.scheduling.drains import DRAIN_SECONDS
 
@@ -35,6 +36,9 @@ class Member(NamedTuple):
     cache_tokens: int | None = None
     role: Role = Role.BOTH
     weight: float = 1.0
+    # The operator's name for its weights, and the tenant that it is for, or `all`.
+    revision: str = ""
+    tenants: str = ""
 
     @property
     def drain(self) -> int:
@@ -96,6 +100,7 @@ class Membership:
             node.pool_url, known = member.pool_url, node.state
             node.given_cache_tokens, node.weight = member.cache_tokens, member.weight
             node.role = member.role
+            node.weights.revision, node.given_tenants = member.revision, member.tenants
             node.cache.stated_tokens = member.cache_tokens or node.cache.stated_tokens
             drain = known.drain if known.held else 0
             if known.uid != member.uid:
@@ -111,12 +116,13 @@ class Membership:
         self.hold_drain(member.name)
 
     def _add_nodes(self, member: Member, ranks: Sequence[int | None]) -> None:
+        earlier = self.nodes.get(member.name)
+        weights = earlier[0].weights if earlier else EngineWeights()
         self.nodes[member.name] = []
         for rank in ranks:
             name = member.name if rank is None else f"{member.name}@{rank}"
-            node = Node(
-                name, member.url, member.pool_url, rank=rank, health=NodeHealth(checked=False)
-            )
+            node = Node(name, member.url, member.pool_url, rank=rank, weights=weights)
+            node.health = NodeHealth(checked=False)
             self.nodes[member.name].append(node)
             self._state.add_node(node)
 

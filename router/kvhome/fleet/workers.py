@@ -52,7 +52,9 @@ class Workers:
             elif self._join:
                 role = Role(worker.role) if worker.role in tuple(Role) else Role.BOTH
                 member = Member(worker.name, worker.url, None, worker.uid, worker.leaving)
-                offered.append(member._replace(role=role))
+                offered.append(
+                    member._replace(role=role, revision=worker.revision, tenants=worker.tenants)
+                )
         if offered != self._offered:
             self._offered = offered
             self._membership.offer("workers", offered)

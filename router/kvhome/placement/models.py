@@ -4,11 +4,17 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
+from pathlib import PurePosixPath
 from typing import Any
+
+from xxhash import xxh32_hexdigest
 
 from kvhome.errors import Refusal
 from kvhome.placement.node import Node
 from kvhome.prompt.model_names import ModelNames
+
+# An engine that is given no name for its model lists it by its path, which starts like this.
+PATH_STARTS = ("/", "./", "../", "~/")
 
 
 def names_of(nodes: Collection[Node], aliases: Mapping[str, str]) -> ModelNames:
@@ -23,7 +29,22 @@ def names_of(nodes: Collection[Node], aliases: Mapping[str, str]) -> ModelNames:
     firsts: dict[tuple[tuple[str, str], ...], str] = {}
     listed = {name: firsts.setdefault(tuple(where), name) for name, where in roots.items()}
     bases = set(listed.values()) - parents.keys()
-    return ModelNames(aliases, listed, parents, bases.pop() if len(bases) == 1 else None)
+    only = bases.pop() if len(bases) == 1 else None
+    return ModelNames(aliases, listed, parents, only, _short_names(listed, aliases))
+
+
+def _short_names(listed: Collection[str], aliases: Mapping[str, str]) -> dict[str, str]:
+    """An alias stands in for a path, or else the path's last part does, if that name is free."""
+    short: dict[str, str] = {}
+    for path in (name for name in listed if name.startswith(PATH_STARTS)):
+        own = (alias for alias, model in aliases.items() if model == path and "*" not in alias)
+        name = next(own, None)
+        if name is None:
+            name = PurePosixPath(path).name
+            if not name or name in listed or name in aliases or name in short.values():
+                name = f"{name}-{xxh32_hexdigest(path.encode())}"
+        short[path] = name
+    return short
 
 
 def unknown_model(known: Collection[str]) -> Refusal:
@@ -31,7 +52,11 @@ def unknown_model(known: Collection[str]) -> Refusal:
 
 
 def listing(
-    nodes: Collection[Node], names: ModelNames, allowed: Callable[[str], bool], name: str = ""
+    nodes: Collection[Node],
+    names: ModelNames,
+    allowed: Callable[[str], bool],
+    name: str = "",
+    for_tenant: bool = False,
 ) -> object:
     """The answer to /v1/models, or to /v1/models/NAME, with the fields of both SDKs."""
     offers = [
@@ -45,19 +70,30 @@ def listing(
         model: {**entry, "max_model_len": tokens if tokens < math.inf else None}
         for _, tokens, model, entry in sorted(offers, key=lambda offer: offer[:2])
     }
+    ids = list(served)
+    if for_tenant:
+        ids = [names.public(id) for id in served]
+        served = {id: _for_tenant(entry, names) for id, entry in served.items()}
     whole_aliases = (alias for alias in names.aliases if "*" not in alias)
     models = {
         id: _for_both_sdks(id, served[model])
-        for id in (*served, *whole_aliases, *([name] if name else []))
+        for id in (*ids, *whole_aliases, *([name] if name else []))
         if (model := names.served(id) or "") in served and allowed(id)
     }
     if name:
         if name not in models:
             raise unknown_model(models)
         return models[name]
-    ids: list[str | None] = [*models] or [None]
-    ends = {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
+    shown: list[str | None] = [*models] or [None]
+    ends = {"has_more": False, "first_id": shown[0], "last_id": shown[-1]}
     return {"object": "list", "data": list(models.values()), **ends}
+
+
+def _for_tenant(entry: Mapping[str, Any], names: ModelNames) -> dict[str, Any]:
+    """An engine's other fields, such as `root`, may hold a path."""
+    shown = {field: entry.get(field) for field in ("created", "owned_by", "max_model_len")}
+    parent = str(entry.get("parent"))
+    return shown | {"parent": names.public(parent) if parent in names.listed else None}
 
 
 def _for_both_sdks(id: str, entry: dict[str, Any]) -> dict[str, Any]:

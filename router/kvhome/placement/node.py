@@ -4,12 +4,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import chain
 from typing import Any
 
 from kvhome.placement.cache import CacheModel
 from kvhome.placement.health import NodeHealth
+from kvhome.placement.isolation import ALL_TENANTS, Isolation
 from kvhome.placement.ledger import Ledger
 from kvhome.placement.reporting import Reporting
+from kvhome.placement.weights import EngineWeights, Origin
 from kvhome.v1.state_pb2 import NodeState, Worker
 
 # A draining node lets its sessions go in so many batches.
@@ -29,6 +32,8 @@ class Node:
     # Where its own LMCache server listens.
     pool_url: str | None = None
     role: Role = Role.BOTH
+    # False for an engine that takes only its own half of a split turn, and no plain request.
+    answers_alone: bool = True
     # Its share of new sessions, beside the other nodes' weights.
     weight: float = 1.0
     # As the engine states them. The port is that of an SGLang prefill node.
@@ -49,6 +54,10 @@ class Node:
     models: Mapping[str, Mapping[str, Any]] | None = None
     # The models that it serves only when asked for by another name.
     model_names: Mapping[str, str] = field(default_factory=dict)
+    weights: EngineWeights = field(default_factory=EngineWeights)
+    # The tenant that the operator has given it to, or ALL_TENANTS. Empty if a test is to decide.
+    given_tenants: str = ""
+    isolation: Isolation = Isolation.UNTESTED
     health: NodeHealth = field(default_factory=NodeHealth)
     # The cluster's record of it, kept up to date by `FleetState`.
     state: NodeState = field(default_factory=NodeState)
@@ -105,6 +114,60 @@ class Node:
 
     def serves(self, model: str | None) -> bool:
         return model is None or self.models is None or model in self.models
+
+    def origins(self, model: str) -> dict[Origin, str]:
+        """The weights that the model is made of, base first, each with its name in requests."""
+        models = self.models or {}
+        if model not in models:
+            return {}
+        entry = models[model]
+        name = str(entry.get("alias_of", model))
+        path = str(entry.get("root") or name)
+        if not entry.get("parent"):
+            return {Origin(path): name}
+        # vLLM lets the operator give an adapter any parent, even one that it does not list.
+        candidates = chain([str(entry["parent"])], models)
+        bases = (id for id in candidates if id in models and not models[id].get("parent"))
+        base = self.origins(next(bases, ""))
+        return base | {Origin(path, name): self.model_names.get(name, name)}
+
+    def weights_label(self, model: str) -> str:
+        """Names the model's weights, as far as they are known. It is empty if they are not."""
+        labels = []
+        for origin in self.origins(model):
+            measurement = self.weights.measurements.get(origin)
+            if self.weights.revision and not origin.adapter:
+                labels.append(self.weights.revision)
+            elif measurement and measurement.weights:
+                labels.append(f"{measurement.weights.id:016x}")
+            else:
+                return ""
+        return "+".join(labels)
+
+    def has_other_weights_than(self, other: "Node", model: str) -> bool:
+        own, others = self.weights_label(model), other.weights_label(model)
+        return bool(own and others) and own != others
+
+    def forget_unlisted_weights(self) -> None:
+        """An adapter that has been unloaded may come back with other weights."""
+        measurements = self.weights.measurements
+        if measurements:
+            listed = {origin for model in self.models or () for origin in self.origins(model)}
+            for origin in measurements.keys() - listed:
+                del measurements[origin]
+
+    @property
+    def serves_all_tenants(self) -> bool:
+        if self.given_tenants:
+            return self.given_tenants == ALL_TENANTS
+        return self.isolation.is_safe
+
+    @property
+    def sole_tenant(self) -> str:
+        """The only tenant that it serves, if it does not serve all. Empty if it serves none."""
+        if self.given_tenants:
+            return self.given_tenants
+        return self.state.tenant if self.isolation.bars_sharing else ""
 
     def context_tokens(self, model: str | None) -> float:
         """How many tokens a prompt and its answer may come to."""

@@ -11,8 +11,18 @@ from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
 from kvhome.placement.rate_table import RateTable
 from kvhome.placement.shared_load import SharedLoad
 from kvhome.placement.store import Record, Store, next_version
+from kvhome.placement.weights import match, signature_of
 from kvhome.prompt.model_names import ModelNames
-from kvhome.v1.state_pb2 import Branch, Eviction, Learned, NodeState, Policy, Prefix, Replica
+from kvhome.v1.state_pb2 import (
+    Branch,
+    Eviction,
+    Learned,
+    NodeState,
+    Policy,
+    Prefix,
+    Replica,
+    Weights,
+)
 
 PolicyName = Literal["priced", "hash"]
 
@@ -30,6 +40,8 @@ class FleetState:
         self.rates = RateTable()
         # The operator's. Call `describe_again` after changing them.
         self.aliases: Mapping[str, str] = {}
+        # Whether requests come from tenants. Call `describe_again` after changing it.
+        self.has_tenants = False
         # Whether what this replica writes fails to reach the others.
         self.cut_off = False
         # Called when a node joins or its record changes, and when anything happens that a request
@@ -49,9 +61,15 @@ class FleetState:
     def weights_differ(self) -> bool:
         return len({node.weight for node in self.nodes.values()} - {0}) > 1
 
+    @cached_property
+    def unshared_nodes(self) -> list[Node]:
+        """The nodes that some tenant may not use."""
+        nodes = self.nodes.values() if self.has_tenants else ()
+        return [node for node in nodes if not node.serves_all_tenants]
+
     def describe_again(self) -> None:
-        """For when the aliases, or any node's models or weight, have changed."""
-        for name in ("model_names", "weights_differ"):
+        """For when the aliases, or any node's models, weight or isolation, have changed."""
+        for name in ("model_names", "weights_differ", "unshared_nodes"):
             vars(self).pop(name, None)
 
     @property
@@ -144,7 +162,16 @@ class FleetState:
                     distance = tokens_of(cache.since(entry.used_at))
                     cache.record_miss(entry.used_at, distance, entry.own_tokens)
                     cache.remove(entry.key)
+            case Weights() if not dropped:
+                self._adopt_older_weights(record)
             case Replica() if record.id != self.replica:
                 self.load.hear(Replica(id=record.id) if dropped else record, now)
                 self.on_company()
         self.on_news()
+
+    def _adopt_older_weights(self, record: Weights) -> None:
+        """Another replica may have recorded the same new weights a moment before this one did."""
+        for node in self.nodes.values():
+            for measurement in node.weights.measurements.values():
+                if (own := measurement.weights) and own.source == record.source:
+                    measurement.weights = match(own.source, signature_of(own), (own, record))

@@ -10,7 +10,9 @@ from kvhome.placement.anchor_map import KEEP_SECONDS
 from kvhome.placement.prefix_map import PrefixMap
 from kvhome.v1 import state_pb2 as pb
 
-ExpiringRecord = pb.Branch | pb.Prefix | pb.StoredResponse | pb.Eviction | pb.Learned | pb.Place
+ExpiringRecord = (
+    pb.Branch | pb.Prefix | pb.StoredResponse | pb.Eviction | pb.Learned | pb.Place | pb.Weights
+)
 Record = ExpiringRecord | pb.NodeState | pb.Replica | pb.Worker | pb.Policy
 R = TypeVar("R", bound=Record)
 
@@ -20,6 +22,8 @@ UNTIL_DELETED, WHILE_ITS_WRITER_RUNS = math.inf, 0.0
 RESPONSE_SECONDS = 24 * 3600
 # Several times the longest Retry-After.
 PLACE_SECONDS = 300
+# A pool on disk may keep KV for weeks, and a rollback should find it there.
+WEIGHTS_SECONDS = 30 * 24 * 3600
 # A table that outgrows this forgets its oldest record.
 MAX_RECORDS = 200_000
 
@@ -50,6 +54,7 @@ KINDS: dict[type[Any], Kind] = {
     pb.Prefix: Kind("prefixes", ("hash", "node"), KEEP_SECONDS),
     pb.Eviction: Kind("evictions", ("session", "branch", "node"), KEEP_SECONDS),
     pb.Place: Kind("places", ("hash",), PLACE_SECONDS),
+    pb.Weights: Kind("weights", ("id",), WEIGHTS_SECONDS),
 }
 
 
@@ -103,9 +108,11 @@ class Store:
         self.replicas, self.workers = PlainTable(pb.Replica), PlainTable(pb.Worker)
         self.learned, self.responses = PlainTable(pb.Learned), PlainTable(pb.StoredResponse)
         self.evictions, self.places = PlainTable(pb.Eviction), PlainTable(pb.Place)
+        self.weights = PlainTable(pb.Weights)
         in_order_of_kinds: list[Table[Any]] = [
             *(self.policy, self.nodes, self.replicas, self.workers, self.learned),
             *(prefixes, self.responses, prefixes.anchors, self.evictions, self.places),
+            self.weights,
         ]
         self._tables = dict(zip(KINDS, in_order_of_kinds, strict=True))
         self._on_change = on_change

@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from kvhome.engines.client import EngineError
 from kvhome.engines.connections import Unreachable
+from kvhome.errors import Refusal
 from kvhome.placement.decision import Decision
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
@@ -25,9 +26,14 @@ log = logging.getLogger(__name__)
 LOAD_SECONDS = 120
 
 
+# Edits a body for another node, whose weights or name for the model may differ.
+Moved = Callable[[Node, bytes], Awaitable[bytes]]
+
+
 class Kept(NamedTuple):
     call: Call
     size: int
+    moved: Moved
 
 
 class Carrier:
@@ -43,13 +49,13 @@ class Carrier:
         self._wake = asyncio.Event()
         state.on_node_change = self._wake.set
 
-    def keep(self, decision: Decision, path: str, body: bytes) -> None:
+    def keep(self, decision: Decision, path: str, body: bytes, moved: Moved) -> None:
         """Remembers, in memory only, a request that an engine has accepted."""
         if self._pool is None or decision.lineage.side_call:
             return
         if old := self._kept.pop(key := decision.lineage[:2], None):
             self._free_bytes += len(old.call.body)
-        self._kept[key] = Kept(Call(Api(path), body), decision.prompt.size)
+        self._kept[key] = Kept(Call(Api(path), body), decision.prompt.size, moved)
         self._planner.served(key, decision.node)
         self._free_bytes -= len(body)
         while self._free_bytes < 0:
@@ -80,8 +86,9 @@ class Carrier:
         found_share: float | None = 0.0
         try:
             async with _loading(move.home):
+                body = await kept.moved(move.home, kept.call.body)
                 try:
-                    found_share = await self._pool.load(move.home, kept.call)
+                    found_share = await self._pool.load(move.home, Call(kept.call.api, body))
                 except Unreachable:
                     found_share = None
                     raise
@@ -100,5 +107,5 @@ async def _loading(node: Node) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(LOAD_SECONDS):
             yield
-    except (EngineError, TimeoutError) as error:
+    except (EngineError, Refusal, TimeoutError) as error:
         log.warning("pool load on %s failed: %s", node.name, str(error) or "timed out")

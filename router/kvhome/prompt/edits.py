@@ -4,13 +4,6 @@ from collections.abc import Mapping
 
 import msgspec
 
-from kvhome.prompt.fingerprint import Key
-
-
-def tenant_salt(own_salt: str | None, key: Key) -> str:
-    """Engines mix it into the hash of every block, so that tenants share none."""
-    return key.within("salt", own_salt or "").state.hex()
-
 
 def with_fields(data: bytes, added: Mapping[str, object]) -> bytes:
     """For fields that are absent or null. They go last, since of two equal keys the last counts."""

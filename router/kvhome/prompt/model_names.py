@@ -15,6 +15,11 @@ class ModelNames(NamedTuple):
     parents: Mapping[str, str] = {}
     # For a request that names none, if the fleet has only one.
     only: str | None = None
+    # For each model that an engine lists by a file's path, the name that tenants are shown.
+    short: Mapping[str, str] = {}
+
+    def public(self, name: str) -> str:
+        return self.short.get(name, name)
 
     def served(self, asked: str | None) -> str | None:
         """The name to give an engine. A pattern never hides a model that an engine lists."""
@@ -22,6 +27,8 @@ class ModelNames(NamedTuple):
             return self.only
         if asked in self.listed or asked in self.aliases:
             return self.aliases.get(asked, asked)
+        if path := next((path for path, name in self.short.items() if name == asked), None):
+            return path
         return next((to for name, to in self.aliases.items() if fnmatchcase(asked, name)), asked)
 
     def bases(self, asked: str) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from math import inf
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,7 +22,7 @@ from kvhome.prompt.body import (
     decode,
 )
 from kvhome.prompt.client_id import ClientId, check_ids, client_id
-from kvhome.prompt.edits import edited, tenant_salt, with_fields
+from kvhome.prompt.edits import edited, with_fields
 from kvhome.prompt.fingerprint import Chain, Fingerprint, Key, fingerprint
 from kvhome.prompt.limits import Budget
 from kvhome.prompt.memo import Memo
@@ -37,12 +38,18 @@ class Terms(Struct, frozen=True):
     controls: ControlFields = NO_CONTROLS
     models: ModelNames = ModelNames()
     rewrites: Rewrites = Rewrites()
-    salted: bool = False
     # Whether a stream must report its usage, whatever the client asks.
     needs_usage: bool = False
 
 
 AS_SENT = Terms()
+
+
+class NodeFields(NamedTuple):
+    """The fields of a body that may have to change with the node that it goes to."""
+
+    model: str | None = None
+    cache_salt: str | None = None
 
 
 class Edited(Struct, frozen=True):
@@ -54,6 +61,12 @@ class Edited(Struct, frozen=True):
     rewrites: tuple[Rewrite, ...] = ()
     # Whether the stream will have a usage event that the client did not ask for.
     added_usage: bool = False
+    # As the client sent it.
+    cache_salt: str | None = None
+
+    @property
+    def node_fields(self) -> NodeFields:
+        return NodeFields(self.model, self.cache_salt)
 
 
 class ParsedRequest(Struct, frozen=True):
@@ -63,8 +76,6 @@ class ParsedRequest(Struct, frozen=True):
     # The engine may keep the response, for a later `previous_response_id`.
     stored: bool
     max_tokens: float | None
-    # As the client sent it, before a tenant's salt is mixed in.
-    cache_salt: str | None
     edited: Edited = Edited()
     # The engine goes on with it after its reply has ended.
     in_background: bool = False
@@ -82,7 +93,7 @@ def parse_request(
 ) -> ParsedRequest:
     check_ids(headers, session_headers)
     body = decode(data, BODIES[api], terms.controls)
-    asked_model, changed = body.model, _changes(body, key, terms)
+    asked_model, changed = body.model, _changes(body, terms)
     if not (model := terms.models.served(asked_model)):
         raise Refusal(400, NO_MODEL)
     has_usage = api in (Api.MESSAGES, Api.RESPONSES) or _asks_for_usage(body)
@@ -95,6 +106,7 @@ def parse_request(
         new_data = _applied(data, body, changed | (draft.changed if draft else {}))
     except RecursionError:
         raise Refusal(400, TOO_DEEP) from None
+    applied = tuple(draft.applied) if draft else ()
     limit = body.max_completion_tokens or body.max_output_tokens or body.max_tokens
     return ParsedRequest(
         prompt,
@@ -102,10 +114,7 @@ def parse_request(
         streamed=bool(body.stream),
         stored=isinstance(body, ResponsesBody) and body.store is not False,
         max_tokens=min(limit, 2**31) if isinstance(limit, int | float) and limit > 0 else None,
-        cache_salt=body.cache_salt,
-        edited=Edited(
-            new_data, asked_model, model, tuple(draft.applied) if draft else (), added_usage
-        ),
+        edited=Edited(new_data, asked_model, model, applied, added_usage, body.cache_salt),
         in_background=isinstance(body, ResponsesBody) and bool(body.background),
     )
 
@@ -124,7 +133,8 @@ def parse_address(
     if counted_as and model and bytes(body.messages).startswith(b"["):
         terms = replace(terms, needs_usage=False)
         return parse_request(counted_as, data, {}, key, (), memo, max_steps, terms).edited
-    return Edited(_applied(data, body, _changes(body, key, terms)), body.model, model)
+    new_data = _applied(data, body, _changes(body, terms))
+    return Edited(new_data, body.model, model, cache_salt=body.cache_salt)
 
 
 def rewritten(
@@ -160,11 +170,9 @@ def _asks_for_usage(body: Body) -> bool:
     return bool(body.stream_options and body.stream_options.get("include_usage") is True)
 
 
-def _changes(body: Addressed, key: Key, terms: Terms) -> dict[str, object]:
+def _changes(body: Addressed, terms: Terms) -> dict[str, object]:
     """Those that any request may need. None removes a field."""
     changed: dict[str, object] = dict.fromkeys(terms.controls.to_remove(body))
-    if terms.salted:
-        changed["cache_salt"] = tenant_salt(body.cache_salt, key)
     if (model := terms.models.served(body.model)) and model != body.model:
         changed["model"] = model
     return changed

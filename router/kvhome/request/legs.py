@@ -10,6 +10,7 @@ from kvhome.engines import handoff
 from kvhome.engines.client import MAX_READ_BYTES, EngineError, passed_headers
 from kvhome.errors import Refusal
 from kvhome.placement.health import Fault
+from kvhome.placement.node import Node
 from kvhome.plumbing import clock
 from kvhome.plumbing.tasks import in_background
 from kvhome.pools import Pool
@@ -42,7 +43,8 @@ class Legs:
         """Runs the first leg, if the turn is split. Gives the body for the attempt's own node."""
         scheduler, request = self._scheduler, attempt.request
         fields: dict[str, object] = {}
-        while leg := scheduler.split(attempt, clock.now()):
+        unlike = self._with_other_weights(attempt)
+        while leg := scheduler.split(attempt, clock.now(), unlike):
             if scheduler.placer.handoff == "sglang":
                 ranks = sum(node.url == leg.node.url for node in scheduler.state.nodes.values())
                 fields = handoff.sglang_fields(leg.node, ranks)
@@ -59,6 +61,11 @@ class Legs:
             turned_away = attempt.fault in (Fault.BUSY, Fault.DENIED, Fault.INVALID)
             if fields and leg and (turned_away or not attempt.sent):
                 self._release(leg, fields)
+
+    def _with_other_weights(self, attempt: Attempt) -> list[Node]:
+        """As far as is known. `_run` makes sure of the node that is chosen."""
+        model, nodes = attempt.request.model or "", self._scheduler.state.nodes.values()
+        return [node for node in nodes if node.has_other_weights_than(attempt.node, model)]
 
     async def counted(self, attempt: Attempt) -> None:
         """Waits a moment for a first leg that still runs, since its counts limit the other's."""
@@ -130,6 +137,9 @@ class Legs:
     async def _run(self, leg: Attempt, body: bytes) -> bytes:
         """Reads the first leg's reply to its end."""
         router, whole = self._router, b""
+        fields = await router.fields_for(leg.request, leg.node)
+        if fields.cache_salt != leg.request.node_fields.cache_salt:
+            raise EngineError("its weights are not the decode node's", fault=Fault.PREFILL)
         with await router.send(leg, body) as reply, router.reading(leg, reply) as stream:
             async for chunk in stream.chunks():
                 whole += chunk

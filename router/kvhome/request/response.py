@@ -7,17 +7,12 @@ from typing import Protocol, Self
 
 from kvhome.engines.connections import ConnectionLost, EngineError
 from kvhome.engines.reading import TRIM_EVERY_CHUNKS, ReplyReader, fault_of
-from kvhome.engines.reply_edits import (
-    CACHED_COUNT,
-    Edit,
-    ReplyEditor,
-    hide_handoff,
-    hide_usage,
-    limit_cached,
-)
+from kvhome.engines.reply_edits import CACHED_COUNT
+from kvhome.engines.tenant_errors import ENGINE_FAILED, shown_headers
 from kvhome.errors import EngineRefusal, Refusal
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
+from kvhome.request.reply_editors import Editor, editor_for
 from kvhome.scheduling.request import Attempt
 from kvhome.scheduling.scheduler import Scheduler
 
@@ -37,8 +32,13 @@ class NodeFailed(Refusal):
     """An attempt has ended with no reply to pass on, or with half of one."""
 
     def __init__(self, attempt: Attempt, fault: Fault) -> None:
-        message = f"Node {attempt.node.name} failed: {attempt.evidence}."
-        super().__init__(STATUS_OF_FAULT.get(fault, 502), message)
+        self._cause = f"Node {attempt.node.name} failed: {attempt.evidence}."
+        shown = ENGINE_FAILED if attempt.request.tenant.name else self._cause
+        super().__init__(STATUS_OF_FAULT.get(fault, 502), shown)
+
+    @property
+    def loggable(self) -> str:
+        return self._cause
 
 
 class Upstream(Protocol):
@@ -71,8 +71,10 @@ class ResponseStream:
         self._prefill_counted = prefill_counted
         is_read = attempt.request.computes and self._is_ok
         self._reader = ReplyReader(self.streamed) if is_read else None
-        self._editor = _editor_for(attempt, self.streamed, self._is_ok)
+        self._editor = editor_for(attempt, self.streamed, self.status)
         self.is_edited = self._editor is not None
+        if attempt.request.tenant.name:
+            self.headers = shown_headers(self.headers)
         if self.is_edited:
             self.headers = {k: v for k, v in self.headers.items() if k != "content-length"}
         parsed = attempt.request.parsed
@@ -189,17 +191,8 @@ class ResponseStream:
             self._may_store = False
 
 
-def _editor_for(attempt: Attempt, streamed: bool, is_ok: bool) -> ReplyEditor | None:
-    if attempt.is_prefill or not is_ok:
-        return ReplyEditor(streamed, b"bootstrap_", hide_handoff) if attempt.prefill else None
-    edits: list[Edit] = [hide_usage] if attempt.request.edited.added_usage and streamed else []
-    if attempt.prefill:
-        edits.append(lambda event: limit_cached(event, attempt.most_cached_tokens))
-    return ReplyEditor(streamed, b'_tokens"', *edits) if edits else None
-
-
 def _noting(
-    shortcut: Shortcut, reader: ReplyReader, editor: ReplyEditor | None, attempt: Attempt
+    shortcut: Shortcut, reader: ReplyReader, editor: Editor | None, attempt: Attempt
 ) -> Shortcut:
     """Nearly every event of a stream goes this way, so it does no more than it must."""
     tail = reader.tail

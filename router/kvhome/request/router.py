@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import chain
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -25,14 +25,16 @@ from kvhome.errors import Full, Refusal
 from kvhome.insight.names import client_of
 from kvhome.placement.decision import Reason
 from kvhome.placement.health import Fault
-from kvhome.placement.models import listing
+from kvhome.placement.node import Node
 from kvhome.plumbing import clock
 from kvhome.plumbing.tasks import Interruptible
 from kvhome.pools import Pool
 from kvhome.pools.carrier import Carrier
 from kvhome.prompt.api import Api
-from kvhome.prompt.parsed import AS_SENT, Terms
+from kvhome.prompt.parsed import AS_SENT, NodeFields, Terms
+from kvhome.request.access import models_of, restrict
 from kvhome.request.legs import Legs
+from kvhome.request.node_edits import NodeEdits
 from kvhome.request.parser import Parser
 from kvhome.request.response import NodeFailed, ResponseStream, Upstream
 from kvhome.request.routes import Goes, Route
@@ -58,6 +60,7 @@ LOGGED_FAULTS = Fault.ERROR, Fault.TIMEOUT, Fault.UNREACHABLE, Fault.PREFILL
 class Router:
     tenants: Tenants
     parser: Parser
+    node_edits: NodeEdits
     scheduler: Scheduler
     engines: Engines
     carrier: Carrier
@@ -124,11 +127,7 @@ class Router:
 
     def models(self, request: Request, name: str) -> object:
         """The answer to /v1/models, or to /v1/models/NAME."""
-        state, tenant = self.scheduler.state, request.tenant
-        names = state.model_names
-        return listing(
-            state.nodes.values(), names, lambda id: tenant.may_use(id, names.served(id)), name
-        )
+        return models_of(request.tenant, self.scheduler.state, name)
 
     @asynccontextmanager
     async def uploading(self, request: Request) -> AsyncIterator[None]:
@@ -165,7 +164,6 @@ class Router:
             control_fields(route.api),
             self.scheduler.state.model_names,
             tenant.rewrites if forwarded else AS_SENT.rewrites,
-            salted=bool(tenant.name),
             needs_usage=forwarded,
         )
         if route.goes is Goes.BY_PROMPT and route.api:
@@ -179,13 +177,8 @@ class Router:
         else:
             edited = await self.parser.address(route.api, body, tenant.key, terms)
         request.body, request.edited = edited.body or body, replace(edited, body=None)
-        request.model = request.model_in_body = edited.model
-        if not tenant.may_use(edited.asked_model, edited.model):
-            raise Refusal(
-                403, f"This tenant may use only these models: {', '.join(tenant.models)}."
-            )
-        if route.api is Api.RESPONSES:
-            self._rule_out_lost_adapters(request)
+        request.model, request.node_fields = edited.model, edited.node_fields
+        restrict(request, route.api, self.scheduler.state)
 
     @asynccontextmanager
     async def forward(self, request: Request) -> AsyncIterator[ResponseStream]:
@@ -241,12 +234,18 @@ class Router:
     async def prepare(self, attempt: Attempt) -> None:
         """Gets the request ready for the attempt's node, and the node for the request."""
         request = attempt.request
-        name = attempt.node.model_names.get(request.model or "", request.model)
-        if name and name != request.model_in_body:
-            edit = self.parser.edit(request.body, {"model": name}, request.tenant.key)
-            request.body, request.model_in_body = await edit, name
+        if request.body:
+            wanted = await self.fields_for(request, attempt.node)
+            key = request.tenant.key
+            request.body = await self.node_edits.apply(
+                request.body, request.node_fields, wanted, key
+            )
+            request.node_fields = wanted
         if attempt.reason.moved and self.engines.may_act_for(request.headers):
             self.carrier.hint(attempt.node, Api(request.path), request.body)
+
+    async def fields_for(self, request: Request, node: Node) -> NodeFields:
+        return await self.node_edits.fields_for(node, request.edited.node_fields, request.tenant)
 
     async def send(self, attempt: Attempt, body: bytes | None) -> Reply:
         """With the request's own body, unless a leg of a split turn needs another."""
@@ -274,7 +273,9 @@ class Router:
         # Unless we have seen an engine accept this client, it must at least have brought a key.
         accepted = request.sender is not Sender.CLIENT or self.engines.may_act_for(request.headers)
         if decision and accepted and attempt.reason is not Reason.PINNED:
-            self.carrier.keep(decision, request.path, request.body)
+            asked, has = request.edited.node_fields, request.node_fields
+            moved = partial(self.node_edits.moved, asked, has, request.tenant)
+            self.carrier.keep(decision, request.path, request.body, moved)
         self.scheduler.record_output(attempt, streamed, clock.now())
 
     def _is_answer(self, attempt: Attempt) -> bool:
@@ -282,16 +283,6 @@ class Router:
         if attempt.fault is Fault.PREFILL:  # its error may name the hand-off's hosts
             raise NodeFailed(attempt, attempt.fault)
         return not (attempt.fault and self.scheduler.may_retry(attempt.request, clock.now()))
-
-    def _rule_out_lost_adapters(self, request: Request) -> None:
-        """SGLang, which has its own names for adapters, applies none on Responses."""
-        model, nodes = request.model or "", self.scheduler.state.nodes.values()
-        unable = [n for n in nodes if n.model_names and model in chain(*n.model_names.items())]
-        if unable and all(node in unable or not node.serves(model) for node in nodes):
-            raise Refusal(
-                400, "SGLang ignores adapters on /v1/responses. Use another API for this model."
-            )
-        request.out_of_reach = lambda: unable
 
     async def _wait(self, request: Request) -> Attempt:
         if request.on_wait:

@@ -80,6 +80,10 @@ class Tenants:
             if key_digest in remaining.key_digests and tenant.name not in self._disabled
         }
 
+    def in_file(self) -> list[Tenant]:
+        """In the file's order, without those that are disabled."""
+        return [each for each in self._by_name.values() if each.name not in self._disabled]
+
     def known(self) -> list[Tenant]:
         """Those in the file, and those that the header has named lately."""
         return [self.named(name) for name in {*self._by_name, *self._seen} or [""]]

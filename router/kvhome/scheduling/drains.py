@@ -150,6 +150,8 @@ class DrainPlanner:
     def _start(self, node: Node, drain: _Drain, now: float) -> list[Move]:
         nodes, hurry = self._state.nodes.values(), now > drain.hurry_at
         homes = [n for n in nodes if n.takes_sessions and drain.unreached[n] < MAX_UNREACHED]
+        # A branch's record does not say whose it is, so none goes where some tenant may not.
+        homes = [node for node in homes if node not in self._state.unshared_nodes]
         spare = [each for each in homes if self._has_room(each, hurry, now)]
         sizes = dict(zip(homes, working_sets(homes, self._state.prefixes, now), strict=True))
         spare.sort(key=sizes.__getitem__)

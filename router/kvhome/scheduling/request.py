@@ -13,7 +13,7 @@ from kvhome.placement.lineage import Lineage
 from kvhome.placement.node import Node
 from kvhome.placement.reservation import Reservation
 from kvhome.placement.usage import NO_USAGE, Usage
-from kvhome.prompt.parsed import Edited, ParsedRequest
+from kvhome.prompt.parsed import Edited, NodeFields, ParsedRequest
 from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.scheduling.tenant import Tenant
 
@@ -75,8 +75,8 @@ class Request:
     parsed: ParsedRequest | None = None
     stored_response: int = 0
     model: str | None = None
-    # Which a node may know by another name.
-    model_in_body: str | None = None
+    # As the body has them now, which is for the node of its latest attempt.
+    node_fields: NodeFields = NodeFields()  # noqa: RUF009
 
     # Kept from the first decision, so that all its attempts are of one session and turn.
     lineage: Lineage | None = None

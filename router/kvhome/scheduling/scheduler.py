@@ -5,7 +5,7 @@ to each attempt, and call `step` when its alarm rings.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -63,15 +63,18 @@ class Scheduler:
         self._wake()
         return None
 
-    def split(self, attempt: Attempt, now: float) -> Attempt | None:
+    def split(self, attempt: Attempt, now: float, unfit: Collection[Node] = ()) -> Attempt | None:
         """The first leg, if another node should compute the prompt of an attempt not yet sent.
 
         If that leg fails, ask again. The attempt keeps its room on its own node meanwhile.
+        The `unfit` nodes are not considered.
         """
         request, decision = attempt.request, attempt.decision
         if not (self.placer.handoff and decision and request.sender is Sender.ROUTER):
             return None
-        able = [node for node in self.state.nodes.values() if self._may_prefill(request, node, now)]
+        unfit = {*unfit, *request.out_of_reach()}
+        nodes = (node for node in self.state.nodes.values() if node not in unfit)
+        able = [node for node in nodes if self._may_prefill(request, node, now)]
         split = self._splitter.plan(decision, self.room.for_first_leg(able, decision, now), now)
         if split or attempt.prefill:
             attempt.reservation.expect(split.decode if split else decision.chosen, bool(split), now)

@@ -157,6 +157,7 @@ class Decision(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """With tenants, Generate gives a label in place of a node's name, and no `url` or `headers`."""
     url: _builtins.str
     """The engine's base URL."""
     reason: _builtins.str
@@ -176,8 +177,8 @@ class Decision(_message.Message):
     """
     @_builtins.property
     def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """For a gateway that forwards by itself: headers to set on the request, and, if there are
-        tenants, the `cache_salt` to set in its body.
+        """For a gateway that forwards by itself: headers to set on the request, and the `cache_salt`
+        to set in its body, if that is to differ from the client's.
         """
 
     def __init__(

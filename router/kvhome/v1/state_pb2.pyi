@@ -365,6 +365,8 @@ class Worker(_message.Message):
     JOULES_PER_PREFILL_TOKEN_FIELD_NUMBER: _builtins.int
     JOULES_PER_OUTPUT_TOKEN_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    TENANTS_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     name: _builtins.str
     url: _builtins.str
@@ -382,6 +384,9 @@ class Worker(_message.Message):
     joules_per_output_token: _builtins.float
     role: _builtins.str
     """`prefill` or `decode`, or empty for both."""
+    revision: _builtins.str
+    """As the options of `--node` that have these names."""
+    tenants: _builtins.str
     def __init__(
         self,
         *,
@@ -395,10 +400,12 @@ class Worker(_message.Message):
         joules_per_prefill_token: _builtins.float = ...,
         joules_per_output_token: _builtins.float = ...,
         role: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        tenants: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["events_fault", b"events_fault", "joules_per_output_token", b"joules_per_output_token", "joules_per_prefill_token", b"joules_per_prefill_token", "leaving", b"leaving", "name", b"name", "pool_address", b"pool_address", "role", b"role", "uid", b"uid", "url", b"url", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events_fault", b"events_fault", "joules_per_output_token", b"joules_per_output_token", "joules_per_prefill_token", b"joules_per_prefill_token", "leaving", b"leaving", "name", b"name", "pool_address", b"pool_address", "revision", b"revision", "role", b"role", "tenants", b"tenants", "uid", b"uid", "url", b"url", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -419,6 +426,7 @@ class NodeState(_message.Message):
     UID_FIELD_NUMBER: _builtins.int
     LEFT_AT_FIELD_NUMBER: _builtins.int
     HELD_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     name: _builtins.str
     epoch: _builtins.int
@@ -435,6 +443,8 @@ class NodeState(_message.Message):
     """When the node left the fleet, or 0."""
     held: _builtins.bool
     """Whether the drain outlasts a restart of the engine."""
+    tenant: _builtins.str
+    """The one tenant that it was given to, when it was found unable to keep tenants apart."""
     def __init__(
         self,
         *,
@@ -447,14 +457,102 @@ class NodeState(_message.Message):
         uid: _builtins.str = ...,
         left_at: _builtins.float = ...,
         held: _builtins.bool = ...,
+        tenant: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "drain_seconds", b"drain_seconds", "epoch", b"epoch", "held", b"held", "left_at", b"left_at", "name", b"name", "started_at", b"started_at", "uid", b"uid", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain", b"drain", "drain_seconds", b"drain_seconds", "epoch", b"epoch", "held", b"held", "left_at", b"left_at", "name", b"name", "started_at", b"started_at", "tenant", b"tenant", "uid", b"uid", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___NodeState: _TypeAlias = NodeState  # noqa: Y015
+
+@_typing.final
+class Weights(_message.Message):
+    """weights/<id>: one set of weights, known by its answers to the prompts in engines/signature.py."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    TOLERANCE_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    USED_AT_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    id: _builtins.int
+    """A hash of the next two fields. It goes into the `cache_salt` of requests to these weights."""
+    source: _builtins.int
+    """A hash of what the engine says of the model, such as its path."""
+    tolerance: _builtins.float
+    """How far another signature may be from this one, and still be of the same weights."""
+    created_at: _builtins.float
+    used_at: _builtins.float
+    @_builtins.property
+    def signature(self) -> _containers.RepeatedCompositeFieldContainer[Global___NextTokens]:
+        """One for each prompt."""
+
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        id: _builtins.int = ...,
+        source: _builtins.int = ...,
+        signature: _abc.Iterable[Global___NextTokens] | None = ...,
+        tolerance: _builtins.float = ...,
+        created_at: _builtins.float = ...,
+        used_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "id", b"id", "signature", b"signature", "source", b"source", "tolerance", b"tolerance", "used_at", b"used_at", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Weights: _TypeAlias = Weights  # noqa: Y015
+
+@_typing.final
+class NextTokens(_message.Message):
+    """The likeliest tokens after a prompt: each one's log-probability, by a hash of its text."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LogprobsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def logprobs(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        logprobs: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NextTokens: _TypeAlias = NextTokens  # noqa: Y015
 
 @_typing.final
 class Replica(_message.Message):

@@ -67,6 +67,7 @@ async def running(settings: WorkerSettings) -> AsyncIterator[Agent]:
 
         worker = Worker(name=node.name, url=settings.advertised()[0])
         worker.role = "" if settings.role is Role.BOTH else settings.role
+        worker.revision, worker.tenants = settings.revision, settings.tenants
         worker.pool_address = str(Address(pool_host, address.port)) if pool_host else ""
         registration = Registration(access, settings.cluster, secret, worker)
         watch = EngineWatch(node, engines, registration, sources, meter)

@@ -31,6 +31,12 @@ class WorkerSettings(TlsSettings, EtcdSettings):
     role: Role = Role.BOTH
     """What the engine does in a fleet that splits prefill from decode. For a node that `--node`
     or Kubernetes gives the routers, the role is set there instead."""
+    revision: str = ""
+    """A name for the engine's weights, which routers otherwise measure. It counts where `role`
+    does."""
+    tenants: str = ""
+    """The one tenant that the engine serves, or `all` to share it even if it ignores `cache_salt`.
+    It counts where `role` does."""
     engine_key: Secret = field(default=None, repr=False)
     """The engine's API key, for pool loads."""
     events: tuple[str, ...] = ()

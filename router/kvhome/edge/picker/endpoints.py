@@ -40,11 +40,14 @@ def fallback_for(attempt: Attempt, placer: Placer) -> Node | None:
         nodes = eligible(placer.state, needs)
     except Refusal:
         return None
-    # It will be sent the same headers, which name the rank.
+    # It will be sent the same headers, which name the rank, and the same salt.
+    model = request.model or ""
     others = [
         node
         for node in nodes
         if node.rank_in_requests == picked.rank_in_requests and node.health.usable
+        if node.weights.shares_kv == picked.weights.shares_kv
+        if node.weights_label(model) == picked.weights_label(model)
     ]
     second = decision.runner_up and decision.runner_up.node
     return min(others, key=lambda node: (node is not second, node.ledger.requests), default=None)

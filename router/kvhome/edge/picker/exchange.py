@@ -7,6 +7,7 @@ from kvhome.edge.labels import REQUEST_ID, labels
 from kvhome.edge.picker.endpoints import endpoint_of, fallback_for, is_at, outside
 from kvhome.edge.picker.gateway import Gateway, GatewayReply
 from kvhome.engines.client import passed_headers
+from kvhome.engines.tenant_errors import ENGINE_FAILED
 from kvhome.errors import Refusal
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
@@ -18,8 +19,8 @@ log = logging.getLogger(__name__)
 
 async def exchange(router: Router, gateway: Gateway, request: Request, with_fallback: bool) -> None:
     scheduler, nodes = router.scheduler, router.scheduler.state.nodes.values()
-    unable = request.out_of_reach()
-    request.out_of_reach = lambda: outside(nodes, gateway.subset).union(unable)
+    unable = request.out_of_reach
+    request.out_of_reach = lambda: outside(nodes, gateway.subset).union(unable())
     with router.running(attempt := await router.place(request)):
         await router.prepare(attempt)
         fallback = fallback_for(attempt, scheduler.placer) if with_fallback else None
@@ -32,15 +33,16 @@ async def exchange(router: Router, gateway: Gateway, request: Request, with_fall
 
     # The gateway has made a second attempt by itself, with the first one's headers and so its rank.
     served, ranks = reply.served, (attempt.node.rank_in_requests, None)
-    request.out_of_reach = lambda: [
-        n for n in nodes if not (is_at(n, served) and n.rank_in_requests in ranks)
-    ]
+    elsewhere = [n for n in nodes if not (is_at(n, served) and n.rank_in_requests in ranks)]
+    request.out_of_reach = lambda: [*elsewhere, *unable()]
     request.max_wait_seconds = 0
     try:
         scheduler.locate(request, clock.now())
     except Refusal:
         log.warning("the gateway used %s, which is not eligible", served)
-        await gateway.send_response_head(reply, {REQUEST_ID: request.id})
+        if request.tenant.name:  # that engine may not keep tenants apart
+            raise Refusal(502, ENGINE_FAILED) from None
+        await gateway.send_response_head(reply, reply.headers, {REQUEST_ID: request.id})
         return await _send_body(gateway, gateway.chunks("response"))
     with router.running(second := await router.place(request, attempt.started_at)):
         await router.prepare(second)
@@ -60,7 +62,7 @@ async def _send(router: Router, gateway: Gateway, attempt: Attempt, endpoints: s
 async def _pass_on(router: Router, gateway: Gateway, attempt: Attempt, reply: GatewayReply) -> None:
     attempt.request.responded = True
     with router.reading(attempt, reply) as stream:
-        await gateway.send_response_head(reply, labels(attempt.request, attempt))
+        await gateway.send_response_head(reply, stream.headers, labels(attempt.request, attempt))
         await _send_body(gateway, stream.chunks())
 
 

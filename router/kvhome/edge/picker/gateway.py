@@ -103,8 +103,12 @@ class Gateway:
         await self.send_end("request")
         self.dispatched = True
 
-    async def send_response_head(self, reply: GatewayReply, labels: Mapping[str, str]) -> None:
-        await self._context.write(messages.response_headers(labels))
+    async def send_response_head(
+        self, reply: GatewayReply, shown: Mapping[str, str], labels: Mapping[str, str]
+    ) -> None:
+        """Of the engine's headers, the client sees only those `shown` and the gateway's own."""
+        removed = reply.headers.keys() - shown.keys() - HOP_HEADERS - {":status"}
+        await self._context.write(messages.response_headers(labels, removed))
         self.streaming = "event-stream" in reply.headers.get("content-type", "")
 
     async def send_chunk(self, side: Side, chunk: bytes) -> None:

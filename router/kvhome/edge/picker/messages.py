@@ -60,8 +60,8 @@ def destination(endpoints: str, changed: Mapping[str, str], removed: Iterable[st
     return message
 
 
-def response_headers(changed: Mapping[str, str]) -> Response:
-    edits = Response.Edits(header_mutation=_mutation(changed))
+def response_headers(changed: Mapping[str, str], removed: Iterable[str]) -> Response:
+    edits = Response.Edits(header_mutation=_mutation(changed, removed))
     return Response(response_headers=Response.Proceed(response=edits))
 
 

@@ -1,0 +1,40 @@
+"""The requests with which the router examines an engine. None holds any client's text."""
+
+import asyncio
+import secrets
+from collections.abc import Mapping
+
+import msgspec
+
+from kvhome.engines.client import EngineError, Engines
+from kvhome.placement.health import Fault
+from kvhome.placement.node import Node
+from kvhome.prompt.api import Api
+
+# The start of their salts, by which they can be told from clients' requests.
+SALT_PREFIX = "kvhome-check-"
+# A full queue is tried again after this pause.
+BUSY_PAUSE_SECONDS = 0.5
+
+
+def new_salt() -> str:
+    """No cache or pool holds anything under it."""
+    return SALT_PREFIX + secrets.token_hex(16)
+
+
+async def ask_for_token(
+    engines: Engines, node: Node, api: Api, fields: Mapping[str, object]
+) -> bytes:
+    """Waits for as long as the engine says that it is full. Raises `EngineError`."""
+    if not node.answers_alone:
+        raise EngineError("it does only one half of a turn", 400, Fault.INVALID)
+    # Responses allows no lower limit.
+    limit = {"max_output_tokens": 16, "store": False} if api is Api.RESPONSES else {"max_tokens": 1}
+    body = msgspec.json.encode({**fields, **limit, "temperature": 0})
+    while True:
+        try:
+            return await engines.read(node.url + api.path, body, node=node)
+        except EngineError as error:
+            if error.fault is not Fault.BUSY:
+                raise
+        await asyncio.sleep(BUSY_PAUSE_SECONDS)

@@ -1,0 +1,55 @@
+"""Which edits an attempt's reply needs on its way to the client."""
+
+from functools import partial
+
+from yarl import URL
+
+from kvhome.engines.reply_edits import (
+    Edit,
+    ReplyEditor,
+    WholeReplyEditor,
+    hide_handoff,
+    hide_usage,
+    limit_cached,
+)
+from kvhome.engines.tenant_errors import ErrorFilter
+from kvhome.prompt.api import Api
+from kvhome.scheduling.request import Attempt
+
+Editor = ReplyEditor | WholeReplyEditor
+
+
+def editor_for(attempt: Attempt, streamed: bool, status: int) -> Editor | None:
+    """None if the client is to get the engine's own bytes."""
+    request = attempt.request
+    if attempt.is_prefill:
+        return None
+    errors = ErrorFilter(partial(_private_words, attempt)) if request.tenant.name else None
+    if status >= 300 and errors:
+        return WholeReplyEditor(partial(errors.edit_reply, status))
+    if status >= 300:
+        return ReplyEditor(streamed, [b"bootstrap_"], hide_handoff) if attempt.prefill else None
+
+    edits: list[Edit] = []
+    if request.edited.added_usage and streamed:
+        edits.append(hide_usage)
+    if attempt.prefill:
+        edits.append(lambda event: limit_cached(event, attempt.most_cached_tokens))
+    markers = [b'_tokens"'] if edits else []
+    # A response that has failed may still have the status 200.
+    if errors and (streamed or request.path.startswith(Api.RESPONSES.path)):
+        edits.append(errors.edit_event)
+        markers.append(b'"error"')
+    return ReplyEditor(streamed, markers, *edits) if edits else None
+
+
+def _private_words(attempt: Attempt) -> set[str]:
+    """The nodes' names and hosts, their models' paths, and other tenants' adapters."""
+    request, words = attempt.request, set()
+    for node in {each.node for each in request.attempts}:
+        words |= {node.name, URL(node.url).host or node.name}
+        for id, entry in (node.models or {}).items():
+            words.add(str(entry.get("root") or node.name))
+            if request.tenant.is_private_to_another(id):
+                words.add(id)
+    return words - {request.edited.asked_model}
