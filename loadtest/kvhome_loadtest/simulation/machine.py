@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvhome.placement.decision import Handoff
-from kvhome.placement.node import Role
 from kvhome.prompt.fingerprint import Fingerprint
+from kvhome_loadtest.simulation.clients import Client
 from kvhome_loadtest.simulation.clock import Clock
+from kvhome_loadtest.simulation.roles import Handoff, Role
 from kvhome_workers.simulated.blocks import Prompt
 from kvhome_workers.simulated.job import Job
 from kvhome_workers.simulated.model import EngineModel
@@ -32,8 +32,17 @@ class ClientTurn:
     answer: Callable[[Job | None, str | None, str | None], None]
     # For a refusal, with its Retry-After if it has one.
     refused: Callable[[int | None], None] = lambda retry_seconds: None
-    # Of its latest try, if that was split.
+    client: Client = Client()  # noqa: RUF009
+    # Whether its session ends with it, which no real router is told.
+    last: bool = False
+    # Of its latest try: the job that answers it, and the one before that if it was split.
+    job: Job | None = None
     first_leg: FirstLeg | None = None
+    # What the router has done with it, over all its tries.
+    refusals: int = 0
+    waited_for_room: bool = False
+    # Whether it is waiting in the router now.
+    is_held: bool = False
 
     def cached_tokens(self, job: Job) -> int:
         """What no node had to compute, given the job that answered."""
@@ -71,6 +80,7 @@ class Machine:
         held = turn.first_leg if turn.first_leg and turn.first_leg.job.hold else None
         now = self._clock.now
         job = self.model.submit(turn.prompt, turn.output_tokens, now, transferred=bool(held))
+        turn.job = job
         if held:
             self._pulling[job] = held
         return self._watch(job, watcher)

@@ -2,16 +2,19 @@
 
 from array import array
 from bisect import bisect_left
+from collections.abc import Callable
 
 from kvhome.prompt.fingerprint import Fingerprint, Head
 from kvhome.prompt.parts import BYTES_PER_TOKEN
+from kvhome_loadtest.simulation.clients import MODEL, Client
 from kvhome_loadtest.workloads.prompt import Kind, Link, Prompt
 from kvhome_workers.simulated import blocks
 
-MODEL = "sim"
 HASH_BITS = 2**62 - 1
 HEAD = (Kind.EFFORT, Kind.TOOL, Kind.SYSTEM)
 REPLIES = (Kind.ANSWER, Kind.CALL)
+
+Render = Callable[[Prompt], tuple[blocks.Prompt, Fingerprint]]
 
 
 class Renderer:
@@ -21,8 +24,8 @@ class Renderer:
     router can only know less than a real one about where two prompts differ.
     """
 
-    def __init__(self, block_tokens: int) -> None:
-        self._block_tokens = block_tokens
+    def __init__(self, block_tokens: int, model: str = MODEL) -> None:
+        self._block_tokens, self._model = block_tokens, model
         self._links: tuple[Link, ...] = ()
         self._blocks = array("q")
         # Each has an entry for the empty prompt, and then one for each link.
@@ -33,6 +36,8 @@ class Renderer:
         # The links that are replies, and the dialogue's hash after each.
         self._reply_links: list[int] = []
         self._replies: list[int] = []
+        # The links that are system messages in mid-conversation.
+        self._late_links: list[int] = []
 
     def render(self, prompt: Prompt) -> tuple[blocks.Prompt, Fingerprint]:
         links, old = prompt.links, self._links
@@ -45,14 +50,17 @@ class Renderer:
 
         pieces = len(links) + (links[-1].part.kind is not Kind.REMAINDER)
         opening = self._reply_links[0] if self._reply_links else pieces - 1
+        late_tokens = sum(links[index].part.tokens for index in self._late_links)
         return blocks.Prompt(prompt.tokens, self._blocks, prompt.scope), Fingerprint(
-            model=MODEL,
+            model=self._model,
             hashes=self._hashes[:pieces],
             sizes=self._sizes[:pieces],
             head=self._heads[-1],
             head_piece=bisect_left(self._dialogue, True, key=bool) - 1,
             opening=self._dialogue[opening],
             replies=self._replies[:],
+            late_system_messages=len(self._late_links),
+            late_system_bytes=late_tokens * BYTES_PER_TOKEN,
         )
 
     def _rewind(self, links: int) -> None:
@@ -60,6 +68,7 @@ class Renderer:
             del chain[links + 1 :]
         replies = bisect_left(self._reply_links, links)
         del self._reply_links[replies:], self._replies[replies:]
+        del self._late_links[bisect_left(self._late_links, links) :]
         # A copy, since an engine may still hold the last one.
         self._blocks = self._blocks[: self._sizes[-1] // BYTES_PER_TOKEN // self._block_tokens]
 
@@ -70,7 +79,9 @@ class Renderer:
             range(name + len(self._blocks), name + link.end_tokens // self._block_tokens)
         )
         head, dialogue = self._heads[-1], self._dialogue[-1]
-        if kind in HEAD:
+        if kind is Kind.SYSTEM and dialogue:
+            self._late_links.append(len(self._hashes) - 1)
+        if kind in HEAD and not dialogue:
             head = Head(
                 *(_chain(h, text) if k is kind else h for h, k in zip(head, HEAD, strict=True))
             )
@@ -83,6 +94,15 @@ class Renderer:
         self._sizes.append(link.end_tokens * BYTES_PER_TOKEN)
         self._dialogue.append(dialogue)
         self._heads.append(head)
+
+
+def renderer_for(client: Client, block_tokens: int) -> Render:
+    """For one of the client's sessions."""
+    as_sent, template = Renderer(block_tokens, client.model), client.template
+    if template is None:
+        return as_sent.render
+    as_templated = Renderer(block_tokens, client.model)
+    return lambda prompt: (as_templated.render(template(prompt))[0], as_sent.render(prompt)[1])
 
 
 def _chain(before: int, text: int) -> int:

@@ -2,21 +2,26 @@
 
 They are told only what a real one is: the request, the times of its first and last tokens, the
 engine's usage, and what a check of each engine shows.
+
+No other module of the simulation knows the router's scheduling or placement. The judge in
+benchmarks/ runs this same module on the last release's router too.
 """
 
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import partial
 from itertools import count, cycle
 
 from xxhash import xxh3_64_intdigest
 
+from kvhome.admin.fleet_view import view_queues
 from kvhome.engines.dialect import EngineMetrics, RankLoad
 from kvhome.errors import Refusal
 from kvhome.fleet.checks import CHECK_SECONDS, FOLLOW_UP_SECONDS, INSPECT_EVERY_CHECKS
 from kvhome.fleet.readings import Readings
 from kvhome.placement.decision import Placer
 from kvhome.placement.health import Fault
-from kvhome.placement.node import Node
+from kvhome.placement.node import Node, Role
 from kvhome.placement.prefix_map import BranchKey
 from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
 from kvhome.placement.state import FleetState
@@ -28,15 +33,17 @@ from kvhome.prompt.parsed import ParsedRequest
 from kvhome.scheduling.admission import Limits
 from kvhome.scheduling.deadlines import SWEEP_SECONDS
 from kvhome.scheduling.drains import DRAIN_SECONDS, STEP_SECONDS, DrainPlanner, Move
-from kvhome.scheduling.request import Attempt, Request
+from kvhome.scheduling.request import Attempt, Request, WaitReason
 from kvhome.scheduling.scheduler import Scheduler
 from kvhome.scheduling.tenant import Tenant
+from kvhome_loadtest.simulation.clients import MODEL
 from kvhome_loadtest.simulation.clock import Clock
 from kvhome_loadtest.simulation.machine import ClientTurn, Machine, Watcher
 from kvhome_loadtest.simulation.scenario import Scenario
 from kvhome_workers.simulated.job import Job
 
-TENANT = Tenant("", Key())
+KEY = Key()
+METRICS_FIELDS = {field.name for field in fields(EngineMetrics)}
 
 
 class Replicas:
@@ -58,6 +65,11 @@ class Replicas:
         """Of what an operator does: adding a node, or draining one. Nobody announces a crash."""
         for replica in self.all:
             replica.notice(machine)
+
+    def nodes_needed(self) -> float:
+        """What an operator would read from one replica, summed over its queues."""
+        queues = view_queues(self.all[0].scheduler, self._clock.now)
+        return sum(queue.nodes_needed for queue in queues.values())
 
     def _publish(self, writer: "Replica", record: Record) -> None:
         def deliver(wire: bytes = record.SerializeToString()) -> None:
@@ -94,7 +106,10 @@ class Replica:
         state, now = self.state, self._clock.now
         if machine.name not in state.nodes:
             self._machines[machine.name] = machine
-            state.add_node(node := Node(machine.name, url=machine.name, role=machine.role))
+            node = Node(machine.name, url=machine.name, role=Role(machine.role))
+            adapters = {name: {"id": name, "parent": MODEL} for name in self._scenario.adapters}
+            node.models = {MODEL: {"id": MODEL}, **adapters}
+            state.add_node(node)
             check = partial(self._check, node, Readings(state), count())
             node.health.joined_at = now
             node.health.check_soon = partial(self._clock.after, FOLLOW_UP_SECONDS, check)
@@ -108,7 +123,9 @@ class Replica:
 
     def send(self, turn: ClientTurn) -> None:
         client = ClientId(xxh3_64_intdigest(turn.conversation.encode()) if turn.has_id else 0)
-        request = Request(TENANT, {}, self._clock.now, model=turn.fingerprint.model)
+        sender = turn.client
+        tenant = Tenant(sender.tenant, KEY, weight=sender.weight, batch=sender.batch)
+        request = Request(tenant, {}, self._clock.now, batch=sender.batch, model=sender.model)
         request.parsed = ParsedRequest(
             turn.fingerprint, client, self._scenario.stream, False, turn.output_tokens
         )
@@ -123,6 +140,8 @@ class Replica:
         try:
             if attempt := self.scheduler.place(request, self._clock.now):
                 self._forward(attempt)
+            else:
+                self._open[request].is_held = True
         except Refusal as refusal:
             self._refuse(request, refusal)
 
@@ -134,6 +153,10 @@ class Replica:
         for request, result in (
             self.scheduler.step(self._clock.now) if alarm == self._alarms else ()
         ):
+            turn = self._open[request]
+            turn.is_held = False
+            if request.wait_reason is WaitReason.ROOM:
+                turn.waited_for_room = True
             if isinstance(result, Attempt):
                 self._forward(result)
             else:
@@ -232,16 +255,27 @@ class Replica:
             health.record_check_failed(Fault.UNREACHABLE, "cannot connect", now, now)
             return
         if next(checks) % INSPECT_EVERY_CHECKS == 0 or not health.usable:
-            model = machine.model
-            metrics = EngineMetrics(
-                started_at=machine.started_at, cache_tokens=self._scenario.stated_cache_tokens()
-            )
-            metrics.ranks[0] = RankLoad(model.running_requests, model.waiting_requests)
-            readings.take_in([node], metrics, now)
+            readings.take_in([node], self._metrics(machine), now)
         health.record_check_passed(None, now)
         if health.needs_probe(bool(node.ledger.requests), now):
             health.record_probe(None, "", now, now)
         self.state.on_news()
+
+    def _metrics(self, machine: Machine) -> EngineMetrics:
+        """What vLLM would state. No label of its shows a sliding window."""
+        model, settings = machine.model, machine.model.settings
+        host_tokens = settings.host_cache_tokens if settings.state_host_cache else 0
+        stated = {
+            "cache_tokens": int(settings.cache_tokens * self._scenario.stated_cache) or None,
+            "block_tokens": settings.block_size,
+            "checkpoints_only": settings.cache_kind == "linear",
+            "host_cache_tokens": host_tokens or None,
+        }
+        metrics = EngineMetrics(started_at=machine.started_at)
+        for name in stated.keys() & METRICS_FIELDS:
+            setattr(metrics, name, stated[name])
+        metrics.ranks[0] = RankLoad(model.running_requests, model.waiting_requests)
+        return metrics
 
     def _tidy(self) -> None:
         for attempt in self.scheduler.deadlines.watched:

@@ -16,9 +16,8 @@ from typing import NamedTuple, TypeVar
 from xxhash import xxh3_64_intdigest
 
 from kvhome.errors import UserError
-from kvhome.placement.decision import Handoff
-from kvhome.placement.node import Role
 from kvhome_loadtest.simulation.machine import ClientTurn, Machine, Watcher
+from kvhome_loadtest.simulation.roles import Handoff, Role
 from kvhome_loadtest.simulation.split_rules import SPLIT_RULES
 from kvhome_workers.simulated.job import Job
 

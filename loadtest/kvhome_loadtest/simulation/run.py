@@ -4,14 +4,15 @@ import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
 
-from kvhome.placement.node import Role
 from kvhome_loadtest.report.result import Result
+from kvhome_loadtest.simulation.clients import Seat
 from kvhome_loadtest.simulation.clock import Clock
+from kvhome_loadtest.simulation.gate import Gate
 from kvhome_loadtest.simulation.machine import ClientTurn, Machine
-from kvhome_loadtest.simulation.prompts import Renderer
+from kvhome_loadtest.simulation.prompts import Render, renderer_for
 from kvhome_loadtest.simulation.replicas import Replicas
+from kvhome_loadtest.simulation.roles import Role
 from kvhome_loadtest.simulation.rules import RuleRouter
 from kvhome_loadtest.simulation.scenario import Incident, Scenario
 from kvhome_loadtest.simulation.stream_gaps import StepLog
@@ -23,6 +24,7 @@ from kvhome_workers.simulated.model import EngineModel
 from kvhome_workers.simulated.pool import SharedPool
 
 KVHOME = "kvhome"
+GATE = "gate"
 # The first sessions start evenly over this share of the warm-up, so their cold prompts are gone
 # by its end.
 RAMP_SHARE = 0.5
@@ -53,50 +55,67 @@ class Simulation:
         self._pool = SharedPool(scenario.pool_tokens * scenario.nodes) if scenario.pool else None
         self._steps: dict[str | None, StepLog] = {}  # by node
         self._ideal = IdealCache()
-        self._sessions = iter(list[Session]())
+        # Turns hold their prompts, so they are kept only when they are asked for.
+        self._sent: list[tuple[ClientTurn, Result]] | None = None
         self._ends_at = 0.0
         self._live_sessions = 0
         for _ in range(scenario.nodes):
             self._add_machine()
-        self.router = (
-            Replicas(scenario, self.machines, self.clock)
-            if rule == KVHOME
-            else RuleRouter(rule, self.machines, seed, scenario.handoff)
-        )
+        self.router: Replicas | Gate | RuleRouter
+        if rule == KVHOME:
+            self.router = Replicas(scenario, self.machines, self.clock)
+        elif rule == GATE:
+            self.router = Gate(self.machines)
+        else:
+            self.router = RuleRouter(rule, self.machines, seed, scenario.handoff)
         for incident in scenario.incidents():
             self.clock.at(incident.at_seconds, partial(self._happen, incident))
 
     def play(self, sessions: Iterable[Session], warmup_seconds: float = 0.0) -> list[Result]:
         """Requests that are under way at the end run to theirs, so the slowest are counted."""
-        self._sessions = iter(sessions)
-        self._ends_at = warmup_seconds + self._scenario.duration
-        seats = self._scenario.nodes * self._scenario.sessions_per_node
-        for seat in range(seats):
-            self._start_session(warmup_seconds * RAMP_SHARE * seat / seats)
+        seats, shared = self._scenario.nodes * self._scenario.sessions_per_node, iter(sessions)
+        starts = (warmup_seconds * RAMP_SHARE * seat / seats for seat in range(seats))
+        self._seat((Seat(shared, at) for at in starts), warmup_seconds)
         with rare_collections():
             self.clock.run(lambda: not self._live_sessions)
         return self.results
+
+    def play_and_stop(
+        self, seats: Iterable[Seat], warmup_seconds: float
+    ) -> list[tuple[ClientTurn, Result]]:
+        """Stops the clock when the time is up. Gives every turn that was sent, ended or not."""
+        self._sent = sent = list[tuple[ClientTurn, Result]]()
+        self._seat(seats, warmup_seconds)
+        self.clock.at(self._ends_at, lambda: None)
+        with rare_collections():
+            self.clock.run(lambda: self.clock.now >= self._ends_at)
+        return sent
 
     def floor_seconds(self, result: Result) -> float:
         """Its first-token time with an ideal cache and no queue."""
         return prefill_seconds(self._settings, result.ideal_tokens, result.prompt_tokens)
 
-    def _start_session(self, at: float) -> None:
-        session = next(self._sessions, None)
+    def _seat(self, seats: Iterable[Seat], warmup_seconds: float) -> None:
+        self._ends_at = warmup_seconds + self._scenario.duration
+        for seat in seats:
+            self._start_session(seat, seat.start_seconds)
+
+    def _start_session(self, seat: Seat, at: float) -> None:
+        session = next(seat.sessions, None)
         if session is None:
             return
         if session.start_seconds is not None:
             at = max(self.clock.now, session.start_seconds)
         if at < self._ends_at:
             self._live_sessions += 1
-            renderer = Renderer(self._settings.block_size)
-            self.clock.at(at, partial(self._send, session, 0, renderer))
+            render = renderer_for(seat.client, self._settings.block_size)
+            self.clock.at(at, partial(self._send, seat, session, 0, render))
 
-    def _send(self, session: Session, number: int, renderer: Renderer) -> None:
+    def _send(self, seat: Seat, session: Session, number: int, render: Render) -> None:
         turn, clock = session.turns[number], self.clock
         timed = session.start_seconds is not None
         if timed and not number:  # an open loop: arrivals do not wait for replies
-            self._start_session(clock.now)
+            self._start_session(seat, clock.now)
         result = Result.of(session, turn, clock.now)
         result.ideal_tokens = self._ideal.serve(turn.prompt)
 
@@ -106,24 +125,28 @@ class Simulation:
             if number + 1 < len(session.turns):
                 due = clock.now + session.turns[number + 1].pause_seconds
                 if due < self._ends_at:
-                    return clock.at(due, partial(self._send, session, number + 1, renderer))
+                    return clock.at(due, partial(self._send, seat, session, number + 1, render))
             elif job and not timed:
-                self._start_session(clock.now)
+                self._start_session(seat, clock.now)
             elif not timed:  # or a fleet that refuses everything would never let time pass
-                self._start_session(clock.now + 1)
+                self._start_session(seat, clock.now + 1)
             self._live_sessions -= 1
             return None
 
         def refused(retry_seconds: int | None) -> None:
             self.refusals += 1
-            if retry_seconds is None or next(tries) >= MAX_TRIES:
+            sent.refusals += 1
+            if retry_seconds is None or sent.refusals >= MAX_TRIES:
                 return answer(None, None, None)
             return clock.after(retry_seconds, partial(self.router.send, sent))
 
-        rendered, tries = renderer.render(turn.prompt), count(1)
+        rendered = render(turn.prompt)
         sent = ClientTurn(
             turn.conversation, session.has_ids, *rendered, turn.output_tokens, answer, refused
         )
+        sent.client, sent.last = seat.client, result.last
+        if self._sent is not None:
+            self._sent.append((sent, result))
         self.router.send(sent)
 
     def _record(self, result: Result, turn: ClientTurn, job: Job | None) -> None:

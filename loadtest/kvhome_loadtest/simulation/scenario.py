@@ -7,10 +7,9 @@ from typing import Annotated, Literal, NamedTuple
 from cyclopts import Parameter
 
 from kvhome.errors import UserError
-from kvhome.placement.decision import Handoff
-from kvhome.placement.node import Role
 from kvhome_loadtest.cli.bounds import within
 from kvhome_loadtest.simulation.profiles import PROFILES, UNFITTED, Profile, ProfileName
+from kvhome_loadtest.simulation.roles import Handoff, Role
 from kvhome_workers.simulated.settings import EngineSettings
 
 Positive = Annotated[float, Parameter(validator=within(0.001))]
@@ -23,6 +22,8 @@ HARDWARE_FLAGS = (
     "step_seconds",
     "load_tokens_per_second",
 )
+# The other flags that are fields of `EngineSettings`. No profile sets them.
+ENGINE_FLAGS = ("scheduling", "block_size", "cache_kind", "host_cache_tokens", "state_host_cache")
 
 INCIDENT = re.compile(
     r"(?:(drain|kill|kill-prefill|restart|add):(\d{1,4})|(pool-down|pool-up))@(\d+\.?\d*)"
@@ -56,6 +57,18 @@ class Scenario:
     """The fixed cost of a decode step. The default is the profile's, or 0.012."""
     slow_nodes: Annotated[int, Parameter(validator=within(0))] = 0
     """How many of the nodes prefill at half the rate."""
+    small_nodes: Annotated[int, Parameter(validator=within(0))] = 0
+    """How many of the nodes have half the cache. They are the last, and slow ones the first."""
+    block_size: Annotated[int, Parameter(validator=within(1, 4096))] = 64
+    """Tokens in a cache block."""
+    cache_kind: Literal["dense", "linear", "window"] = "dense"
+    """The model's attention. Linear and sliding-window hybrids hit only at checkpoints."""
+    host_cache_tokens: Annotated[int, Parameter(validator=within(0))] = 0
+    """The size of a second cache, in each node's host memory."""
+    state_host_cache: Annotated[bool, Parameter(negative="--no-state-host-cache")] = True
+    """Let the engines' metrics show that second cache."""
+    # The names of the LoRA adapters that every engine serves.
+    adapters: Annotated[tuple[str, ...], Parameter(parse=False)] = ()
     pool: bool = False
     """Give the engines a shared KV pool."""
     pool_tokens: Tokens = 32_000_000
@@ -87,6 +100,8 @@ class Scenario:
             raise UserError("pool-down and pool-up need --pool")
         if self.slow_nodes > self.nodes:
             raise UserError(f"--slow-nodes cannot be more than the {self.nodes} nodes")
+        if self.small_nodes > self.nodes:
+            raise UserError(f"--small-nodes cannot be more than the {self.nodes} nodes")
         if self.handoff == "pool" and not self.pool:
             raise UserError("--handoff pool needs --pool")
         if self.prefill_nodes and not self.handoff:
@@ -115,11 +130,12 @@ class Scenario:
     def hardware(self) -> Profile:
         return PROFILES[self.profile] if self.profile else UNFITTED
 
-    def stated_cache_tokens(self) -> int | None:
-        return int(self.engine().cache_tokens * self.stated_cache) or None
-
     def engine(self, number: int = 0) -> EngineSettings:
         given = {name: value for name in HARDWARE_FLAGS if (value := getattr(self, name))}
-        engine = replace(self.hardware.engine, scheduling=self.scheduling, **given)
-        rate = engine.prefill_tokens_per_second / (2 if number < self.slow_nodes else 1)
-        return replace(engine, prefill_tokens_per_second=rate)
+        given |= {name: getattr(self, name) for name in ENGINE_FLAGS}
+        engine = replace(self.hardware.engine, lora=self.adapters, **given)
+        if number < self.slow_nodes:
+            engine = replace(engine, prefill_tokens_per_second=engine.prefill_tokens_per_second / 2)
+        if 0 < self.nodes - number <= self.small_nodes:
+            engine = replace(engine, cache_tokens=engine.cache_tokens // 2)
+        return engine

@@ -34,6 +34,10 @@ class Agents:
             length = self.turns or round(sizes.draw(sizes.TURNS, agent.random))
             yield Session(name, list(islice(agent.session(name), length)))
 
+    def turns_of(self, name: str) -> Iterator[Turn]:
+        """One endless session, which depends only on the seed and its name."""
+        return _Agent(self, Random(f"{self.seed}/{name}")).session(name)
+
 
 class _Agent:
     def __init__(self, workload: Agents, random: Random) -> None:

@@ -1,0 +1,1 @@
+"""One simulated benchmark of many loads, on which every change to scheduling is run."""
