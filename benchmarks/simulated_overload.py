@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.page import table
-from benchmarks.simulated_runs import NO_QUEUE, PROMPT_SECONDS, WARMUP_SECONDS, Outcome, Runs
+from benchmarks.simulated_runs import PROMPT_SECONDS, WARMUP_SECONDS, Outcome, Runs
 from kvhome_loadtest.simulation.run import KVHOME
 from kvhome_loadtest.simulation.scenario import Scenario
 
@@ -25,12 +25,6 @@ TROUBLES = {
     "35, engines state no size": fleet(35, stated_cache=0.0),
     "35, engines state four times their size": fleet(35, stated_cache=4.0),
     "60, with a pool": fleet(60, pool=True),
-}
-HARMLESS = {
-    "10, and everything fits": fleet(10),
-    "15, engines state a quarter of their size": fleet(15, stated_cache=0.25),
-    "35, with a pool": fleet(35, pool=True),
-    "Mooncake, where few come back": fleet(15),
 }
 
 
@@ -59,16 +53,7 @@ def overload_troubles(runs: Runs) -> str:
     return table([*header, f"Turns a second begun within {PROMPT_SECONDS} s"], rows)
 
 
-def overload_harm(runs: Runs) -> str:
-    rows = []
-    for name, scenario in HARMLESS.items():
-        chat = name.startswith("Mooncake")
-        without, ours = (runs.mean(scenario, rule, chat=chat) for rule in (NO_QUEUE, KVHOME))
-        rows.append([name, _cell(without), _cell(ours), f"{_ratio(ours, without) - 1:+.1%}"])
-    return table(["Sessions a node", "With no queue", "kvhome", "Turns"], rows)
-
-
-OVERLOAD_SECTIONS = overload, overload_troubles, overload_harm
+OVERLOAD_SECTIONS = overload, overload_troubles
 
 
 def _cell(outcome: Outcome) -> str:

@@ -14,8 +14,7 @@ import msgspec
 from kvhome_loadtest.report.figures import Percentiles
 from kvhome_loadtest.report.result import Result
 from kvhome_loadtest.report.summary import summarize
-from kvhome_loadtest.simulation.replicas import Replicas
-from kvhome_loadtest.simulation.run import KVHOME, Simulation
+from kvhome_loadtest.simulation.run import Simulation
 from kvhome_loadtest.simulation.scenario import Scenario
 from kvhome_loadtest.traces.files import read_trace
 from kvhome_loadtest.workloads.agent import Agents
@@ -28,8 +27,6 @@ MOONCAKE_WARMUP_SECONDS = 120
 MOONCAKE_REQUESTS_PER_NODE_SECOND = 0.83
 # A turn whose first token comes within this time is prompt.
 PROMPT_SECONDS = 5
-# kvhome's placement, with no request ever held back for room.
-NO_QUEUE = "kvhome without its queue"
 
 
 class Outcome(msgspec.Struct):
@@ -77,7 +74,7 @@ class Runs:
         return Outcome(*map(fmean, zip(*outcomes, strict=True)))
 
     def results(self, fleet: Scenario, rule: str, seed: int) -> list[Result]:
-        return _simulation(fleet, rule, seed).play(endless(self._agents, seed), WARMUP_SECONDS)
+        return Simulation(fleet, rule, seed).play(endless(self._agents, seed), WARMUP_SECONDS)
 
     def _one(self, fleet: Scenario, rule: str, load: Load) -> Outcome:
         key = hashlib.sha256(repr((fleet, rule, load)).encode()).hexdigest()[:16]
@@ -103,7 +100,7 @@ class Runs:
             sessions = Shape(speed=recorded_seconds / seconds).apply(self._chats)
             warmup_seconds = MOONCAKE_WARMUP_SECONDS
             fleet = replace(fleet, duration=seconds - warmup_seconds)
-        began, simulation = time.process_time(), _simulation(fleet, rule, seed)
+        began, simulation = time.process_time(), Simulation(fleet, rule, seed)
         results = simulation.play(sessions, warmup_seconds)
         run = summarize(results, warmup_seconds=warmup_seconds).measured
         measured = [result for result in results if result.sent_seconds >= warmup_seconds]
@@ -134,11 +131,3 @@ class Runs:
     @cached_property
     def _chats(self) -> list[Session]:
         return list(read_trace(self._mooncake))
-
-
-def _simulation(fleet: Scenario, rule: str, seed: int) -> Simulation:
-    simulation = Simulation(fleet, KVHOME if rule == NO_QUEUE else rule, seed)
-    if rule == NO_QUEUE and isinstance(simulation.router, Replicas):
-        for replica in simulation.router.all:
-            replica.scheduler.room.applies_to = lambda *_: False  # type: ignore[method-assign]
-    return simulation
