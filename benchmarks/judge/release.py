@@ -8,6 +8,8 @@ import tempfile
 from importlib import import_module
 from pathlib import Path
 
+from msgspec import defstruct
+
 RELEASE = "e262026"
 # Each module that the simulation imports and the release lacks, with the one that stood for it.
 FORMER_MODULES = {
@@ -33,6 +35,10 @@ def unpack(repository: Path, folder: Path) -> Path:
     return router
 
 
-def alias_former_modules() -> None:
+def adapt() -> None:
+    """Gives the release's router the names and signatures that today's simulation uses."""
     for name, former in FORMER_MODULES.items():
         sys.modules[name] = import_module(former)
+    parsed = vars(import_module("kvhome.prompt.parsed"))
+    optional_salt = ("cache_salt", object, None)
+    parsed["ParsedRequest"] = defstruct("Parsed", [optional_salt], bases=(parsed["ParsedRequest"],))

@@ -28,7 +28,7 @@ def main() -> None:
     order: Order = pickle.load(sys.stdin.buffer)
     overrides.apply([overrides.Override.parse(text) for text in order.constants])
     if order.is_release:
-        release.alias_former_modules()
+        release.adapt()
     from benchmarks.judge.play import play, size_fleet
 
     load = pickle.loads(order.load)
