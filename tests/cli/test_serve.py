@@ -120,6 +120,11 @@ async def test_nodes_tenants_and_prices_reload_and_a_bad_file_changes_nothing(fl
     old.meddle = holding = Holding(1)
     stream = await fleet.stream(router, Conversation(), {"x-api-key": "old"})
 
+    async def is_served_by(engine):
+        before, body = len(engine.seen), Conversation().next_body()
+        reply = await fleet.post(router, "/v1/chat/completions", body, {"x-api-key": "new"})
+        return reply.status == 200 and len(engine.seen) > before
+
     config.write_text(f"{files}node: [{new.url}]")
     tenants.write_text("a: {keys: [new]}")
     prices.write_text("currency: NOK\nmodels: {sim: {hit: 1, miss: 2, output: 3}}")
@@ -127,7 +132,7 @@ async def test_nodes_tenants_and_prices_reload_and_a_bad_file_changes_nothing(fl
     holding.release()
     assert (await stream.read()).endswith(b"[DONE]\n\n")
     assert (await fleet.stream(router, Conversation(), {"x-api-key": "old"})).status == 401
-    assert (await fleet.say(router, Conversation(), {"x-api-key": "new"})).node == new.name
+    assert await is_served_by(new)
     assert "NOK" in (await kvhome("report", "--json", f"--admin={router.admin}")).stdout
 
     bad = [
@@ -140,7 +145,7 @@ async def test_nodes_tenants_and_prices_reload_and_a_bad_file_changes_nothing(fl
         path.write_text(text)
         router.process.popen.send_signal(signal.SIGHUP)
         await until(lambda: router.process.output.count("reload refused") >= count)  # noqa: B023
-        assert (await fleet.say(router, Conversation(), {"x-api-key": "new"})).node == new.name
+        assert await is_served_by(new)
     assert b"kvhome_reload_refused 1" in (await fleet.request("GET", router.admin, "/metrics")).body
 
 

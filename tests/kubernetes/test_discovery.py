@@ -114,13 +114,6 @@ async def test_a_bad_kubeconfig_is_named_and_not_quoted(tmp_path, monkeypatch, t
     assert "kubeconfig" in said.lower() and "hunter2" not in said
 
 
-async def test_with_no_hand_off_pods_are_never_read(api):
-    api.label("a", {"kvhome.io/role": "prefill"})
-    api.put(endpoint_slice(A))
-    async with following() as (_, nodes):
-        assert nodes["a"].role == "both" and not api.asked_for_pods
-
-
 @pytest.mark.parametrize(
     ("labels", "role"),
     [

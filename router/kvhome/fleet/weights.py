@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import NamedTuple
 
 from kvhome.engines import signature
 from kvhome.engines.client import EngineError, Engines
@@ -24,25 +25,38 @@ RENEW_SECONDS = 300
 RETRY_SECONDS = 10
 # The prompts wait in the engine's queue like any others.
 ANSWER_SECONDS = 120
+# Whether an engine shares KV takes no wait in its queue, so requests wait only this long for it.
+SHARING_SECONDS = 3
 # A record of weights in use is written again this often, to keep it from expiring.
 REFRESH_SECONDS = 1800
 
 Scope = tuple[str, ...]
 
 
+class _Question(NamedTuple):
+    task: asyncio.Task[None]
+    asked_at: float
+
+    async def ends_within(self, seconds: float) -> bool:
+        """The seconds count from when it was asked."""
+        await asyncio.wait([self.task], timeout=max(0.0, self.asked_at + seconds - clock.now()))
+        return self.task.done()
+
+
 class WeightsChecks:
     def __init__(self, engines: Engines, state: FleetState, has_pool: bool) -> None:
         self._engines, self._state, self._has_pool = engines, state, has_pool
         # The questions under way, by engine and model. Every request that needs one waits for it.
-        self._asking: dict[tuple[str, Origin | None], asyncio.Task[None]] = {}
+        self._asking: dict[tuple[str, Origin | None], _Question] = {}
 
     async def scope(self, node: Node, model: str) -> Scope:
         """Requests may share KV only if their scopes are equal. An empty scope needs no salt."""
         known = node.weights
         if known.asked_at <= self._changed_at(node):
-            asking = self._ask(node, None, self._find_sharing)
-            if node.answers_alone:  # Any other cannot be measured, whatever the answer is.
-                await asking
+            question = self._ask(node, None, self._find_sharing)
+            # An engine that does not answer alone cannot be measured, whatever the answer is.
+            if node.answers_alone and not await question.ends_within(SHARING_SECONDS):
+                return _unshared()
         if node.models is None:  # so an adapter cannot be told from an alias
             return (known.revision, model) if known.shares_kv or known.revision else ()
         scope: list[str] = []
@@ -56,21 +70,20 @@ class WeightsChecks:
         return tuple(scope)
 
     def close(self) -> None:
-        for task in self._asking.values():
-            task.cancel()
+        for question in self._asking.values():
+            question.task.cancel()
 
     async def _measured(self, node: Node, origin: Origin, name: str) -> Scope:
         measurements, now = node.weights.measurements, clock.now()
         last = measurements.get(origin)
         measure = partial(self._measure, origin=origin, name=name)
         if not self._holds(last, node) or (last and _is_overdue(last, now)):
-            await self._ask(node, origin, measure)
+            await self._ask(node, origin, measure).ends_within(ANSWER_SECONDS)
         elif last and now > last.renew_at:
             self._ask(node, origin, measure)
         last = measurements.get(origin)
         if last is None or not self._holds(last, node):
-            # The engine may have restarted, and it does not answer. Cold is better than wrong.
-            return (secrets.token_hex(),)
+            return _unshared()
         return (f"{last.weights.id:016x}",) if last.weights else ()
 
     def _holds(self, measurement: Measurement | None, node: Node) -> bool:
@@ -82,7 +95,7 @@ class WeightsChecks:
 
     def _ask(
         self, node: Node, origin: Origin | None, question: Callable[[Node], Awaitable[None]]
-    ) -> Awaitable[None]:
+    ) -> _Question:
         """Starts the question unless it is under way. It goes on if its askers stop waiting."""
         key = node.url, origin
 
@@ -97,8 +110,8 @@ class WeightsChecks:
                 del self._asking[key]
 
         if key not in self._asking:
-            self._asking[key] = asyncio.create_task(run())
-        return asyncio.shield(self._asking[key])
+            self._asking[key] = _Question(asyncio.create_task(run()), clock.now())
+        return self._asking[key]
 
     async def _find_sharing(self, node: Node) -> None:
         asked_at = clock.now()
@@ -135,6 +148,11 @@ class WeightsChecks:
             found.used_at = clock.now()
             store.write(found, clock.now())
         return found
+
+
+def _unshared() -> Scope:
+    """For an engine that may have restarted, and does not answer. Cold is better than wrong."""
+    return (secrets.token_hex(),)
 
 
 def _is_overdue(measurement: Measurement, now: float) -> bool:

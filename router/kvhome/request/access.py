@@ -1,16 +1,23 @@
 """Which models and nodes a request may use."""
 
+import asyncio
 from collections.abc import Collection
 from itertools import chain
 
+from kvhome.engines.salt_test import TEST_SECONDS
 from kvhome.errors import Refusal
-from kvhome.placement.isolation import SHARING_ADVICE
+from kvhome.placement.health import UNCHECKED
+from kvhome.placement.isolation import SHARING_ADVICE, Isolation
 from kvhome.placement.models import listing, unknown_model
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
+from kvhome.plumbing import clock
 from kvhome.prompt.api import Api
 from kvhome.scheduling.request import Request
 from kvhome.scheduling.tenant import Tenant
+
+# How often a request looks whether an engine's test of salts has ended.
+POLL_SECONDS = 0.05
 
 
 def models_of(tenant: Tenant, state: FleetState, name: str = "") -> object:
@@ -24,10 +31,12 @@ def models_of(tenant: Tenant, state: FleetState, name: str = "") -> object:
     return listing(nodes, state.model_names, allowed, name, for_tenant=bool(tenant.name))
 
 
-def restrict(request: Request, api: Api | None, state: FleetState) -> None:
+async def restrict(request: Request, api: Api | None, state: FleetState) -> None:
     """Raises `Refusal` if no node may serve the request, and else rules out those that may not."""
     tenant = request.tenant
     if tenant.name:
+        while _awaits_test(request, state) and clock.now() < request.arrived_at + TEST_SECONDS:
+            await asyncio.sleep(POLL_SECONDS)
         _check_model(request, state)
         _check_isolation(request, state)
     unable = _without_adapter(request, state) if api is Api.RESPONSES else []
@@ -58,6 +67,19 @@ def _check_model(request: Request, state: FleetState) -> None:
     if is_unknown or is_hidden:
         public = map(state.model_names.public, state.model_names.listed)
         raise unknown_model([id for id in public if tenant.may_use(*_names_of(id, state))])
+
+
+def _awaits_test(request: Request, state: FleetState) -> bool:
+    """Whether its only hope is an engine that has just come up, and is about to be tested."""
+    barred = _barred_nodes(request.tenant, state)
+    untested = [
+        node
+        for node in barred
+        if node.isolation is Isolation.UNTESTED and not node.given_tenants
+        if node.serves(request.model) and (node.health.usable or node.health.evidence == UNCHECKED)
+    ]
+    others = (node for node in state.nodes.values() if node not in barred)
+    return bool(untested) and not any(n.in_service and n.serves(request.model) for n in others)
 
 
 def _check_isolation(request: Request, state: FleetState) -> None:

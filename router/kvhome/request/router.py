@@ -178,7 +178,7 @@ class Router:
             edited = await self.parser.address(route.api, body, tenant.key, terms)
         request.body, request.edited = edited.body or body, replace(edited, body=None)
         request.model, request.node_fields = edited.model, edited.node_fields
-        restrict(request, route.api, self.scheduler.state)
+        await restrict(request, route.api, self.scheduler.state)
 
     @asynccontextmanager
     async def forward(self, request: Request) -> AsyncIterator[ResponseStream]:
