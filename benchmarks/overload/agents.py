@@ -1,6 +1,7 @@
-"""Agents that keep a router busy for a set time, and retry as the official SDKs do.
+"""Agents that keep a router busy for a set time, and the chats and questions among them.
 
-The load tester does not fit: it never retries, and forgets the requests that a run's end cuts off.
+All retry as the official SDKs do. The load tester does not fit: it never retries, and forgets
+the requests that a run's end cuts off.
 """
 
 import asyncio
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from itertools import count
 from random import Random
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import aiohttp
 from cyclopts import Parameter
@@ -32,6 +33,22 @@ ARRIVAL_SHARE = 2 / 3
 RETRIED_STATUSES = (408, 409, 429)
 SDK_RETRIES, FIRST_BACKOFF_SECONDS, MAX_BACKOFF_SECONDS, JITTER_SHARE = 2, 0.5, 8, 0.25
 
+Kind = Literal["agent", "chat", "question"]
+
+
+class Shape(NamedTuple):
+    """What one session is like."""
+
+    kind: Kind
+    prompt_tokens: int
+    turns: int
+    pause_seconds: float
+
+
+# Against an agent's prompt, these are about as large as a chat and a question are in real traffic.
+CHAT = Shape("chat", prompt_tokens=100, turns=4, pause_seconds=4)
+QUESTION = Shape("question", prompt_tokens=400, turns=1, pause_seconds=0)
+
 
 @Parameter(name="*", group="Load")
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +61,10 @@ class Load:
     """Requests in each session."""
     pause_seconds: float = 0.5
     """The mean time from a reply to the next request."""
+    chats_per_second: float = 0
+    """How often a short conversation begins."""
+    questions_per_second: float = 0
+    """How often a lone request arrives."""
     warmup_seconds: float = 30
     """How long the load runs before turns are counted."""
     seconds: float = 120
@@ -65,6 +86,8 @@ class Target:
     id_header: str | None = None
     # The header of one more request, which says that a session has ended.
     end_header: str | None = None
+    # The kinds of session that send their id.
+    kinds_with_ids: Sequence[Kind] = ("agent", "chat", "question")
 
 
 @dataclass
@@ -79,6 +102,7 @@ class Turn:
     refusals: int = 0
     # An SDK would have raised an error: its retries ran out, or the stream broke.
     failed: bool = False
+    kind: Kind = "agent"
 
 
 async def play(target: Target, load: Load, turns: list[Turn] | None = None) -> list[Turn]:
@@ -94,6 +118,8 @@ async def play(target: Target, load: Load, turns: list[Turn] | None = None) -> l
             ):
                 for seat in range(load.agents):
                     tasks.create_task(agents.keep_busy(seat))
+                tasks.create_task(agents.arrive(CHAT, load.chats_per_second, tasks))
+                tasks.create_task(agents.arrive(QUESTION, load.questions_per_second, tasks))
     return turns
 
 
@@ -114,16 +140,28 @@ class _Agents:
         self._began = perf_counter()
 
     async def keep_busy(self, seat: int) -> None:
-        load, urls = self._load, self._target.urls
-        url = f"{urls[seat % len(urls)]}/v1/chat/completions"
+        load = self._load
+        shape = Shape("agent", load.prompt_tokens, load.turns, load.pause_seconds)
         await asyncio.sleep(load.warmup_seconds * ARRIVAL_SHARE * seat / load.agents)
         for number in count():
-            await self._session(url, f"{seat}-{number}")
+            await self._session(seat, f"{seat}-{number}", shape)
 
-    async def _session(self, url: str, name: str) -> None:
-        load, target, random = self._load, self._target, Random(f"{self._load.seed}/{name}")
-        headers = {target.id_header: name} if target.id_header else {}
-        messages = [self._message("user", load.prompt_tokens)]
+    async def arrive(self, shape: Shape, per_second: float, tasks: asyncio.TaskGroup) -> None:
+        """Sessions begin at random times, however slowly earlier ones are served."""
+        if not per_second:
+            return
+        random = Random(f"{self._load.seed}/{shape.kind}")
+        for number in count():
+            await asyncio.sleep(random.expovariate(per_second))
+            tasks.create_task(self._session(number, f"{shape.kind}-{number}", shape))
+
+    async def _session(self, seat: int, name: str, shape: Shape) -> None:
+        target, random = self._target, Random(f"{self._load.seed}/{name}")
+        url = f"{target.urls[seat % len(target.urls)]}/v1/chat/completions"
+        headers = {}
+        if target.id_header and shape.kind in target.kinds_with_ids:
+            headers[target.id_header] = name
+        messages = [self._message("user", shape.prompt_tokens)]
         body = {
             "model": MODEL,
             "messages": messages,
@@ -131,19 +169,21 @@ class _Agents:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        for _ in range(load.turns):
-            await self._turn(url, body, headers, random)
+        for _ in range(shape.turns):
+            await self._turn(shape.kind, url, body, headers, random)
             messages.append(self._message("assistant", ANSWER_TOKENS))
             messages.append(self._message("user", INPUT_TOKENS))
-            await asyncio.sleep(load.pause_seconds * (1 + random.uniform(-1, 1) * PAUSE_SPREAD))
+            await asyncio.sleep(shape.pause_seconds * (1 + random.uniform(-1, 1) * PAUSE_SPREAD))
         if target.end_header:
             headers[target.end_header] = "true"
             async with self._http.post(url, json=body, headers=headers) as response:
                 await response.read()
 
-    async def _turn(self, url: str, body: Any, headers: Mapping[str, str], random: Random) -> None:
+    async def _turn(
+        self, kind: Kind, url: str, body: Any, headers: Mapping[str, str], random: Random
+    ) -> None:
         """Where an SDK would give up, its user sends the turn again, and the wait goes on."""
-        turn = Turn(perf_counter() - self._began)
+        turn = Turn(perf_counter() - self._began, kind=kind)
         self._turns.append(turn)
         for retries in count():
             async with self._http.post(url, json=body, headers=headers) as response:

@@ -1,5 +1,6 @@
 """What each router made of the same overload, as a table."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -44,25 +45,40 @@ class Figures:
         )
 
 
+def p95_wait_seconds(turns: Sequence[Turn], load: Load) -> float | None:
+    """Of the turns that waited at any time after the warm-up. An error is an endless wait."""
+    end_seconds = load.warmup_seconds + load.seconds
+    waits = []
+    for turn in turns:
+        served_seconds = turn.first_token_seconds or end_seconds
+        if served_seconds > load.warmup_seconds:
+            waits.append(math.inf if turn.failed else served_seconds - turn.first_try_seconds)
+    return sorted(waits)[math.ceil(0.95 * len(waits)) - 1] if waits else None
+
+
 def report(runs: Mapping[str, Figures], load: Load, engines: str, cache_tokens: int) -> str:
     """`cache_tokens` is what all the engines hold together."""
-    rows = [
-        [name, *_cells(run), *_ratios(None if name == KVHOME else runs.get(KVHOME), run)]
-        for name, run in runs.items()
-    ]
     return (
-        f"{table(HEADER, rows)}\n\n{load.agents} agents, whose prompts are "
+        f"{table(HEADER, rows(runs))}\n\n{load.agents} agents, whose prompts are "
         f"{load.working_set_tokens / cache_tokens:.1f} times what the caches hold, for "
         f"{load.seconds:g} s after {load.warmup_seconds:g} s of warm-up.\n"
         f"Live, on {engines} and {machine()}."
     )
 
 
+def rows(runs: Mapping[str, Figures]) -> list[list[str]]:
+    """The cells under `HEADER` for routers that had the same load."""
+    return [
+        [name, *_cells(run), *_ratios(None if name == KVHOME else runs.get(KVHOME), run)]
+        for name, run in runs.items()
+    ]
+
+
 def _cells(run: Figures) -> list[str]:
     return [
         f"{run.turns_per_second:.2f}",
-        _shown("{:.0%}", run.hit_rate),
-        _shown("{:.2f} s", run.median_turn_seconds),
+        shown("{:.0%}", run.hit_rate),
+        shown("{:.2f} s", run.median_turn_seconds),
         f"{run.longest_wait_seconds:.1f} s",
         f"{run.refusals:,}",
         f"{run.failed_turns:,}",
@@ -74,8 +90,8 @@ def _ratios(ours: Figures | None, theirs: Figures) -> list[str]:
         return ["-", "-"]
     turns = ratio(ours.turns_per_second, theirs.turns_per_second)
     wait = ratio(ours.longest_wait_seconds, theirs.longest_wait_seconds)
-    return [_shown("{:.2f} times", each) for each in (turns, wait)]
+    return [shown("{:.2f} times", each) for each in (turns, wait)]
 
 
-def _shown(pattern: str, value: float | None) -> str:
+def shown(pattern: str, value: float | None) -> str:
     return "-" if value is None else pattern.format(value)
