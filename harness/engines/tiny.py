@@ -119,10 +119,12 @@ async def tiny_engine(model, room_tokens, *flags, repeats=1, served_name="tiny")
             *flags,
         ]
         environment = ENVIRONMENT | {"VLLM_PORT": str(inner_port)}
-        with server(f"vllm-tiny-{model.name}-{port}", command, **environment) as running:
+        with server(f"vllm-tiny-{model.name}", command, **environment) as running:
             url = f"http://127.0.0.1:{port}"
             async with asyncio.timeout(START_SECONDS):
-                await running.answers(f"{url}/health")
+                models = await running.answers(f"{url}/v1/models")
+            # vLLM takes its port only after a while, in which another program can.
+            assert directory in models, f"another program has taken port {port}"
             yield url
 
 
