@@ -59,7 +59,7 @@ async def test_an_engine_that_drops_the_salt_on_one_api_is_not_shared(fleet, pat
             (await fleet.request("POST", inner.address, PATHS[api], body)).json
         )
 
-    engine.meddle = drop_salt
+    engine.meddle_with_checks = drop_salt
     assert await statuses(fleet, await fleet.router(node=(engine.url,), tenants=path)) == [200, 403]
 
 

@@ -12,7 +12,7 @@ from kvhome_workers.simulated.pool import SharedPool
 from tests.doctor.examine import examined
 from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation
-from tests.support.meddling import answers
+from tests.support.meddling import Holding, answers
 
 CHAT = PATHS["chat"]
 # The median difference between two answers is then about that of bfloat16.
@@ -214,11 +214,24 @@ async def test_weights_that_cannot_be_told_are_served_as_they_are_and_named(flee
 async def test_an_engine_whose_measurement_failed_is_asked_again(fleet, monkeypatch):
     monkeypatch.setattr(weights, "RETRY_SECONDS", 0)
     engine = await fleet.engine(SharedPool())
-    engine.meddle = answers(500)
+    engine.meddle_with_checks = answers(500)
     router = await fleet.router(pool="warmup")
-    engine.meddle = None
+    engine.meddle_with_checks = None
     await fleet.post(router, CHAT, long_prompt())
     assert salts(engine)[0]
+
+
+async def test_an_engine_that_ignores_the_routers_first_request_still_serves(fleet, monkeypatch):
+    """Its KV may outlive it, so each request is kept apart until that is known."""
+    monkeypatch.setattr(weights, "SHARING_SECONDS", 0.01)
+    engine = await fleet.engine()
+    engine.meddle_with_checks = holding = Holding()
+    router, body = await fleet.router(), long_prompt()
+    assert [(await fleet.post(router, CHAT, body)).cached for _ in range(2)] == [0, 0]
+    holding.release()
+    await until(lambda: router.state.nodes[engine.name].weights.asked_at)
+    await fleet.post(router, CHAT, body)
+    assert salts(engine)[-1] is None
 
 
 async def test_with_no_list_of_models_each_name_has_a_salt(fleet):

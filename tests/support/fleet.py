@@ -61,8 +61,8 @@ class Fleet(AsyncExitStack):
     async def engine(self, pool=None, port=None, **settings):
         """`engine.seen` has the POSTs that it got. `engine.meddle`, if set, handles them first.
 
-        The requests with which a router examines it are in `engine.examined` instead, and
-        `engine.examined_tokens` is what those with log-probabilities have added to its counters.
+        The requests with which a router examines it go to `engine.examined` and
+        `engine.meddle_with_checks` instead. Their prompts' tokens are in `engine.examined_tokens`.
         """
         address = Address("127.0.0.1", port or free_port())
         if old := self.engines.get(str(address)):
@@ -71,20 +71,24 @@ class Fleet(AsyncExitStack):
         engine = SimulatedEngine(EngineSettings(**{"speed": 200} | settings), pool, address)
         engine.name, engine.port, engine.seen, engine.meddle = str(address), address.port, [], None
         engine.made_at, engine.examined = time.time(), []
-        engine.examined_tokens = 0
+        engine.examined_tokens, engine.meddle_with_checks = 0, None
 
         @web.middleware
         async def watch(request, handler):
-            is_own = False
             if request.method == "POST":
                 headers = {name.lower(): value for name, value in request.headers.items()}
                 seen = Seen(request.path_qs, headers, await request.read())
-                is_own = SALT_PREFIX.encode() in seen.body
-                (engine.examined if is_own else engine.seen).append(seen)
-            reply = await (engine.meddle(request, handler) if engine.meddle else handler(request))
-            if is_own and (
-                counted := re.search(rb'"prompt_tokens":(\d+)', getattr(reply, "body", b""))
-            ):
+                if SALT_PREFIX.encode() in seen.body:
+                    engine.examined.append(seen)
+                    return await examine(request, handler)
+                engine.seen.append(seen)
+            return await (engine.meddle(request, handler) if engine.meddle else handler(request))
+
+        async def examine(request, handler):
+            if engine.meddle_with_checks:
+                return await engine.meddle_with_checks(request, handler)
+            reply = await handler(request)
+            if counted := re.search(rb'"(?:prompt|input)_tokens":(\d+)', reply.body):
                 engine.examined_tokens += int(counted[1])
             return reply
 
