@@ -28,14 +28,14 @@ test-engines: .venv/installed-dev
 	$(MAKE) --keep-going $(ENGINE_SUITES)
 
 # Each suite starts its own engines, and runs even if another has failed.
-ENGINE_SUITES := test-vllm test-sharing test-sglang test-split
+ENGINE_SUITES := test-vllm test-sharing test-hybrids test-sglang test-split
 .PHONY: $(ENGINE_SUITES)
 
 test-vllm:
 	$(BIN)/pytest -s tests/real_engines/test_*.py
 
-test-sharing:
-	$(BIN)/pytest -s tests/real_engines/sharing
+test-sharing test-hybrids: test-%:
+	$(BIN)/pytest -s tests/real_engines/$*
 
 test-sglang test-split: test-%:
 	unshare --map-root-user --net $(BIN)/pytest -s tests/real_engines/$*
@@ -62,6 +62,8 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.tail_live
 	$(BIN)/python -m benchmarks.agreement
 	$(BIN)/python -m benchmarks.overload_live
+	$(BIN)/python -m benchmarks.overload_programs
+	$(BIN)/python -m benchmarks.judge --jobs 2 --write
 ifdef CLAUDE_CODE_TRACE
 	$(BIN)/python -m benchmarks.simulated $(CLAUDE_CODE_TRACE) $(MOONCAKE_TRACE)
 endif

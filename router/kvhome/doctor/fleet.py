@@ -32,7 +32,7 @@ def is_named(settings: Settings) -> bool:
 def named_fleet(settings: Settings) -> Fleet:
     nodes = []
     for member in settings.members():
-        node = Node(member.name, member.url, member.pool_url, member.role, member.weight)
+        node = Node(member.name, member.url, member.pool_url, member.role, weight=member.weight)
         node.weights.revision, node.given_tenants = member.revision, member.tenants
         nodes.append(node)
     return Fleet(nodes, settings.pool, settings.handoff)
@@ -63,7 +63,8 @@ def check_workers(nodes: Iterable[Node]) -> Iterator[Finding]:
 
 
 def _engine(view: NodeView) -> Node:
-    node = Node(view.name.partition("@")[0], view.url, view.pool_url, view.role, view.weight)
+    node = Node(view.name.partition("@")[0], view.url, view.pool_url, view.role)
+    node.weight = view.weight
     node.state = NodeState(drain=1, held=view.drain.held) if view.drain else NodeState()
     node.weights.revision, node.given_tenants = view.revision or "", view.given_tenants or ""
     if view.events_fault is not None:

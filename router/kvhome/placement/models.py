@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from datetime import UTC, datetime
-from pathlib import PurePosixPath
 from typing import Any
 
 from xxhash import xxh32_hexdigest
@@ -40,7 +39,7 @@ def _short_names(listed: Collection[str], aliases: Mapping[str, str]) -> dict[st
         own = (alias for alias, model in aliases.items() if model == path and "*" not in alias)
         name = next(own, None)
         if name is None:
-            name = PurePosixPath(path).name
+            name = path.rstrip("/").rpartition("/")[2]
             if not name or name in listed or name in aliases or name in short.values():
                 name = f"{name}-{xxh32_hexdigest(path.encode())}"
         short[path] = name
