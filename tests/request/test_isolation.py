@@ -10,6 +10,7 @@ from kvhome_workers.simulated.pool import SharedPool
 from tests.doctor.examine import examined
 from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation
+from tests.support.meddling import answers
 
 RED, BLUE = {"x-api-key": "red-key"}, {"x-api-key": "blue-key"}
 CHAT = PATHS["chat"]
@@ -133,3 +134,44 @@ async def test_no_prefill_leg_or_carried_session_goes_to_anothers_engine(fleet, 
 
     await until(is_drained)
     assert not reserved.seen + spare.seen
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"), [({"ignore_salt": True}, 403), ({"owned_by": "other"}, 200)]
+)
+async def test_a_test_that_errors_disturb_changes_no_verdict(
+    fleet, path, quick_checks, settings, expected
+):
+    engine = await fleet.engine(**settings)
+    router = await fleet.router(tenants=path)
+    engine.examined.clear()
+    engine.meddle_with_checks = answers(500)
+    router.state.nodes[engine.name].weights.watched_at = 0
+    await until(lambda: PATHS["responses"] in [each.target for each in engine.examined])
+    assert await statuses(fleet, router) == [200, expected]
+
+
+async def test_it_is_handed_to_another_tenant_only_after_a_restart(fleet, path, quick_checks):
+    engine, listen = await fleet.engine(ignore_salt=True), f"127.0.0.1:{free_port()}"
+    await fleet.stop(await fleet.router(tenants=path, listen=listen))
+    router = await fleet.router(node=(f"{engine.url},tenants=blue",), tenants=path, listen=listen)
+    assert await statuses(fleet, router) == [403, 503]
+    assert "must be restarted" in str((await fleet.admin(router, "status"))["troubles"])
+    await engine.stop()
+    await until(lambda: not router.state.nodes[engine.name].health.usable)
+    await fleet.engine(port=engine.port, ignore_salt=True)
+    assert await statuses(fleet, router) == [403, 200]
+
+
+async def test_a_vllm_that_wants_the_clients_key_is_known_by_its_metrics(fleet):
+    await fleet.engine(api_key="k")
+    router, headers = await fleet.router(tenant_header="t"), {"t": "a", "x-api-key": "k"}
+    await fleet.say(router, Conversation(), headers)
+
+
+async def test_doctor_names_a_misspelt_tenant_and_adapter(fleet, path):
+    engine = await fleet.engine(lora=("search",))
+    path.write_text("red: {keys: k, adapters: serach}")
+    found = await examined(fleet, node=(f"{engine.url},tenants=rde",), tenants=path)
+    warnings = [each.found for each in found.of("tenants") if each.verdict == "warn"]
+    assert ["serach" in warnings[0], "rde" in warnings[1]] == [True, True]

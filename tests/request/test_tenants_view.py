@@ -59,7 +59,7 @@ async def fails_in_stream(request):
     return response
 
 
-FAILURES = [None, fails(400), fails(500), fails(502, "text/html"), fails_in_stream]
+FAILURES = [None, fails(200), fails(400), fails(500), fails(502, "text/html"), fails_in_stream]
 
 
 @pytest.mark.parametrize("edge", ["http", "generate", "picker"])
@@ -171,3 +171,68 @@ async def test_a_refused_reload_shows_in_nodes_and_on_the_dashboard(fleet, route
     [trouble] = (await fleet.admin(router, "status"))["troubles"]
     listed = await kvhome("nodes", "--admin", router.admin, env={"COLUMNS": "400"})
     assert "not valid YAML" in trouble["what"] and "not valid YAML" in listed.stdout
+
+
+async def reload(router, path, text):
+    before = router.router.tenants, router.reloader.fault
+    path.write_text(text)
+    router.reloader.asked.set()
+    await until(lambda: (router.router.tenants, router.reloader.fault) != before)
+
+
+@pytest.mark.parametrize("owned", ["sim:secret", "sauce"])
+async def test_an_adapter_is_private_by_any_of_its_names(fleet, path, owned):
+    await fleet.engine(dialect="sglang", lora=("secret",))
+    path.write_text(f"red: {{keys: red-key, adapters: '{owned}'}}\nblue: {{keys: blue-key}}")
+    router = await fleet.router(tenants=path, model_alias=("sauce=secret",))
+    body = Conversation(model="secret").next_body()
+    assert [(await fleet.post(router, CHAT, body, each)).status for each in (RED, BLUE)] == [
+        200,
+        404,
+    ]
+
+
+async def test_an_adapter_stays_private_when_its_owner_leaves_the_file(fleet, router, path):
+    await reload(router, path, "#" + FILE)
+    body = Conversation(model="secret-sauce").next_body()
+    assert [(await fleet.post(router, CHAT, body, each)).status for each in (RED, BLUE)] == [
+        401,
+        404,
+    ]
+
+
+@pytest.mark.parametrize(
+    "red",
+    [
+        "red: {keys: red-key, disabled: true}\ngreen: [",
+        "red:\n  keys:\n    - red-key\n  blocked: yes\ngreen: [",
+        "red:\n  enabled: false\n  keys: red-key\nred: {}",
+        "red: {keys: red-key, status: revoked}",
+        "red: {keys: [], revoked-keys: [red-key]}",
+        "red:\n  keys: new\n  revoked:\n    - red-key",
+    ],
+)
+async def test_a_key_is_revoked_in_a_file_that_is_refused(fleet, router, path, red):
+    await reload(router, path, f"blue: {{keys: blue-key}}\n{red}")
+    body = Conversation().next_body()
+    assert router.reloader.fault
+    assert [(await fleet.post(router, CHAT, body, each)).status for each in (RED, BLUE)] == [
+        401,
+        200,
+    ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("api", PATHS)
+async def test_no_answer_names_the_model_by_its_path(fleet, path, api, stream):
+    await fleet.engine(model=("/models/qwen",))
+    router = await fleet.router(tenants=path)
+    reply = await fleet.say(router, Conversation(api, model="qwen", stream=stream), BLUE)
+    assert b'"model":"qwen"' in reply.body
+    assert_shows_nothing(reply.body)
+
+
+def test_only_the_start_of_a_long_error_is_kept():
+    error = {"message": "a/" * 400_000, "type": "BadRequestError", "detail": ["b" * 1000] * 100}
+    edited = ErrorFilter(tuple).edit_reply(400, json.dumps({"error": error}).encode())
+    assert len(edited) < 5000 and json.loads(edited)["error"]["type"] == "BadRequestError"

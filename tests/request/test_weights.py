@@ -6,13 +6,14 @@ import json
 import pytest
 
 from harness.processes import until
+from kvhome.engines import connections
 from kvhome.fleet import weights
 from kvhome.v1 import router_pb2 as pb
 from kvhome_workers.simulated.pool import SharedPool
 from tests.doctor.examine import examined
 from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation
-from tests.support.meddling import Holding, answers
+from tests.support.meddling import Holding, answers, edits
 
 CHAT = PATHS["chat"]
 # The median difference between two answers is then about that of bfloat16.
@@ -222,12 +223,13 @@ async def test_an_engine_whose_measurement_failed_is_asked_again(fleet, monkeypa
 
 
 async def test_an_engine_that_ignores_the_routers_first_request_still_serves(fleet, monkeypatch):
-    """Its KV may outlive it, so each request is kept apart until that is known."""
+    """Its KV may outlive it, so it is kept apart from all other engines until that is known."""
     monkeypatch.setattr(weights, "SHARING_SECONDS", 0.01)
     engine = await fleet.engine()
     engine.meddle_with_checks = holding = Holding()
     router, body = await fleet.router(), long_prompt()
-    assert [(await fleet.post(router, CHAT, body)).cached for _ in range(2)] == [0, 0]
+    await fleet.post(router, CHAT, body)
+    assert salts(engine)[0]
     holding.release()
     await until(lambda: router.state.nodes[engine.name].weights.asked_at)
     await fleet.post(router, CHAT, body)
@@ -257,3 +259,57 @@ async def test_no_header_that_names_a_host_for_a_sidecar_is_passed_on(fleet):
     names = "x-kv-cache-source-host-port", "x-data-parallel-host-port", "x-new-hosts-ports"
     await fleet.say(await fleet.router(), Conversation(), dict.fromkeys(names, "a:1"))
     assert not engine.seen[0].headers.keys() & names
+
+
+async def test_weights_that_could_not_be_measured_for_errors_share_nothing(fleet):
+    pool, body = SharedPool(), long_prompt()
+    engine = await fleet.engine(pool)
+    engine.meddle_with_checks = answers(500)
+    router = await fleet.router(pool="warmup")
+    assert [(await fleet.post(router, CHAT, body)).cached > 0 for _ in range(2)] == [False, True]
+    engine = await restarted(fleet, engine, pool, weights="retrained")
+    engine.meddle_with_checks = answers(500)
+    assert (await fleet.post(router, CHAT, body)).cached == 0
+
+
+async def test_a_restart_that_a_frozen_router_missed_is_noticed(fleet):
+    engine = await fleet.engine(SharedPool())
+    router = await fleet.router()
+    await fleet.post(router, CHAT, long_prompt())
+    object.__setattr__(engine.settings, "weights", "retrained")
+    router.state.nodes[engine.name].weights.watched_at -= weights.UNWATCHED_SECONDS
+    await fleet.post(router, CHAT, long_prompt())
+    assert len(set(salts(engine))) == 2
+
+
+async def test_a_request_that_is_sent_again_gets_the_restarted_engines_salt(fleet, monkeypatch):
+    engine = await fleet.engine(SharedPool())
+    router = await fleet.router()
+
+    async def restart(request, handler):
+        if request.path == CHAT:
+            engine.meddle = None
+            object.__setattr__(engine.settings, "weights", "retrained")
+            request.transport.close()
+        return await handler(request)
+
+    monkeypatch.setattr(connections, "STALE_SECONDS", 60)
+    engine.meddle = restart
+    await fleet.post(router, CHAT, long_prompt())
+    assert len(set(salts(engine))) == 2
+
+
+async def test_a_vllm_whose_metrics_could_hide_a_connector_is_named(fleet):
+    engine = await fleet.engine(SharedPool())
+    engine.meddle = edits("/metrics", lambda _: b"")
+    [trouble] = (await fleet.admin(await fleet.router(), "status"))["troubles"]
+    assert "its metrics are off" in trouble["what"]
+    assert "its metrics are off" in (await examined(fleet)).only("weights", "warn").found
+
+
+async def test_with_no_engine_key_a_connector_shows_from_the_second_request(fleet):
+    await fleet.engine(SharedPool(), lora=("one",), api_key="k")
+    router, body = await fleet.router(), long_prompt()
+    for model in ("sim", "one"):
+        reply = await fleet.post(router, CHAT, body | {"model": model}, {"x-api-key": "k"})
+        assert reply.cached == 0

@@ -4,10 +4,11 @@ import math
 
 import msgspec
 
+from kvhome.engines.signature import NO_COUNTER
 from kvhome.placement.crowding import ramp
 from kvhome.placement.decision import Handoff
 from kvhome.placement.health import State
-from kvhome.placement.isolation import ALL_TENANTS
+from kvhome.placement.isolation import ALL_TENANTS, AWAITS_RESTART
 from kvhome.placement.node import Node, Role
 from kvhome.placement.rates import Rates
 from kvhome.placement.state import FleetState, PolicyName
@@ -168,12 +169,16 @@ def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> N
         view.tenants = ALL_TENANTS if node.serves_all_tenants else node.sole_tenant
         view.tenants_evidence = "the operator says so" if node.given_tenants else node.isolation
         view.isolation_failed = node.isolation.bars_sharing and not node.given_tenants
+        if node.awaits_restart:
+            view.tenants_evidence, view.isolation_failed = AWAITS_RESTART, True
     return view
 
 
 def _weights_fault(node: Node) -> str | None:
     if node.weights.shares_kv and node.models is None and not node.weights.revision:
         return "it does not list its models"
+    if node.weights.hides_connector and not (node.weights.shares_kv or node.weights.revision):
+        return NO_COUNTER
     faults = (each.why_unknown for each in node.weights.measurements.values())
     return next(filter(None, faults), None)
 

@@ -68,7 +68,7 @@ def safety_troubles(fleet: FleetView) -> Iterator[Trouble]:
         what = f"serving {whom}: {unshared[0].tenants_evidence}"
         yield _blame("warning", unshared, what, SHARING_ADVICE)
     if unknown := [node for node in fleet.nodes if node.weights_fault]:
-        what = f"sharing KV of weights that cannot be told: {unknown[0].weights_fault}"
+        what = f"serving weights that cannot be told from others: {unknown[0].weights_fault}"
         yield _blame("warning", unknown, what, REVISION_ADVICE)
 
 

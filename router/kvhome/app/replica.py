@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -140,11 +141,11 @@ class Replica:
             self.loops.start(workers.run())
             self.loops.start(self._share_load())
 
-        examiner = Examiner(
-            router.engines, self.state, router.node_edits.weights, self._first_tenant
+        new_examiner = partial(
+            Examiner, router.engines, self.state, router.node_edits.weights, self._first_tenant
         )
         health = HealthChecks(
-            router.engines, self.state, self.membership, settings.handoff, examiner
+            router.engines, self.state, self.membership, settings.handoff, new_examiner
         )
         for part in (health, router.carrier, self.insights, self.reloader):
             self.loops.start(part.run())
@@ -185,7 +186,7 @@ class Replica:
         weights = WeightsChecks(engines, state, settings.shares_kv)
         self._stack.callback(weights.close)
         return Router(
-            tenants=self._tenants(settings),
+            tenants=self._tenants(settings, None),
             parser=parser,
             node_edits=NodeEdits(weights, parser),
             scheduler=Scheduler(
@@ -207,14 +208,23 @@ class Replica:
         self._stack.push_async_callback(asyncio.to_thread, tracing.close)
         return tracing
 
-    def _tenants(self, fresh: Settings) -> Tenants:
+    def _tenants(self, fresh: Settings, earlier: Tenants | None) -> Tenants:
         first = self._settings
         return Tenants(
-            self._key, fresh.tenants, first.tenant_header, first.engine_key, fresh.rewrites()
+            self._key,
+            fresh.tenants,
+            first.tenant_header,
+            first.engine_key,
+            fresh.rewrites(),
+            earlier,
         )
 
     def _apply(self, fresh: Settings) -> None:
-        members, tenants, aliases = fresh.members(), self._tenants(fresh), fresh.aliases()
+        members, tenants, aliases = (
+            fresh.members(),
+            self._tenants(fresh, self.router.tenants),
+            fresh.aliases(),
+        )
         self.insights.prices = load_prices(fresh.prices) if fresh.prices else None
         self.router.tenants, self.state.aliases = tenants, aliases
         self.state.has_tenants = tenants.are_on
@@ -223,7 +233,7 @@ class Replica:
 
     def _apply_tenants(self, settings: Settings) -> None:
         try:
-            self.router.tenants = self._tenants(settings)
+            self.router.tenants = self._tenants(settings, self.router.tenants)
         except UserError:
             self.router.tenants.drop_revoked()
             raise

@@ -14,6 +14,7 @@ from kvhome.doctor.measuring import Measuring
 from kvhome.doctor.progress import Progress
 from kvhome.doctor.roles import check_roles, settle_role
 from kvhome.doctor.sampling import draw
+from kvhome.doctor.sharing import check_names
 from kvhome.engines.client import Engines
 from kvhome.errors import UserError
 from kvhome.placement.node import Node
@@ -53,11 +54,18 @@ async def examine(settings: Settings, admin: Admin, progress: Progress) -> Async
     for finding in check_workers(fleet.nodes):
         yield finding
 
-    rewrites_by_tenant = {"": settings.rewrites()}
+    if fleet.reload_fault:
+        found = f"the router refused a change to its files: {fleet.reload_fault}"
+        yield Finding("fleet", "fail", "", found, "Correct the file.")
+    rewrites_by_tenant, in_file = {"": settings.rewrites()}, []
     try:
-        rewrites_by_tenant = _rewrites_by_tenant(settings)
+        tenants = Tenants(
+            Key(), settings.tenants, settings.tenant_header, None, settings.rewrites()
+        )
+        rewrites_by_tenant, in_file = _rewrites_by_tenant(tenants, settings), tenants.in_file()
     except UserError as error:
-        yield Finding("fleet", "warn", "", str(error), "Tenants' own rewrites are not considered.")
+        advice = "A router would refuse this file. Tenants' own settings are not considered here."
+        yield Finding("fleet", "warn", "", str(error), advice)
 
     client = Engines(settings.engine_key, settings.client_context())
     settings = replace(settings, pool=fleet.pool, handoff=fleet.handoff)
@@ -66,14 +74,15 @@ async def examine(settings: Settings, admin: Admin, progress: Progress) -> Async
         measuring = Measuring(client, settings, rewrites_by_tenant, progress, has_tenants)
         async for finding in _check_engines(fleet.nodes, measuring):
             yield finding
+        for finding in check_names(in_file, fleet.nodes):
+            yield finding
     finally:
         await client.close()
 
 
-def _rewrites_by_tenant(settings: Settings) -> dict[str, Rewrites]:
+def _rewrites_by_tenant(tenants: Tenants, settings: Settings) -> dict[str, Rewrites]:
     """A gateway may name tenants that the file does not. Those have the empty name here."""
     header = settings.tenant_header
-    tenants = Tenants(Key(), settings.tenants, header, None, settings.rewrites())
     return {
         each.name: each.rewrites for each in tenants.known() + [tenants.named("")] * bool(header)
     }

@@ -22,6 +22,8 @@ class Fleet(NamedTuple):
     # Why the router that was asked cannot reach etcd, if it cannot.
     etcd_fault: str | None = None
     has_tenants: bool = False
+    # Why that router refused its files when they last changed, if it did.
+    reload_fault: str | None = None
 
 
 def is_named(settings: Settings) -> bool:
@@ -42,7 +44,14 @@ async def routers_fleet(admin: Admin) -> Fleet:
     view = await admin.call("GET", "nodes", FleetView)
     engines = {node.url: _engine(node) for node in view.nodes}
     has_tenants = any(node.tenants is not None for node in view.nodes)
-    return Fleet(list(engines.values()), view.pool, view.handoff, view.etcd_fault, has_tenants)
+    return Fleet(
+        list(engines.values()),
+        view.pool,
+        view.handoff,
+        view.etcd_fault,
+        has_tenants,
+        view.reload_fault,
+    )
 
 
 def attach(workers: Iterable[Worker], nodes: Iterable[Node]) -> None:

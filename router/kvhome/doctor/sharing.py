@@ -1,6 +1,8 @@
 """Whether an engine's KV could reach another model, or another tenant."""
 
 import asyncio
+import fnmatch
+from collections.abc import Iterator, Sequence
 
 from kvhome.doctor.engines import Engine
 from kvhome.doctor.finding import Finding
@@ -9,7 +11,9 @@ from kvhome.engines import signature
 from kvhome.engines.client import EngineError, Engines
 from kvhome.engines.salt_test import try_salts
 from kvhome.placement.isolation import ALL_TENANTS, SHARING_ADVICE
+from kvhome.placement.node import Node
 from kvhome.placement.weights import MAX_TOLERANCE, NOISE_MULTIPLE, REVISION_ADVICE, distance
+from kvhome.scheduling.tenant import Tenant
 
 
 async def check_weights(client: Engines, engine: Engine, has_pool: bool) -> Finding:
@@ -19,7 +23,10 @@ async def check_weights(client: Engines, engine: Engine, has_pool: bool) -> Find
     [(origin, model)] = node.origins(engine.model).items()
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
-            if not (has_pool or await signature.shares_kv(client, node)):
+            shares_kv = has_pool or await signature.shares_kv(client, node)
+            if not shares_kv and signature.hides_connector(node, engine.metrics):
+                return Finding("weights", "warn", node.name, signature.NO_COUNTER, REVISION_ADVICE)
+            if not shares_kv:
                 return Finding("weights", "skip", node.name, "it shows no KV that outlives it")
             first, second = [await signature.measure(client, node, origin, model) for _ in range(2)]
     except (EngineError, TimeoutError) as error:
@@ -33,11 +40,26 @@ async def check_weights(client: Engines, engine: Engine, has_pool: bool) -> Find
     return Finding("weights", "ok", node.name, found)
 
 
+def check_names(tenants: Sequence[Tenant], nodes: Sequence[Node]) -> Iterator[Finding]:
+    """A misspelt adapter is not private, and a node for a misspelt tenant serves nobody."""
+    listed = [model for node in nodes for model in node.models or ()]
+    for tenant in tenants if listed else ():
+        for pattern in tenant.adapters:
+            if not fnmatch.filter(listed, pattern):
+                found = f"its `adapters` has {pattern}, which matches nothing that an engine lists"
+                yield Finding("tenants", "warn", tenant.name, found, "Check its spelling.")
+    names = {"", ALL_TENANTS, *(tenant.name for tenant in tenants)}
+    for node in nodes if tenants else ():
+        if node.given_tenants not in names:
+            found = f"it is for {node.given_tenants}, which the tenants file does not name"
+            yield Finding("tenants", "warn", node.name, found, "Check its spelling.")
+
+
 async def check_tenants(client: Engines, engine: Engine) -> Finding:
     node = engine.node
     if node.given_tenants not in ("", ALL_TENANTS):
         return Finding("tenants", "ok", node.name, f"it serves only {node.given_tenants}")
-    isolation = await try_salts(client, node, engine.metrics.block_tokens)
+    isolation, _ = await try_salts(client, node, engine.metrics)
     if isolation.is_safe:
         return Finding("tenants", "ok", node.name, isolation)
     if node.given_tenants:

@@ -1,7 +1,7 @@
 """What is sent to an engine, for clients' requests and for the router's own."""
 
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -93,14 +93,26 @@ class Engines:
         """The router's key does no work for a client that brought none."""
         return not self._own_headers or "authorization" in headers or "x-api-key" in headers
 
-    async def send(self, method: str, url: str, headers: dict[str, str], body: bytes) -> Reply:
-        """With the caller's credentials alone. Returns once the reply's body has begun."""
+    async def send(
+        self,
+        method: str,
+        url: str,
+        headers: dict[str, str],
+        body: bytes,
+        renewed: Callable[[], Awaitable[bytes]] | None = None,
+    ) -> Reply:
+        """With the caller's credentials alone. Returns once the reply's body has begun.
+
+        `renewed` gives the body for a second try, since the engine may have restarted meanwhile.
+        """
         if body:
             headers = headers | JSON_TYPE
         try:
             return await _begun(await self._connections.send(method, url, headers, body))
         except Stale:
             pass
+        if renewed:
+            body = await renewed()
         try:
             return await _begun(await self._connections.send(method, url, headers, body, False))
         except Unreachable:  # so it died with the request, and was not just down

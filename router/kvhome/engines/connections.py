@@ -5,6 +5,7 @@ a turn. So a reader may leave a `shortcut`, which takes events straight from the
 """
 
 import asyncio
+import math
 import ssl
 import time
 from collections.abc import Callable, Mapping
@@ -24,6 +25,8 @@ CONNECT_SECONDS = 3
 KEEP_ALIVE_SECONDS = 3
 # A reused connection that ends this soon may have been closing as we sent.
 STALE_SECONDS = 0.1
+# No server times idle connections out sooner than this.
+MIN_TIMEOUT_SECONDS = 0.9
 # With this much unread, the engine has to wait.
 MAX_UNREAD_BYTES = 64 * 1024
 MAX_HEAD_BYTES = 64 * 1024
@@ -59,6 +62,12 @@ class _Origin(NamedTuple):
     port: int
     secure: bool
     authority: str
+
+
+class _HangUp(NamedTuple):
+    at: float = 0.0
+    # How long the connection had been idle.
+    idle_seconds: float = 0.0
 
 
 class Reply:
@@ -210,7 +219,9 @@ class _Connection(asyncio.Protocol):
             self.close()
 
     def connection_lost(self, error: Exception | None) -> None:
-        if self._idle_since or (self.reply and self.reply.is_awaited):
+        if self._idle_since:
+            self._pool.note_hang_up(self._origin, time.monotonic() - self._idle_since)
+        elif self.reply and self.reply.is_awaited:
             self._pool.note_hang_up(self._origin)
         self.claim()
         if self._expiry:
@@ -255,17 +266,21 @@ class ConnectionPool:
         self._tls = tls
         self.idle: dict[_Origin, dict[_Connection, None]] = {}
         # The latest last.
-        self._hung_up_at: dict[_Origin, float] = {}
+        self._hang_ups: dict[_Origin, _HangUp] = {}
 
     def hung_up_at(self, base_url: str) -> float:
         """When the engine last ended or refused a connection, as it does when it stops."""
-        return self._hung_up_at.get(_origin(base_url), 0.0)
+        return self._hang_ups.get(_origin(base_url), _HangUp()).at
 
-    def note_hang_up(self, origin: _Origin) -> None:
-        self._hung_up_at.pop(origin, None)
-        self._hung_up_at[origin] = clock.now()
-        if len(self._hung_up_at) > MAX_ORIGINS:
-            del self._hung_up_at[next(iter(self._hung_up_at))]
+    def note_hang_up(self, origin: _Origin, idle_seconds: float = 0.0) -> None:
+        """A server that ends connections after the same idle time is only timing them out."""
+        last = self._hang_ups.pop(origin, _HangUp())
+        is_timeout = idle_seconds > MIN_TIMEOUT_SECONDS and math.isclose(
+            idle_seconds, last.idle_seconds, abs_tol=STALE_SECONDS
+        )
+        self._hang_ups[origin] = last if is_timeout else _HangUp(clock.now(), idle_seconds)
+        if len(self._hang_ups) > MAX_ORIGINS:
+            del self._hang_ups[next(iter(self._hang_ups))]
 
     async def send(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes, reuse: bool = True

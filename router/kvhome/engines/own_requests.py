@@ -13,8 +13,9 @@ from kvhome.prompt.api import Api
 
 # The start of their salts, by which they can be told from clients' requests.
 SALT_PREFIX = "kvhome-check-"
-# A full queue is tried again after this pause.
-BUSY_PAUSE_SECONDS = 0.5
+# A full queue is tried this many times, with this pause between.
+BUSY_TRIES = 10
+BUSY_PAUSE_SECONDS = 0.1
 
 
 def new_salt() -> str:
@@ -25,16 +26,17 @@ def new_salt() -> str:
 async def ask_for_token(
     engines: Engines, node: Node, api: Api, fields: Mapping[str, object]
 ) -> bytes:
-    """Waits for as long as the engine says that it is full. Raises `EngineError`."""
+    """Raises `EngineError`."""
     if not node.answers_alone:
         raise EngineError("it does only one half of a turn", 400, Fault.INVALID)
     # Responses allows no lower limit.
     limit = {"max_output_tokens": 16, "store": False} if api is Api.RESPONSES else {"max_tokens": 1}
     body = msgspec.json.encode({**fields, **limit, "temperature": 0})
-    while True:
+    for _ in range(BUSY_TRIES - 1):
         try:
             return await engines.read(node.url + api.path, body, node=node)
         except EngineError as error:
             if error.fault is not Fault.BUSY:
                 raise
         await asyncio.sleep(BUSY_PAUSE_SECONDS)
+    return await engines.read(node.url + api.path, body, node=node)

@@ -38,6 +38,13 @@ def limit_cached(event: Json, most_tokens: float) -> bool:
     return True
 
 
+def rename_model(event: Json, path: str, name: str) -> bool:
+    for part in (event, event.get("message"), event.get("response")):
+        if isinstance(part, dict) and part.get("model") == path:
+            part["model"] = name
+    return True
+
+
 def hide_handoff(error: Json) -> bool:
     """SGLang's error for a bad request may quote all of it, with the fields that we added."""
     for name, value in error.items():

@@ -2,12 +2,14 @@
 
 import asyncio
 import random
-from contextlib import suppress
+from typing import NamedTuple
 
 from kvhome.engines.client import EngineError, Engines
+from kvhome.engines.dialect import EngineMetrics
 from kvhome.engines.dialects import DIALECTS
 from kvhome.engines.own_requests import ask_for_token, new_salt
 from kvhome.engines.reading import ReplyReader
+from kvhome.placement.health import Fault
 from kvhome.placement.isolation import Isolation
 from kvhome.placement.node import Node
 from kvhome.prompt.api import Api
@@ -20,29 +22,43 @@ MIN_WORDS = 400
 HIT_SHARE = 1 / 3
 # An engine with a long queue may take this long over the whole test.
 TEST_SECONDS = 30
+NO_SUCH_ROUTE = 404, 405, 501
 
 
-async def try_salts(engines: Engines, node: Node, block_tokens: int | None) -> Isolation:
+class SaltTest(NamedTuple):
+    isolation: Isolation
+    # Whether errors or a long queue kept it from telling, so that another try might.
+    was_disturbed: bool = False
+
+
+async def try_salts(engines: Engines, node: Node, metrics: EngineMetrics) -> SaltTest:
     """Each API is tried, since some versions of engines pass the salt on only on some."""
+    is_known = any(node.engine == dialect.name for dialect in DIALECTS)
+    model = next(iter(node.models or ()), None)
+    if model is None:  # Then only its metrics, which need no key, can show what it is.
+        return SaltTest(Isolation.TRUSTED if metrics.ranks else Isolation.UNLISTED)
+    words = max(MIN_WORDS, 2 * (metrics.block_tokens or 0))
+    words = int(min(words, node.context_tokens(model) / 2))
     # For each API that the engine serves, whether it kept a prompt to its salt. None if not known.
     kept: dict[Api, bool | None] = dict.fromkeys(Api)
-    model = next(iter(node.models or ()), None)
-    with suppress(EngineError, TimeoutError):
+    was_disturbed = False
+    try:
         async with asyncio.timeout(TEST_SECONDS):
-            for api in Api if model else ():
-                words = min(max(MIN_WORDS, 2 * (block_tokens or 0)), node.context_tokens(model) / 2)
+            for api in Api:
                 try:
-                    kept[api] = await _keeps_apart(engines, node, api, str(model), int(words))
+                    kept[api] = await _keeps_apart(engines, node, api, model, words)
                 except EngineError as error:
-                    if error.status not in (404, 405, 501):
-                        continue
-                    del kept[api]
+                    if error.status in NO_SUCH_ROUTE:
+                        del kept[api]
+                    elif error.fault not in (Fault.INVALID, Fault.TOO_LONG, Fault.DENIED):
+                        was_disturbed = True
                 if kept.get(api) is False:
-                    return Isolation.IGNORED
+                    return SaltTest(Isolation.IGNORED)
+    except TimeoutError:
+        was_disturbed = True
     if kept and all(kept.values()):
-        return Isolation.HONOURED
-    is_known = any(node.engine == dialect.name for dialect in DIALECTS)
-    return Isolation.TRUSTED if is_known else Isolation.UNKNOWN
+        return SaltTest(Isolation.HONOURED)
+    return SaltTest(Isolation.TRUSTED if is_known else Isolation.UNKNOWN, was_disturbed)
 
 
 async def _keeps_apart(

@@ -12,6 +12,7 @@ from kvhome.engines.dialect import EngineMetrics
 from kvhome.engines.metrics import parse_metrics
 from kvhome.engines.models import dialect_of
 from kvhome.engines.own_requests import ask_for_token, new_salt
+from kvhome.engines.vllm import VLLM
 from kvhome.placement.node import Node
 from kvhome.placement.weights import Origin, Signature
 from kvhome.prompt.api import Api
@@ -33,6 +34,7 @@ PROMPTS = (
 TOP_TOKENS = 5
 # JSON has no minus infinity, so engines give an impossible token some very low number instead.
 LOWEST_LOGPROB = -30.0
+NO_COUNTER = "its metrics are off, so they cannot show whether it has a KV connector"
 
 
 class NoSignature(EngineError):
@@ -62,15 +64,34 @@ class _Completion(msgspec.Struct):
     metadata: dict[str, object] | None = None
 
 
-async def shares_kv(engines: Engines, node: Node) -> bool:
-    """Whether it shows a KV connector or shared storage. Raises `EngineError` if it is not up."""
+def hides_connector(node: Node, metrics: EngineMetrics) -> bool:
+    return node.engine == VLLM.name and metrics.connector_tokens is None
+
+
+async def answers_at_all(engines: Engines, node: Node, model: str) -> bool:
+    """Whether it completes a prompt when it is not asked for log-probabilities."""
+    fields = {"model": model, "prompt": PROMPTS[0], "cache_salt": new_salt()}
+    try:
+        await ask_for_token(engines, node, Api.COMPLETIONS, fields)
+    except EngineError:
+        return False
+    return True
+
+
+async def shares_kv(engines: Engines, node: Node) -> bool | None:
+    """Whether it shows a KV connector or shared storage. Raises `EngineError` if it is not up.
+
+    None says that this will show only once a client's request has reached it.
+    """
     try:
         dialect = dialect_of(next(iter((node.models or {}).values()), {}))
         if dialect.kv_sharing_settings:
             info = await engines.read_json(node.url + dialect.info_path, dict[str, object])
             return any(map(info.get, dialect.kv_sharing_settings))
         metrics = await _metrics(engines, node)
-        if metrics.connector_tokens == 0 and not metrics.prompt_tokens and node.models:
+        if metrics.connector_tokens == 0 and not metrics.prompt_tokens:
+            if not node.models:
+                return None
             # The connector shows only once it has been asked for something.
             with suppress(NoSignature):
                 await _complete(engines, node, next(iter(node.models)), PROMPTS[0])

@@ -1,7 +1,7 @@
 """An engine's errors and headers as a tenant may see them: with nothing of the fleet's inside."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -23,13 +23,17 @@ CLIENTS_FAULTS = Fault.INVALID, Fault.TOO_LONG, Fault.DENIED
 CODE_FIELDS = ("type", "object", "code", "param")
 # A longer error is not read, and so not shown.
 MAX_ERROR_BYTES = 2**20
-ADDRESS_OR_PATH = "|".join(
-    (
-        r"\b[a-z]{2,10}://[^\s'\"]+",  # a URL
-        r"\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+)?",  # an IPv4 address
-        r"\[?(?<![\w:])(?:[0-9a-f]{0,4}:){2,7}[0-9a-f]{1,4}\b\]?(?::\d+)?",  # an IPv6 address
-        r"(?<![\w.-])[a-z][\w.-]{0,252}:\d{4,5}\b",  # a host and its port
-        r"(?<![\w/<])(?!/v\d/)(?:/[\w.@+=-]+){2,}/?",  # a file's path, but not a route's
+# An error may quote all of a request, and filtering takes time, so only this much of it is kept.
+MAX_SHOWN_CHARACTERS = 4000
+ADDRESS_OR_PATH = re.compile(
+    "|".join(
+        (
+            r"\b[a-z]{2,10}://[^\s'\"]+",  # a URL
+            r"\b\d{1,3}(?:\.\d{1,3}){3}\b(?::\d+)?",  # an IPv4 address
+            r"\[?(?<![\w:])(?:[0-9a-f]{0,4}:){2,7}[0-9a-f]{1,4}\b\]?(?::\d+)?",  # an IPv6 address
+            r"(?<![\w.-])[a-z][\w.-]{0,252}:\d{4,5}\b",  # a host and its port
+            r"(?<![\w/<])(?!/v\d/)(?:/[\w.@+=-]+){2,}/?",  # a file's path, but not a route's
+        )
     )
 )
 
@@ -69,18 +73,27 @@ class ErrorFilter:
         code = ERROR_CODE.search(text)
         fault = fault_of(status or (int(code[1]) if code else None), text)
         words = sorted(self._private_words(), key=len, reverse=True)
-        whole_words = (rf"(?<!\w){re.escape(word)}(?!\w)" for word in words)
-        private = re.compile("|".join([ADDRESS_OR_PATH, *whole_words]))
+        characters_left = MAX_SHOWN_CHARACTERS
 
         def change(value: Any, field: str = "") -> Any:
+            nonlocal characters_left
             if isinstance(value, dict):
                 return {name: change(each, name) for name, each in value.items()}
             if isinstance(value, list):
                 return [change(each, field) for each in value]
             if not isinstance(value, str):
                 return value
-            if fault in CLIENTS_FAULTS or field in CODE_FIELDS:
-                return private.sub(HIDDEN, value)
-            return ENGINE_FAILED
+            if fault not in CLIENTS_FAULTS and field not in CODE_FIELDS:
+                return ENGINE_FAILED
+            shown = value[: max(0, min(characters_left, MAX_SHOWN_CHARACTERS // 2))]
+            characters_left -= len(shown)
+            return _without(words, shown) if shown else ""
 
         return change(error)
+
+
+def _without(words: Sequence[str], text: str) -> str:
+    text = ADDRESS_OR_PATH.sub(HIDDEN, text)
+    for word in filter(text.__contains__, words):
+        text = re.sub(rf"(?<!\w){re.escape(word)}(?!\w)", HIDDEN, text)
+    return text

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from kvhome.engines.client import Engines
@@ -12,6 +12,7 @@ from kvhome.engines.connections import EngineError
 from kvhome.engines.metrics import parse_metrics
 from kvhome.engines.models import About, Models, about, list_models, names_in_requests, probe
 from kvhome.engines.salt_test import TEST_SECONDS
+from kvhome.engines.signature import hides_connector
 from kvhome.fleet.examination import Examiner
 from kvhome.fleet.membership import Member, Membership
 from kvhome.fleet.ranks import find_ranks, settle_numbering
@@ -42,12 +43,11 @@ class HealthChecks:
         state: FleetState,
         membership: Membership,
         handoff: Handoff | None,
-        examiner: Examiner,
+        new_examiner: Callable[[], Examiner],
     ) -> None:
         self.engines, self.state, self.membership = engines, state, membership
-        self.handoff, self.examiner = handoff, examiner
-        # By engine, the examinations that are under way.
-        self.examinations: dict[str, asyncio.Task[None]] = {}
+        self.handoff, self.new_examiner = handoff, new_examiner
+        self.examiners: set[Examiner] = set()
         self.checked = asyncio.Event()
 
     async def first_round(self) -> None:
@@ -55,10 +55,10 @@ class HealthChecks:
         while any(node.health.evidence == UNCHECKED for node in nodes):
             self.checked.clear()
             await self.checked.wait()
-        if self.examinations:
+        if examinations := [each.task for each in self.examiners if each.task]:
             # Requests wait for an engine's weights by themselves, but not for its test of salts.
             seconds = TEST_SECONDS if self.state.has_tenants else ANSWER_SECONDS
-            await asyncio.wait(self.examinations.values(), timeout=seconds)
+            await asyncio.wait(examinations, timeout=seconds)
         for node in nodes:
             node.health.joined_at = 0.0  # so it is given its full share of the sessions at once
 
@@ -98,18 +98,20 @@ class _EngineChecks:
         self._readings = Readings(checks.state)
         # By node, its state as last logged.
         self._logged: dict[str, State] = {}
-        self._examined_at = 0.0
+        self._examiner = checks.new_examiner()
 
     @property
     def _nodes(self) -> list[Node]:
         return self._checks.membership.nodes[self._name]
 
     async def run(self) -> None:
+        self._checks.examiners.add(self._examiner)
         try:
             await self._keep_checking()
         finally:
-            if examination := self._checks.examinations.get(self._name):
-                examination.cancel()
+            self._checks.examiners.remove(self._examiner)
+            if self._examiner.task:
+                self._examiner.task.cancel()
 
     async def _keep_checking(self) -> None:
         asked = False
@@ -145,6 +147,8 @@ class _EngineChecks:
         except (EngineError, TimeoutError) as error:
             self._about = None
             fault = error.fault if isinstance(error, EngineError) else Fault.TIMEOUT
+            if fault is Fault.UNREACHABLE:
+                self._examiner.note_stopped(self._nodes)
             for node in self._nodes:
                 node.health.record_check_failed(
                     fault, str(error) or NO_ANSWER, sent_at, clock.now()
@@ -167,26 +171,14 @@ class _EngineChecks:
                 node.health.record_check_passed(unavailable, clock.now())
         self._checks.membership.hold_drain(self._name)
         if not unavailable:
-            self._examine_if_due()
-
-    def _examine_if_due(self) -> None:
-        """The examination runs beside the checks, since its prompts wait in the engine's queue."""
-        examiner, under_way = self._checks.examiner, self._checks.examinations
-        nodes = self._nodes
-        examiner.assign(nodes)
-        if self._name in under_way or not examiner.is_due(nodes[0], self._examined_at):
-            return
-        if self._examined_at <= nodes[0].health.died_at:
-            examiner.forget(nodes)
-        self._examined_at = clock.now()
-        under_way[self._name] = asyncio.create_task(examiner.examine(nodes, self._readings.latest))
-        under_way[self._name].add_done_callback(lambda _: under_way.pop(self._name))
+            self._examiner.note_up(self._nodes, metrics)
 
     def _describe(self, node: Node) -> None:
         if self._readings.latest.connector_tokens:
             node.weights.shares_kv = True
         has_changed = _roots(node.models) != _roots(self._models)
         node.models, node.model_names = self._models, self._model_names
+        node.weights.hides_connector = hides_connector(node, self._readings.latest)
         if has_changed:
             node.forget_unlisted_weights()
             self._state.describe_again()

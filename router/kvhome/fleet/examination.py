@@ -1,25 +1,28 @@
-"""What is tried on an engine once it is up, and again after it has restarted."""
+"""What is tried on an engine once it is up, and again after it may have restarted."""
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Collection, Sequence
 
 from kvhome.engines.client import Engines
 from kvhome.engines.dialect import EngineMetrics
 from kvhome.engines.salt_test import try_salts
 from kvhome.fleet.weights import WeightsChecks
-from kvhome.placement.isolation import SHARING_ADVICE, Isolation
+from kvhome.placement.isolation import ALL_TENANTS, SHARING_ADVICE, Isolation
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
 
 log = logging.getLogger(__name__)
 
-# A test of salts that could not tell is repeated this often, since the engine may have been busy.
-RETEST_SECONDS = 600
+# A test of salts that errors have disturbed is repeated after this long, and then twice as long.
+RETEST_SECONDS = 5.0
 
 
 class Examiner:
+    """Of one engine. The nodes that its methods take are that engine's ranks."""
+
     def __init__(
         self,
         engines: Engines,
@@ -30,49 +33,73 @@ class Examiner:
         """`first_tenant` names the first tenant that may use one of these models, if any may."""
         self._engines, self._state = engines, state
         self._weights, self._first_tenant = weights, first_tenant
+        self._examined_at = 0.0
+        self._retest_at, self._retest_seconds = math.inf, RETEST_SECONDS
+        self.task: asyncio.Task[None] | None = None
 
-    def is_due(self, node: Node, examined_at: float) -> bool:
-        if examined_at <= max(node.health.died_at, self._engines.hung_up_at(node)):
-            return True
-        if not self._needs_test(node):
-            return False
-        if node.isolation is Isolation.UNKNOWN:
-            return clock.now() - examined_at > RETEST_SECONDS
-        return node.isolation is Isolation.UNTESTED
+    def note_up(self, nodes: Sequence[Node], metrics: EngineMetrics) -> None:
+        """An examination runs beside the checks, since its prompts wait in the engine's queue."""
+        node = nodes[0]
+        self._assign(nodes)
+        if self.task and not self.task.done():
+            return
+        if self._examined_at <= node.health.died_at:
+            self.note_stopped(nodes)
+        may_have_changed = self._examined_at <= self._weights.changed_at(node)
+        test_is_due = node.isolation is Isolation.UNTESTED or clock.now() > self._retest_at
+        if may_have_changed or (test_is_due and self._needs_test(node)):
+            self._examined_at = clock.now()
+            self.task = asyncio.create_task(self._examine(nodes, metrics))
 
-    def forget(self, nodes: Sequence[Node]) -> None:
-        """For an engine that has been down, and so may be another engine now."""
+    def note_stopped(self, nodes: Sequence[Node]) -> None:
+        """Its cache is empty now, and another kind of engine may take its place."""
+        if nodes[0].isolation is Isolation.UNTESTED:
+            return
+        for node in nodes:
+            if node.awaits_restart:
+                self._state.change_node(node, clock.now(), tenant="")
         self._set_isolation(nodes, Isolation.UNTESTED)
 
-    async def examine(self, nodes: Sequence[Node], metrics: EngineMetrics) -> None:
-        """The nodes are the ranks of one engine. Its adapters are measured when first asked for."""
+    async def _examine(self, nodes: Sequence[Node], metrics: EngineMetrics) -> None:
+        """Adapters are measured when they are first asked for."""
         node = nodes[0]
+        self._weights.forget_outdated(node)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._weights.scope(node, next(iter(node.models or ()), "")))
             if self._needs_test(node):
-                isolation = await try_salts(self._engines, node, metrics.block_tokens)
-                self._set_isolation(nodes, isolation)
+                await self._test_salts(nodes, metrics)
 
-    def assign(self, nodes: Sequence[Node]) -> None:
+    async def _test_salts(self, nodes: Sequence[Node], metrics: EngineMetrics) -> None:
+        found, was_disturbed = await try_salts(self._engines, nodes[0], metrics)
+        if was_disturbed:
+            self._retest_at = clock.now() + self._retest_seconds
+            self._retest_seconds *= 2
+        else:
+            self._retest_at, self._retest_seconds = math.inf, RETEST_SECONDS
+        if found.is_conclusive or not nodes[0].isolation.is_conclusive:
+            self._set_isolation(nodes, found)
+
+    def _assign(self, nodes: Sequence[Node]) -> None:
         """An engine that cannot be shared goes to one tenant, whom every replica chooses alike.
 
-        The choice is recorded, so that no change to the tenants hands its cache to another.
+        The choice is recorded, so that no change of settings hands its cache to another.
         """
         for node in nodes:
             if node.state.tenant or not (node.isolation.bars_sharing and self._needs_test(node)):
                 continue
-            if tenant := self._first_tenant(node.models or ()):
+            if tenant := node.given_tenants or self._first_tenant(node.models or ()):
                 self._state.change_node(node, clock.now(), tenant=tenant)
 
     def _needs_test(self, node: Node) -> bool:
-        return self._state.has_tenants and not node.given_tenants
+        return self._state.has_tenants and node.given_tenants != ALL_TENANTS
 
     def _set_isolation(self, nodes: Sequence[Node], isolation: Isolation) -> None:
-        if isolation.bars_sharing and isolation is not nodes[0].isolation:
+        is_news = isolation is not nodes[0].isolation and not nodes[0].given_tenants
+        if isolation.bars_sharing and is_news:
             said = "tenants do not share node %s: %s. %s"
             log.warning(said, nodes[0].name, isolation, SHARING_ADVICE)
         for node in nodes:
             node.isolation = isolation
-        self.assign(nodes)
+        self._assign(nodes)
         self._state.describe_again()
         self._state.on_news()

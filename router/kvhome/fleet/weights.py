@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kvhome.engines import signature
 from kvhome.engines.client import EngineError, Engines
+from kvhome.placement.health import Fault
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
 from kvhome.placement.store import next_version
@@ -27,6 +28,9 @@ RETRY_SECONDS = 10
 ANSWER_SECONDS = 120
 # Whether an engine shares KV takes no wait in its queue, so requests wait only this long for it.
 SHARING_SECONDS = 3
+# Checks come more often than this. After a longer gap, as when the router was frozen, an engine may
+# have restarted unseen.
+UNWATCHED_SECONDS = 20
 # A record of weights in use is written again this often, to keep it from expiring.
 REFRESH_SECONDS = 1800
 
@@ -46,17 +50,18 @@ class _Question(NamedTuple):
 class WeightsChecks:
     def __init__(self, engines: Engines, state: FleetState, has_pool: bool) -> None:
         self._engines, self._state, self._has_pool = engines, state, has_pool
+        self._own_name = secrets.token_hex()
         # The questions under way, by engine and model. Every request that needs one waits for it.
         self._asking: dict[tuple[str, Origin | None], _Question] = {}
 
     async def scope(self, node: Node, model: str) -> Scope:
         """Requests may share KV only if their scopes are equal. An empty scope needs no salt."""
         known = node.weights
-        if known.asked_at <= self._changed_at(node):
+        if known.asked_at <= self.changed_at(node):
             question = self._ask(node, None, self._find_sharing)
             # An engine that does not answer alone cannot be measured, whatever the answer is.
             if node.answers_alone and not await question.ends_within(SHARING_SECONDS):
-                return _unshared()
+                return self._unshared(node)
         if node.models is None:  # so an adapter cannot be told from an alias
             return (known.revision, model) if known.shares_kv or known.revision else ()
         scope: list[str] = []
@@ -68,6 +73,19 @@ class WeightsChecks:
             elif known.shares_kv:
                 scope += await self._measured(node, origin, name)
         return tuple(scope)
+
+    def changed_at(self, node: Node) -> float:
+        """When the engine may last have restarted. Its connections show that before a check can."""
+        known, now = node.weights, clock.now()
+        if now - known.watched_at > UNWATCHED_SECONDS:
+            known.lost_sight_at = now
+        known.watched_at = now
+        return max(node.health.died_at, self._engines.hung_up_at(node), known.lost_sight_at)
+
+    def forget_outdated(self, node: Node) -> None:
+        measurements = node.weights.measurements
+        for origin in [each for each in measurements if not self._holds(measurements[each], node)]:
+            del measurements[origin]
 
     def close(self) -> None:
         for question in self._asking.values():
@@ -82,16 +100,16 @@ class WeightsChecks:
         elif last and now > last.renew_at:
             self._ask(node, origin, measure)
         last = measurements.get(origin)
-        if last is None or not self._holds(last, node):
-            return _unshared()
+        if last is None or last.has_failed or not self._holds(last, node):
+            return self._unshared(node)
         return (f"{last.weights.id:016x}",) if last.weights else ()
 
     def _holds(self, measurement: Measurement | None, node: Node) -> bool:
-        return measurement is not None and measurement.asked_at > self._changed_at(node)
+        return measurement is not None and measurement.asked_at > self.changed_at(node)
 
-    def _changed_at(self, node: Node) -> float:
-        """When the engine may last have restarted. Its connections show that before a check can."""
-        return max(node.health.died_at, self._engines.hung_up_at(node))
+    def _unshared(self, node: Node) -> Scope:
+        """For an engine that may have restarted, and does not answer. Cold is better than wrong."""
+        return self._own_name, node.url, str(self.changed_at(node))
 
     def _ask(
         self, node: Node, origin: Origin | None, question: Callable[[Node], Awaitable[None]]
@@ -115,8 +133,10 @@ class WeightsChecks:
 
     async def _find_sharing(self, node: Node) -> None:
         asked_at = clock.now()
-        node.weights.shares_kv = self._has_pool or await signature.shares_kv(self._engines, node)
-        node.weights.asked_at = asked_at
+        found = self._has_pool or await signature.shares_kv(self._engines, node)
+        node.weights.shares_kv = bool(found)
+        if found is not None:
+            node.weights.asked_at = asked_at
 
     async def _measure(self, node: Node, origin: Origin, name: str) -> None:
         measurement = Measurement(clock.now(), clock.now() + RENEW_SECONDS)
@@ -130,7 +150,11 @@ class WeightsChecks:
                 measurement.weights = last.weights
             else:
                 measurement.why_unknown = str(error)
-            if error.status >= 500:
+            if error.fault in (Fault.ERROR, Fault.BUSY) and error.status != 200:
+                measurement.has_failed = not measurement.weights and (
+                    error.fault is Fault.BUSY
+                    or not await signature.answers_at_all(self._engines, node, name)
+                )
                 measurement.renew_at = clock.now() + RETRY_SECONDS
         node.weights.measurements[origin] = measurement
 
@@ -148,11 +172,6 @@ class WeightsChecks:
             found.used_at = clock.now()
             store.write(found, clock.now())
         return found
-
-
-def _unshared() -> Scope:
-    """For an engine that may have restarted, and does not answer. Cold is better than wrong."""
-    return (secrets.token_hex(),)
 
 
 def _is_overdue(measurement: Measurement, now: float) -> bool:

@@ -166,8 +166,14 @@ class Node:
     def sole_tenant(self) -> str:
         """The only tenant that it serves, if it does not serve all. Empty if it serves none."""
         if self.given_tenants:
-            return self.given_tenants
+            return "" if self.awaits_restart else self.given_tenants
         return self.state.tenant if self.isolation.bars_sharing else ""
+
+    @property
+    def awaits_restart(self) -> bool:
+        """Whether it ignores salts, and has been given to another tenant than the one it served."""
+        is_handed_on = self.given_tenants not in ("", ALL_TENANTS, self.state.tenant)
+        return is_handed_on and bool(self.state.tenant) and not self.isolation.is_safe
 
     def context_tokens(self, model: str | None) -> float:
         """How many tokens a prompt and its answer may come to."""

@@ -40,6 +40,8 @@ class Measurement:
     # The record that its signature matched. None if the engine gave no signature.
     weights: Weights | None = None
     why_unknown: str = ""
+    # Whether the engine was failing all requests, so that nothing at all is known of it.
+    has_failed: bool = False
 
 
 @dataclass
@@ -52,6 +54,11 @@ class EngineWeights:
     shares_kv: bool = False
     # When `shares_kv` was last found out.
     asked_at: float = 0.0
+    # Whether it is of a kind that may have a connector, and lacks the metric that would show one.
+    hides_connector: bool = False
+    # When the router last looked at it, and when it last did so after a long gap.
+    watched_at: float = 0.0
+    lost_sight_at: float = 0.0
     # By `Origin`. They are taken only while it shares KV.
     measurements: dict["Origin", Measurement] = field(default_factory=dict)
 

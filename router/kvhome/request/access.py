@@ -7,7 +7,7 @@ from itertools import chain
 from kvhome.engines.salt_test import TEST_SECONDS
 from kvhome.errors import Refusal
 from kvhome.placement.health import UNCHECKED
-from kvhome.placement.isolation import SHARING_ADVICE, Isolation
+from kvhome.placement.isolation import AWAITS_RESTART, SHARING_ADVICE, Isolation
 from kvhome.placement.models import listing, unknown_model
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
@@ -26,7 +26,7 @@ def models_of(tenant: Tenant, state: FleetState, name: str = "") -> object:
     nodes = [node for node in state.nodes.values() if node not in barred]
 
     def allowed(id: str) -> bool:
-        return tenant.may_use(*_names_of(id, state))
+        return _may_use(tenant, id, state)
 
     return listing(nodes, state.model_names, allowed, name, for_tenant=bool(tenant.name))
 
@@ -54,19 +54,35 @@ def _names_of(asked: str | None, state: FleetState) -> list[str]:
     return own
 
 
+def _is_hidden(tenant: Tenant, asked: str | None, state: FleetState) -> bool:
+    """An adapter is private by any of its names, whichever of them its owner wrote."""
+    if not tenant.private_adapters:
+        return False
+    model_names, names = state.model_names, _names_of(asked, state)
+    names += [
+        f"{model_names.parents[name]}:{name}" for name in names if name in model_names.parents
+    ]
+    names += [alias for alias, model in model_names.aliases.items() if model in names]
+    return tenant.is_private_to_another(*names)
+
+
+def _may_use(tenant: Tenant, asked: str, state: FleetState) -> bool:
+    return tenant.may_use(*_names_of(asked, state)) and not _is_hidden(tenant, asked, state)
+
+
 def _check_model(request: Request, state: FleetState) -> None:
     """Another tenant's adapter gets the same answer as a model that does not exist."""
     tenant, names = request.tenant, _names_of(request.edited.asked_model, state)
     nodes = state.nodes.values()
     is_unknown = bool(nodes) and not any(node.serves(request.model) for node in nodes)
-    is_hidden = tenant.is_private_to_another(*names)
+    is_hidden = _is_hidden(tenant, request.edited.asked_model, state)
     without_owners = tenant._replace(private_adapters=()) if is_hidden else tenant
     if not without_owners.may_use(*names):
         allowed = ", ".join(tenant.models + tenant.adapters)
         raise Refusal(403, f"This tenant may use only these models: {allowed}.")
     if is_unknown or is_hidden:
         public = map(state.model_names.public, state.model_names.listed)
-        raise unknown_model([id for id in public if tenant.may_use(*_names_of(id, state))])
+        raise unknown_model([id for id in public if _may_use(tenant, id, state)])
 
 
 def _awaits_test(request: Request, state: FleetState) -> bool:
@@ -90,6 +106,8 @@ def _check_isolation(request: Request, state: FleetState) -> None:
     if not set(serving) <= set(barred):
         return
     if all(node.given_tenants for node in serving):
+        if any(node.given_tenants == request.tenant.name for node in serving):
+            raise Refusal(503, f"The engine that has this model is not ready: {AWAITS_RESTART}.")
         raise Refusal(403, "The engines that have this model are reserved for other tenants.")
     tested = [node for node in serving if not node.given_tenants]
     if all(node.isolation.bars_sharing for node in tested):

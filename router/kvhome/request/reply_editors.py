@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import msgspec
 from yarl import URL
 
 from kvhome.engines.reply_edits import (
@@ -11,15 +12,16 @@ from kvhome.engines.reply_edits import (
     hide_handoff,
     hide_usage,
     limit_cached,
+    rename_model,
 )
 from kvhome.engines.tenant_errors import ErrorFilter
-from kvhome.prompt.api import Api
+from kvhome.prompt.model_names import ModelNames
 from kvhome.scheduling.request import Attempt
 
 Editor = ReplyEditor | WholeReplyEditor
 
 
-def editor_for(attempt: Attempt, streamed: bool, status: int) -> Editor | None:
+def editor_for(attempt: Attempt, streamed: bool, status: int, names: ModelNames) -> Editor | None:
     """None if the client is to get the engine's own bytes."""
     request = attempt.request
     if attempt.is_prefill:
@@ -36,10 +38,15 @@ def editor_for(attempt: Attempt, streamed: bool, status: int) -> Editor | None:
     if attempt.prefill:
         edits.append(lambda event: limit_cached(event, attempt.most_cached_tokens))
     markers = [b'_tokens"'] if edits else []
-    # A response that has failed may still have the status 200.
-    if errors and (streamed or request.path.startswith(Api.RESPONSES.path)):
+    # An answer that has failed may still have the status 200.
+    if errors and (request.parsed or request.stored_response):
         edits.append(errors.edit_event)
         markers.append(b'"error"')
+    # An engine that knows its model by a path puts that in its replies.
+    if errors:
+        for path in names.short.keys() & (attempt.node.models or {}).keys():
+            edits.append(partial(rename_model, path=path, name=names.short[path]))
+            markers.append(msgspec.json.encode(path))
     return ReplyEditor(streamed, markers, *edits) if edits else None
 
 

@@ -71,7 +71,7 @@ class ResponseStream:
         self._prefill_counted = prefill_counted
         is_read = attempt.request.computes and self._is_ok
         self._reader = ReplyReader(self.streamed) if is_read else None
-        self._editor = editor_for(attempt, self.streamed, self.status)
+        self._editor = editor_for(attempt, self.streamed, self.status, scheduler.state.model_names)
         self.is_edited = self._editor is not None
         if attempt.request.tenant.name:
             self.headers = shown_headers(self.headers)

@@ -234,15 +234,19 @@ class Router:
     async def prepare(self, attempt: Attempt) -> None:
         """Gets the request ready for the attempt's node, and the node for the request."""
         request = attempt.request
-        if request.body:
-            wanted = await self.fields_for(request, attempt.node)
-            key = request.tenant.key
-            request.body = await self.node_edits.apply(
-                request.body, request.node_fields, wanted, key
-            )
-            request.node_fields = wanted
+        await self._edit_for_node(attempt)
         if attempt.reason.moved and self.engines.may_act_for(request.headers):
             self.carrier.hint(attempt.node, Api(request.path), request.body)
+
+    async def _edit_for_node(self, attempt: Attempt) -> bytes:
+        request = attempt.request
+        if request.body:
+            has, wanted = request.node_fields, await self.fields_for(request, attempt.node)
+            request.body = await self.node_edits.apply(
+                request.body, has, wanted, request.tenant.key
+            )
+            request.node_fields = wanted
+        return request.body
 
     async def fields_for(self, request: Request, node: Node) -> NodeFields:
         return await self.node_edits.fields_for(node, request.edited.node_fields, request.tenant)
@@ -254,7 +258,8 @@ class Router:
         headers = passed_headers(request.headers) | self.own_headers(attempt)
         if attempt.prefill:
             return await self.engines.send_once(url, headers, body, attempt.note_sent)
-        return await self.engines.send(request.method, url, headers, body)
+        renewed = partial(self._edit_for_node, attempt) if body is request.body else None
+        return await self.engines.send(request.method, url, headers, body, renewed)
 
     def _prefilled(self, attempt: Attempt) -> AbstractAsyncContextManager[bytes | None]:
         return self._legs.prefilled(attempt) if self.scheduler.placer.handoff else nullcontext()

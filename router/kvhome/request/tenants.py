@@ -1,6 +1,7 @@
 """Who a request is from. Each tenant has hashes of its own here, and blocks of its own there."""
 
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 
 from kvhome.errors import Refusal, UserError
@@ -28,10 +29,16 @@ class Tenants:
         header: str | None,
         engine_key: str | None,
         rewrites: Rewrites = Rewrites(),  # noqa: B008
+        earlier: "Tenants | None" = None,
     ) -> None:
-        """`rewrites` are for tenants that choose none of their own."""
+        """`rewrites` are for tenants that choose none. `earlier` are the tenants being replaced."""
         entries = load_tenants(path, by_keys=not header) if path else []
-        private_adapters = tuple({each: None for entry in entries for each in entry.adapters})
+        # A tenant that is taken out of the file does not give its adapters to everybody.
+        self._adapters_by_owner: dict[str, tuple[str, ...]] = {
+            **(earlier._adapters_by_owner if earlier else {}),
+            **{entry.name: entry.adapters for entry in entries},
+        }
+        private_adapters = tuple(dict.fromkeys(chain(*self._adapters_by_owner.values())))
         self._nobody = Tenant("", key, rewrites=rewrites, private_adapters=private_adapters)
         self._path = path
         self._key, self._header = key, header.lower() if header else None

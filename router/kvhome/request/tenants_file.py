@@ -1,5 +1,7 @@
 """Reads the YAML file of tenants. An error gives a line, and quotes nothing that could be a key."""
 
+import math
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -25,6 +27,15 @@ MAX_WEIGHT = 1_000_000
 # Other gateways apply an entry with one of these names to every tenant.
 NAMES_FOR_ALL = ("defaults", "*")
 EXAMPLE = "NAME: {keys: [KEY]}"
+
+
+# How a tenant is turned off, and how people list keys that are no longer to work.
+TURNED_OFF = re.compile(
+    r"\b((disabled?|blocked|revoked): *(true|yes|on)|(enabled|active): *(false|no|off)"
+    r"|status: *(disabled|blocked|revoked|inactive))\b",
+    re.IGNORECASE,
+)
+REVOKED_LIST = re.compile(r"\b(revoked|disabled|blocked|old)([-_]keys)?:\s*(\[[^]]*\]|(-.*\s*)+)")
 
 
 class TenantEntry(NamedTuple):
@@ -70,13 +81,31 @@ def remaining_in(path: Path) -> Remaining | None:
     except UserError as error:
         deleted = isinstance(error.__cause__, FileNotFoundError)
         return Remaining(set(), set()) if deleted else None
-    disabled_names = set()
+    remaining = Remaining(digests_anywhere_in(_without_disabled_entries(text)), set())
     with suppress(UserError):
         for name, written in _entries_by_name(path).items():
             with suppress(UserError):
                 if _Fields(path, name, written).is_disabled():
-                    disabled_names.add(str(name))
-    return Remaining(digests_anywhere_in(text), disabled_names)
+                    remaining.disabled_names.add(str(name))
+    return remaining
+
+
+def _without_disabled_entries(text: str) -> str:
+    """By indents alone, since the text may not be valid YAML. A list of revoked keys goes too."""
+    lines = REVOKED_LIST.sub("", text).splitlines()
+    indents = [len(line) - len(line.lstrip()) if line.strip() else math.inf for line in lines]
+    dropped: set[int] = set()
+    for number, line in enumerate(lines):
+        if number in dropped or not TURNED_OFF.search(line.partition("#")[0]):
+            continue
+        first = number
+        while first and "{" not in line and indents[first] >= indents[number]:
+            first -= 1
+        last = number
+        while last + 1 < len(lines) and indents[last + 1] > indents[first]:
+            last += 1
+        dropped.update(range(first, last + 1))
+    return "\n".join(line for number, line in enumerate(lines) if number not in dropped)
 
 
 def _entries_by_name(path: Path) -> dict[Name, Any]:
