@@ -74,7 +74,8 @@ async def test_through_either_edge_of_the_router_nodes_are_told_apart(edge):
     ):
         url = f"{edge}://{getattr(router, edge)}"
         report, _ = await report_of("--url", url, "--model", "sim", "--context", 16_384)
-    served = {str(e.address): e.ranks[0].model.counters.finished_requests for e in (one, other)}
+    # The router sends each engine one prompt of its own, to see whether it has a KV connector.
+    served = {str(e.address): e.ranks[0].model.counters.finished_requests - 1 for e in (one, other)}
     by_node = report["measured"]["by_node"]
     assert {name: by_node.get(name, {"requests": 0})["requests"] for name in served} == served
     assert report["errors"] == 0

@@ -55,7 +55,8 @@ class Engine(Endpoint):
     replay_port: int = field(default_factory=free_port)
     # Where the pool's connector is reached.
     pool_port: int = field(default_factory=free_port)
-    dtype: str = "bfloat16"
+    # The default is float32, since bfloat16 is slow on a CPU with no instructions for it.
+    dtype: str = "float32"
     # A chat template in place of the model's own.
     template: Path | None = None
     model_dir: Path = MODEL_DIR

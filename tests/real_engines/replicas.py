@@ -1,5 +1,6 @@
 """`kvhome serve` processes in front of real engines. Two share a new cluster in a real etcd."""
 
+import json
 import secrets
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -9,7 +10,7 @@ import aiohttp
 from harness.engines.servers import get
 from harness.processes import KVHOME, Process, free_port, kvhome, until
 from tests.real_engines.clients import Door
-from tests.real_engines.fleet import serve_flags
+from tests.real_engines.fleet import Engine, serve_flags
 
 
 def new_cluster(etcd):
@@ -30,7 +31,15 @@ async def succeeds(*arguments, **options):
 @asynccontextmanager
 async def running_replicas(nodes, etcd, pool, environment=None):
     async with serving(nodes, [f"--pool={pool}"], environment or new_cluster(etcd), 2) as replicas:
+        if isinstance(nodes[0], Engine):  # The routers' own prompts must not be in a test's counts.
+            for replica in replicas:
+                await until(partial(knows_all_weights, replica), seconds=120)
         yield replicas
+
+
+async def knows_all_weights(replica):
+    fleet = json.loads(await get(f"{replica.admin_url}/api/v1/nodes"))
+    return all(node.get("weights") for node in fleet["nodes"])
 
 
 @asynccontextmanager

@@ -65,7 +65,8 @@ def node(variants, tmp_path):
     (tmp_path / "pool").mkdir()
     lora = "--enable-lora", "--max-lora-rank=8", f"--lora-modules={ADAPTER}={variants / 'adapter'}"
     folders = {"shared_dir": str(tmp_path / "pool"), "model_dir": tmp_path / "model"}
-    return Node(secrets.token_hex(8), more_flags=lora, **folders)
+    # The rounding of bfloat16 is the noise that must not split the same weights.
+    return Node(secrets.token_hex(8), dtype="bfloat16", more_flags=lora, **folders)
 
 
 @asynccontextmanager
