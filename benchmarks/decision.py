@@ -72,7 +72,7 @@ def _queue_seconds(depth: int) -> tuple[float, float]:
     placer = Placer(FleetState("one", (Node(f"node-{n}") for n in range(8))), has_pool=False)
     scheduler, now, residents = Scheduler(placer, Limits(wait_seconds=1e6)), NOW, 24
     for node in placer.state.nodes.values():
-        node.cache.stated_tokens = 3 * _prompt(0, MESSAGES).size // 4
+        node.cache.capacity.stated_tokens = 3 * _prompt(0, MESSAGES).size // 4
 
     def ask(prompt: Fingerprint) -> float:
         request = Request(Tenant("", Key()), {}, now, model="sim")

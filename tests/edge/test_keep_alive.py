@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 from contextlib import suppress
 
 import aiohttp
@@ -12,6 +13,7 @@ import pytest
 from harness.processes import until
 from kvhome.edge import keep_alive
 from kvhome.edge.keep_alive import COMMENT, PING
+from kvhome.scheduling.request import WaitReason
 from tests.support.fleet import PATHS, Conversation, idle
 from tests.support.meddling import Holding, answers
 
@@ -36,9 +38,9 @@ async def engine(fleet):
 
 async def full_router(fleet, **settings):
     router = await fleet.router(**settings)
-    room = router.router.scheduler.room
-    room.applies_to = lambda decision, batch: True
-    room.free_at = lambda node, decision, now, forced=False: now + 0.01
+    gate = router.router.scheduler.gate
+    gate.closed_for = lambda *_: WaitReason.ROOM
+    gate.forced_at = lambda *_: math.inf
     return router
 
 
@@ -46,7 +48,8 @@ async def make_room_after_the_silence(router):
     scheduler = router.router.scheduler
     await until(lambda: scheduler.queue)
     await asyncio.sleep(3 * SILENT_SECONDS)
-    scheduler.room.applies_to = lambda decision, batch: False
+    scheduler.gate.closed_for = lambda *_: None
+    scheduler.state.on_news()
 
 
 async def while_waiting(router, asking):

@@ -35,8 +35,8 @@ async def turns_of(fleet, replica, agent):
 async def evict(fleet, replica, node):
     """Other sessions fill the cache, which must be a `SMALL` one."""
     cache, sent = state_of(replica).nodes[node].cache, 0
-    await until(lambda: cache.stated_tokens)
-    while sent < 1.2 * cache.stated_tokens:
+    await until(lambda: cache.capacity.stated_tokens)
+    while sent < 1.2 * cache.capacity.stated_tokens:
         other = Conversation(system="", turn_bytes=16_000)
         reply = await fleet.say(replica, other)
         sent += reply.tokens * (reply.node == node)

@@ -46,7 +46,7 @@ def scene(fleet):
         engine = await fleet.engine(**{"block_size": 16} | engine)
         scene = Scene(fleet, await fleet.router(**router or {}))
         scene.engine, scene.node = engine, state_of(scene.router).nodes[engine.name]
-        await until(lambda: scene.node.engine and scene.node.cache.stated_tokens)
+        await until(lambda: scene.node.engine and scene.node.cache.capacity.stated_tokens)
         if warmed:
             await scene.play(Conversation(turn_bytes=170), 7)
             scene.turns.clear()
@@ -219,8 +219,8 @@ async def test_sessions_that_push_each_other_out_are_evicted_every_time(scene, s
 
         scene.engine.meddle = without_metrics
         await until(lambda: asked)
-        scene.node.cache.stated_tokens = None
-    scene.router.router.scheduler.room.applies_to = lambda *_: False
+        scene.node.cache.capacity.stated_tokens = None
+    scene.router.router.scheduler.gate.applies_to = lambda *_: False
     agents = [Conversation(system=words(8000, n)) for n in range(5)]
     for agent in agents * 3:
         await scene.play(agent)
@@ -253,7 +253,7 @@ async def test_a_count_on_responses_makes_no_zeros_on_another_api(scene, dialect
     await scene.play(Agent(turn_bytes=8000), 4)
     assert scene.labels[1:] == ["first", *["append"] * 3]
     assert {turn.cache_read_tokens for turn in scene.turns[1:]} == {None}
-    assert scene.node.cache.keeps_share == 1
+    assert not scene.node.cache.capacity.keeps_nothing
 
 
 async def test_sglangs_silence_is_zero_on_each_api_that_its_flag_covers(scene):

@@ -42,19 +42,13 @@ def test_a_node_that_has_just_joined_fills_gradually():
     assert share_of_newcomers() > 0.9
 
 
-def test_the_sessions_of_a_dead_node_spread_go_in_one_at_a_time_and_are_not_held_for_ever():
+def test_the_sessions_of_a_dead_node_spread():
     rig = Rig()
-    chats = [rig.settled("a").grow() for _ in range(4)]
+    chats = [rig.settled("a").grow() for _ in range(3)]
     take_down(rig.nodes["a"])
-    for chat in chats[:3]:
-        assert rig.placer.hold_seconds(rig.decide(chat), 0) == 0
+    for chat in chats:
         rig.start(chat)
     assert [node.ledger.in_flight for node in rig.nodes.values()] == [0, 1, 1, 1]
-
-    last = rig.decide(chats[3])
-    assert 0 < rig.placer.hold_seconds(last, 0) <= last.chosen.backlog_seconds
-    assert rig.placer.hold_seconds(last, 100 * last.chosen.prefill_seconds) == 0
-    assert rig.placer.hold_seconds(rig.decide(Chat()), 0) == 0
 
 
 def test_the_expected_wait_is_that_of_the_freest_node():
@@ -119,7 +113,7 @@ def test_a_workers_word_on_an_eviction_holds_until_it_is_taken_back_or_a_later_t
 )
 def test_a_prefix_pushed_out_by_newer_ones_is_doubted_unless_a_worker_vouches(worker, held):
     rig = Rig()
-    rig.nodes["a"].cache.stated_tokens, rig.nodes["a"].worker = 200_000, worker
+    rig.nodes["a"].cache.capacity.stated_tokens, rig.nodes["a"].worker = 200_000, worker
     chats = [rig.settled("a") for _ in range(8)]
     rig.state.expire(rig.now)
     oldest, newest = (rig.decide(chat.grow()).chosen for chat in (chats[0], chats[-1]))

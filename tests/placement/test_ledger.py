@@ -42,7 +42,7 @@ def test_in_any_order_of_events_load_stays_within_what_is_open_and_ends_at_zero(
     left = (
         ledger.requests,
         ledger.prefills,
-        ledger.backlog_seconds(now, 0),
+        ledger.backlog_seconds(now),
         ledger.link_seconds(now),
     )
     assert left == (0, 0, 0, 0)
@@ -61,7 +61,8 @@ def test_a_queue_drains_with_time_and_restarts_from_each_first_token():
 def test_only_a_stream_can_show_that_its_prefill_is_overdue(streamed, busy):
     ledger = Ledger()
     ledger.open(Work(1, streamed), 0)
-    assert (ledger.backlog_seconds(20, patience_seconds=1) > 5) == busy
+    assert ledger.backlog_seconds(20) == 0
+    assert bool(ledger.prefills) == busy
 
 
 def test_loads_take_turns_on_the_link():

@@ -41,7 +41,7 @@ class Crowded:
 
 @pytest.fixture(autouse=True)
 def unforced(monkeypatch):
-    monkeypatch.setattr("kvhome.scheduling.choosing.LONGEST_WAITER_SHARE", 1e-9)
+    monkeypatch.setattr("kvhome.scheduling.gate.LONGEST_WAITER_SHARE", 1e-9)
 
 
 @pytest.mark.parametrize("kind", EDGES)

@@ -1,5 +1,8 @@
 """The queue for room in the caches, with the test playing the engines and keeping the time."""
 
+import math
+from unittest.mock import Mock
+
 import pytest
 
 from kvhome.errors import Full
@@ -21,10 +24,10 @@ SESSIONS, CACHE_TOKENS = 8, 520_000
 class Queued(Rig):
     """One node. Its engine gives no counts of cached tokens, so its stated size is believed."""
 
-    def __init__(self, replica="one", **limits):
+    def __init__(self, replica="one", wait_seconds=120, **limits):
         super().__init__("a", replica=replica)
-        self.nodes["a"].cache.stated_tokens = CACHE_TOKENS
-        self.scheduler = Scheduler(self.placer, Limits(**limits))
+        self.nodes["a"].cache.capacity.stated_tokens = CACHE_TOKENS
+        self.scheduler = Scheduler(self.placer, Limits(wait_seconds=wait_seconds, **limits))
         self.chats, self.served, self.refused, self._tokens = [], [], {}, {}
 
     def ask(self, chat, tenant=NOBODY, body_bytes=0, **fields):
@@ -58,9 +61,12 @@ class Queued(Rig):
             self.now += 3
             for chat in self.chats:
                 assert self.ask(chat.grow(20)) in self.served
-            self.scheduler.tidy(self.now)
-            for request, result in self.scheduler.step(self.now):
-                self.refuse(request, result) if isinstance(result, Full) else self.serve(result)
+            self.review()
+
+    def review(self):
+        self.scheduler.tidy(self.now)
+        for request, result in self.scheduler.step(self.now):
+            self.refuse(request, result) if isinstance(result, Full) else self.serve(result)
 
     def fill(self, sessions=SESSIONS, system_tokens=0):
         for _ in range(sessions):
@@ -80,7 +86,7 @@ def full():
 
 @pytest.fixture
 def unforced(monkeypatch):
-    monkeypatch.setattr("kvhome.scheduling.choosing.LONGEST_WAITER_SHARE", 1e-9)
+    monkeypatch.setattr("kvhome.scheduling.gate.LONGEST_WAITER_SHARE", 1e-9)
 
 
 def test_a_cold_turn_waits_while_warm_ones_go_until_idle_sessions_give_up_their_room(full):
@@ -100,18 +106,18 @@ def test_a_cold_turn_that_has_room_goes_at_once():
 
 def test_idle_sessions_are_the_working_set_of_a_cache_of_unknown_size():
     rig = Queued()
-    rig.nodes["a"].cache.stated_tokens = None
+    rig.nodes["a"].cache.capacity.stated_tokens = None
     rig.ask(Chat(100_000))
     rig.now += 60
     rig.scheduler.tidy(rig.now)
-    tokens = rig.scheduler.room.working_set_tokens(rig.nodes["a"], rig.now)
+    tokens = rig.nodes["a"].cache.working_set.tokens
     assert tokens == pytest.approx(100_000, rel=0.05)
 
 
 @pytest.mark.parametrize("shared", [True, False])
 def test_a_beginning_that_sessions_share_takes_its_room_once(shared):
     rig = Queued().fill(sessions=5, system_tokens=100_000)
-    assert rig.scheduler.room.working_set_tokens(rig.nodes["a"], rig.now) < 400_000
+    assert rig.nodes["a"].cache.working_set.tokens < 400_000
     chat = Chat(50_000, system_tokens=100_000) if shared else Chat(150_000)
     assert (rig.ask(chat) in rig.served) == shared
 
@@ -132,19 +138,45 @@ def test_the_hash_policy_bypasses_the_queue(full):
     assert full.ask(Chat(100_000)) in full.served
 
 
-def test_a_stated_size_is_not_believed_while_hits_show_no_limit(full):
-    full.nodes["a"].reports_cached = True
+def test_a_burst_at_a_fresh_router_is_let_in_only_as_far_as_the_stated_size():
+    rig = Queued()
+    asked = [rig.ask(Chat()) for _ in range(20)]
+    assert len(rig.order_of(asked)) == 9
+
+
+def test_a_node_with_a_tier_of_unknown_size_is_not_held_to_the_size_of_its_gpus(full):
+    full.nodes["a"].has_connector = True
+    full.wait(1)
     assert full.ask(Chat(100_000)) in full.served
 
 
-def test_a_workers_report_of_an_eviction_teaches_the_size():
+def test_a_question_passes_a_long_prompt_that_waits_for_room(full):
+    long = full.ask(Chat(100_000))
+    assert full.ask(Chat(8_000)) in full.served
+    assert long not in full.served
+
+
+def test_one_sessions_odd_miss_makes_no_other_warm_turn_wait(full):
+    cache = full.nodes["a"].cache
+    cache.record_miss(cache.since(0)[-1], traffic_tokens=0)
+    assert full.decide(full.chats[0].grow()).warm_home is None
+    assert full.ask(full.chats[0]) in full.served
+
+
+def test_a_workers_reports_of_evictions_teach_the_size():
     rig = Queued()
     cache = rig.nodes["a"].cache
-    cache.stated_tokens = None
+    cache.capacity.stated_tokens = None
     rig.fill()
-    session, branch = cache.since(0)[0].key
-    rig.state.store.merge(Eviction(version=1, session=session, branch=branch, node="a"), rig.now)
-    assert cache.capacity_tokens == pytest.approx(SESSIONS * 50_000, rel=0.1)
+    capacities = []
+    for _ in range(10):
+        session, branch = cache.since(0)[0].key
+        eviction = Eviction(version=1, session=session, branch=branch, node="a")
+        rig.state.store.merge(eviction, rig.now)
+        capacities.append(cache.capacity.tokens)
+        rig.ask(Chat(), max_wait_seconds=0)
+    assert capacities[0] == math.inf
+    assert capacities[-1] == pytest.approx(SESSIONS * 50_000, rel=0.1)
 
 
 def test_the_longest_waiter_is_let_in_though_no_session_ever_pauses():
@@ -178,6 +210,38 @@ def test_tenants_share_the_room_by_weight():
 
 
 @pytest.mark.usefixtures("unforced")
+def test_a_tenant_below_its_share_goes_at_once_and_takes_the_room_of_one_above_its_own(full):
+    heavy = Tenant("heavy", Key(), weight=100)
+    assert full.ask(Chat(100_000)) not in full.served
+    started = []
+    full.serve = started.append
+    asked = full.ask(Chat(200_000), heavy)
+    full.review()
+    assert [each.request for each in started] == [asked]
+    full.review()
+    next_turn = full.ask(full.chats[0].grow(20))
+    assert full.scheduler.queue.waits[next_turn][0].reason == "room"
+
+
+def test_batch_work_waits_for_prefill_time_though_the_cache_has_room():
+    rig = Queued().fill(sessions=2)
+    rig.start(Chat(100_000))
+    batch = rig.ask(Chat(), batch=True)
+    assert rig.scheduler.queue.waits[batch][0].reason == "prefill"
+    assert rig.ask(rig.chats[0].grow(20)) in rig.served
+
+
+@pytest.mark.usefixtures("unforced")
+def test_a_step_looks_at_the_nodes_once_however_many_tenants_wait(full, monkeypatch):
+    for number in range(200):
+        full.ask(Chat(CACHE_TOKENS // 2), Tenant(f"tenant-{number}", Key(), batch=True))
+    gate = full.scheduler.gate
+    monkeypatch.setattr(gate, "opening", Mock(wraps=gate.opening))
+    assert full.scheduler.step(full.now) == []
+    assert (len(full.scheduler.queue), gate.opening.call_count) == (200, 1)
+
+
+@pytest.mark.usefixtures("unforced")
 def test_past_its_limit_a_request_is_refused_and_keeps_its_place(full):
     early = full.ask(chat := Chat(100_000))
     full.wait(100)
@@ -194,6 +258,7 @@ def test_past_its_limit_a_request_is_refused_and_keeps_its_place(full):
 def test_a_running_session_that_has_gone_cold_may_wait_three_times_as_long():
     rig = Queued()
     rig.ask(chat := Chat(200_000))
+    rig.wait(300)
     request = rig.fill(sessions=9).ask(chat.grow())
     rig.wait(340)
     assert request in rig.scheduler.queue.waits
@@ -216,6 +281,7 @@ def test_a_request_that_has_changed_lines_is_refused_once(full):
 def test_a_session_that_leaves_a_full_home_is_not_said_to_have_lost_it(monkeypatch):
     rig = Queued()
     rig.ask(chat := Chat(200_000))
+    rig.wait(300)
     rig.fill(sessions=9).state.add_node(Node("b"))
     monkeypatch.setattr("kvhome.placement.cost.MOVE_TOKENS", 10**9)
     [attempt] = rig.ask(chat.grow()).attempts
@@ -252,15 +318,19 @@ def test_waiting_bodies_leave_memory_for_warm_turns():
 
 @pytest.mark.usefixtures("unforced")
 @pytest.mark.parametrize("cut_off", [False, True])
-def test_a_replica_leaves_room_to_anothers_longer_waiter_as_long_as_it_can_hear_it(cut_off):
+def test_a_replica_sees_room_after_one_with_a_longer_waiter_as_long_as_it_can_hear_it(cut_off):
     one, other = Queued(), Queued("other")
     join(one, other)
+    one.state.store.write(one.state.own_replica(), one.now)
     one.fill(sessions=3)
+    alone_seconds = one.scheduler.room.idle_seconds["sim"]
     record = other.state.own_replica()
     record.longest_wait_seconds["sim"] = 100
     other.state.store.write(record, one.now)
     one.state.cut_off = cut_off
-    assert (one.ask(Chat(100_000)) in one.served) == cut_off
+    one.scheduler.tidy(one.now)
+    assert (one.scheduler.room.idle_seconds["sim"] > alone_seconds) != cut_off
+    assert one.ask(Chat(100_000)) in one.served
 
 
 @pytest.mark.usefixtures("unforced")

@@ -127,7 +127,7 @@ class FleetView(msgspec.Struct):
 
 def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> NodeView:
     """`in_touch` says that etcd is reachable and has this replica's changes to the node."""
-    state, capacity = scheduler.state, node.cache.capacity_tokens
+    state, capacity = scheduler.state, node.cache.capacity.tokens
     drain = _view_drain(node, state) if node.draining else None
     safe = in_touch and drain and not (drain.waiting_for or drain.in_flight or drain.pending)
     survival_seconds = now - node.cache.horizon
@@ -154,7 +154,7 @@ def view_node(node: Node, scheduler: Scheduler, in_touch: bool, now: float) -> N
             if node.serves(model)
         },
         survival_seconds=survival_seconds if survival_seconds < math.inf else None,
-        working_set_tokens=scheduler.room.working_set_tokens(node, now),
+        working_set_tokens=node.cache.working_set.tokens,
         capacity_tokens=round(capacity) if capacity < math.inf else None,
         role=node.role,
         weight=node.weight,

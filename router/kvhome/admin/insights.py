@@ -13,7 +13,6 @@ from prometheus_client import CollectorRegistry, Counter
 
 from kvhome.admin.insight_api import InsightApi
 from kvhome.admin.memory import Memory
-from kvhome.admin.pacing import paced
 from kvhome.admin.peers import Peers, answering
 from kvhome.admin.session_api import SessionApi
 from kvhome.admin.tenant_metrics import TenantMetrics
@@ -108,7 +107,7 @@ class Insights:
 
     async def _look(self) -> None:
         memory, router, refused_before = self.memory, self._router, 0
-        await self._measure_caches()
+        self._measure_caches()
         while True:
             step, refusals = memory.series.open, router.refusals_by_status.items()
             refused = sum(count for status, count in refusals if status == 429 or status >= 500)
@@ -117,13 +116,13 @@ class Insights:
             memory.events.look(now := clock.now())
             memory.periods.advance(now)
             if memory.series.advance(now):
-                await self._measure_caches()
+                self._measure_caches()
             await asyncio.sleep(LOOK_SECONDS - clock.now() % LOOK_SECONDS)
 
-    async def _measure_caches(self) -> None:
-        room, nodes = self._router.scheduler.room, list(self._state.nodes.values())
-        used = await paced(room.working_set_tokens(node, clock.now()) for node in nodes)
-        capacity = sum(node.cache.capacity_tokens for node in nodes if node.takes_sessions)
+    def _measure_caches(self) -> None:
+        nodes = self._state.nodes.values()
+        used = [node.cache.working_set.tokens for node in nodes]
+        capacity = sum(node.cache.capacity.tokens for node in nodes if node.takes_sessions)
         step = self.memory.series.open
         step.working_set_tokens = sum(used)
         step.capacity_tokens = round(capacity) if capacity < math.inf else 0

@@ -71,14 +71,16 @@ class LiveMetrics(Collector):
             clock.now(),
             list(self._state.nodes.values()),
         )
-        sets: Value = {(n.name,): scheduler.room.working_set_tokens(n, now) for n in nodes}
+        sets: Value = {(n.name,): n.cache.working_set.tokens for n in nodes}
         yield metric("node_working_set_tokens", "What its active sessions take.", sets, ["node"])
         sizes: Value = {
-            (n.name,): size for n in nodes if (size := n.cache.capacity_tokens) < math.inf
+            (n.name,): size for n in nodes if (size := n.cache.capacity.tokens) < math.inf
         }
         yield metric("node_capacity_tokens", "Of its cache, stated or learned.", sizes, ["node"])
         waits = Counter(wait.reason for wait, _ in scheduler.queue.waits.values())
-        waiting: Value = {(reason,): waits[reason] for reason in WaitReason}
+        waiting: Value = {
+            (reason,): waits[reason] for reason in WaitReason if reason is not WaitReason.RECOVERY
+        }
         yield metric("waiting_requests", "In this replica's queue.", waiting, ["reason"])
         first = min((each.first_asked_at for each in scheduler.queue.waits), default=now)
         yield metric(

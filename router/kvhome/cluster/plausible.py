@@ -48,6 +48,7 @@ def _branch(branch: pb.Branch) -> bool:
         and is_whole(branch)
         and max(branch.sizes) < MAX_COUNTER
         and abs(branch.pause_seconds) < MAX_COUNTER
+        and 0 <= branch.tenant_weight < MAX_COUNTER
     )
 
 

@@ -21,7 +21,14 @@ from kvhome.placement.node import Node, Role
 ANSWER_SECONDS = 10
 # Assumed of an engine that does not say.
 SMALL_CONTEXT_TOKENS = 2048
+# A linear-attention model's blocks are worth dividing if they are larger than this.
+HYBRID_BLOCK_TOKENS = 256
 CACHING_ADVICE = "Give vLLM --enable-prefix-caching, or take --disable-radix-cache from SGLang."
+BLOCK_SIZE_ADVICE = "Affinity works. Set a smaller --block-size, if the model allows one."
+MATCH_UNIT_ADVICE = (
+    "Affinity works. If the caches have room to spare, give vLLM --prefix-match-unit 32. "
+    "They then hold about a third less."
+)
 
 
 @dataclass(eq=False)
@@ -68,7 +75,10 @@ async def meet(
             f"{found}, so it gets no requests",
             f"To use it, {advice}.",
         )
-    node.cache.stated_tokens, node.max_tokens = metrics.cache_tokens, metrics.context_tokens
+    node.cache.capacity.stated_tokens, node.max_tokens = (
+        metrics.cache_tokens,
+        metrics.context_tokens,
+    )
     # Each rank has a cache of its own, so a prompt and its repeat must go to the same one.
     node.rank = min(metrics.ranks) if len(metrics.ranks) > 1 else None
     tokens, dialect = node.context_tokens(model), dialect_of(node.models[model])
@@ -100,6 +110,7 @@ def check_descriptions(engines: Sequence[Engine]) -> Iterator[Finding]:
     longest = max(each.node.context_tokens(each.model) for each in engines)
     for engine in engines:
         name, size = engine.node.name, engine.metrics.block_tokens
+        is_hybrid = engine.metrics.checkpoints_only
         if engine.node.context_tokens(engine.model) < longest < math.inf:
             found = f"it takes {engine.context_tokens:,} tokens, where others take {longest:,}"
             advice = "Sessions that outgrow it will move. Give it their context and enough cache."
@@ -116,9 +127,9 @@ def check_descriptions(engines: Sequence[Engine]) -> Iterator[Finding]:
             found = f"blocks of {size:,} tokens, where others have {usual:,}"
             advice = f"Affinity works, but a pool may not share them. Set --block-size {usual}."
             yield Finding("block-size", "warn", name, found, advice)
-        elif size and size > MIN_TELLING_TOKENS:
+        elif size and size > (HYBRID_BLOCK_TOKENS if is_hybrid else MIN_TELLING_TOKENS):
             found = (
                 f"only whole blocks of {size:,} tokens hit, so each turn computes the rest again"
             )
-            advice = "Affinity works. Set a smaller --block-size, if the model allows one."
+            advice = MATCH_UNIT_ADVICE if is_hybrid else BLOCK_SIZE_ADVICE
             yield Finding("block-size", "warn", name, found, advice)

@@ -11,6 +11,7 @@ Check = Literal[
     "block-size",
     "prefix-caching",
     "cached-tokens",
+    "hybrid",
     "handoff",
     "billing-line",
     "system-messages",

@@ -8,6 +8,7 @@ from kvhome.doctor.caching import Caching, check_caching, measure_caching
 from kvhome.doctor.engines import Engine
 from kvhome.doctor.finding import Check, Finding
 from kvhome.doctor.handoff import check_handoff, check_sglang_handoff, pairs_of_roles
+from kvhome.doctor.hybrids import check_hybrid
 from kvhome.doctor.pool import check_pool
 from kvhome.doctor.probe import Probe
 from kvhome.doctor.progress import Progress
@@ -96,6 +97,9 @@ class Measuring:
             by_build.setdefault(node if node.state.held else (engine.dialect, node.version), each)
         for caching in by_build.values():
             name, history = caching.probe.name, made_up_history(caching)
+            self.progress.begin(f"editing a prompt on {name}")
+            check = check_hybrid(caching, self.rewrites_by_tenant.values())
+            yield await _unless_broken("hybrid", name, check)
             self.progress.begin(f"trying a billing line on {name}")
             check = check_billing_line(caching.probe, self.settings.rewrites())
             yield await _unless_broken("billing-line", name, check)

@@ -47,7 +47,7 @@ class Probe:
         return " to ".join(each.node.name for each in (self.prefill, self.engine) if each)
 
     async def calibrate(self) -> None:
-        short, longer = [await self.ask(self._completion(_words(count))) for count in (16, 48)]
+        short, longer = [await self.ask(self.completion(_words(count))) for count in (16, 48)]
         self.tokens_per_word = max(1.0, (longer.prompt_tokens - short.prompt_tokens) / 32)
         self.empty_seconds = min(short.seconds, longer.seconds)
 
@@ -60,12 +60,12 @@ class Probe:
         return self.prompt(self.usual_tokens)
 
     def prompt(self, tokens: float) -> Call:
-        return self._completion(self.text(tokens))
+        return self.completion(self.text(tokens))
 
     def text(self, tokens: float) -> str:
         """Of about this many tokens, or as many as the engines can spare."""
         for engine in filter(None, (self.engine, self.prefill)):
-            context, cache = engine.context_tokens, engine.node.cache.capacity_tokens
+            context, cache = engine.context_tokens, engine.node.cache.capacity.tokens
             tokens = min(tokens, MAX_TOKENS, context * CONTEXT_SHARE, cache * CACHE_SHARE)
         return _words(int(tokens / self.tokens_per_word))
 
@@ -104,7 +104,7 @@ class Probe:
     async def _post(self, node: Node, api: Api, body: bytes) -> bytes:
         return await self.client.read(node.url + api.path, body, node=node)
 
-    def _completion(self, text: str) -> Call:
+    def completion(self, text: str) -> Call:
         body = {"model": self.engine.model, "prompt": text, "max_tokens": 1}
         return Call(Api.COMPLETIONS, msgspec.json.encode(body))
 

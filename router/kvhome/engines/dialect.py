@@ -32,7 +32,11 @@ class EngineMetrics:
     output_tokens: float = 0.0
     # Of one rank's cache.
     cache_tokens: int | None = None
+    host_cache_tokens: int | None = None
+    # Hits come in multiples of this.
     block_tokens: int | None = None
+    # Whether it can resume a prompt only where an earlier one ended, as linear attention must.
+    checkpoints_only: bool = False
     prefix_caching: bool | None = None
     # The tokens that it has looked up in a KV connector. None if it has no such count.
     connector_tokens: float | None = None

@@ -11,6 +11,8 @@ def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
     for _, value in samples["max_total_num_tokens"]:
         # Unlike vLLM, it starts even if its cache is too small for the context that it lists.
         metrics.cache_tokens = metrics.context_tokens = int(value) or None
+    for _, value in samples["hicache_host_total_tokens"]:
+        metrics.host_cache_tokens = int(value) or None
     metrics.rank_count_at = "/server_info", "dp_size"
     for _, value in samples["page_size"]:
         metrics.block_tokens = int(value) or None
@@ -24,7 +26,10 @@ SGLANG = Dialect(
     running_metric="num_running_reqs",
     waiting_metric="num_queue_reqs",
     rank_label="dp_rank",
-    other_metrics=("cached_tokens_total", "max_total_num_tokens", "page_size"),
+    other_metrics=(
+        *("cached_tokens_total", "page_size"),
+        *("max_total_num_tokens", "hicache_host_total_tokens"),
+    ),
     read_metrics=_read_metrics,
     # A stream has its 200 by then. Responses gives no telling code, and unstreamed gives a 400.
     says_busy=re.compile(

@@ -16,15 +16,22 @@ def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
     if samples[CONNECTOR_QUERIES]:
         metrics.connector_tokens = total(samples, CONNECTOR_QUERIES)
     for labels, _ in samples["cache_config_info"]:
-        size = {key: int(text) for key, text in labels.items() if re.fullmatch("[0-9]{1,12}", text)}
+        size = _sizes(labels)
         by_blocks = size.get("num_gpu_blocks", 0) * size.get("block_size", 0)
         metrics.cache_tokens = size.get("kv_cache_size_tokens") or by_blocks or None
-        metrics.block_tokens = size.get("block_size")
+        metrics.block_tokens = size.get("prefix_match_unit") or size.get("block_size")
+        metrics.checkpoints_only = labels.get("mamba_cache_mode") == "align"
         metrics.prefix_caching = labels.get("enable_prefix_caching") != "False"
+    for labels, _ in samples["kv_offload_config_info"]:
+        metrics.host_cache_tokens = _sizes(labels).get("cpu_kv_cache_size_tokens") or None
     # A sleeping engine passes /health, and takes requests that it never answers.
     for labels, value in samples["engine_sleep_state"]:
         if labels.get("sleep_state") == "awake" and not value:
             metrics.unavailable = "it is asleep: send it POST /wake_up"
+
+
+def _sizes(labels: dict[str, str]) -> dict[str, int]:
+    return {key: int(text) for key, text in labels.items() if re.fullmatch("[0-9]{1,12}", text)}
 
 
 VLLM = Dialect(
@@ -32,7 +39,10 @@ VLLM = Dialect(
     running_metric="num_requests_running",
     waiting_metric="num_requests_waiting",
     rank_label="engine",
-    other_metrics=(CACHED, *HITS, CONNECTOR_QUERIES, "cache_config_info", "engine_sleep_state"),
+    other_metrics=(
+        *(CACHED, *HITS, CONNECTOR_QUERIES),
+        *("cache_config_info", "kv_offload_config_info", "engine_sleep_state"),
+    ),
     read_metrics=_read_metrics,
     says_busy=re.compile(rb"try again later or on a different instance"),
     says_too_long=re.compile(rb"maximum (context|model) length"),

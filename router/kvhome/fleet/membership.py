@@ -101,7 +101,8 @@ class Membership:
             node.given_cache_tokens, node.weight = member.cache_tokens, member.weight
             node.role = member.role
             node.weights.revision, node.given_tenants = member.revision, member.tenants
-            node.cache.stated_tokens = member.cache_tokens or node.cache.stated_tokens
+            if member.cache_tokens:
+                node.cache.capacity.stated_tokens = member.cache_tokens
             drain = known.drain if known.held else 0
             if known.uid != member.uid:
                 epoch = known.epoch + bool(known.uid)

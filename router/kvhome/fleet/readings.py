@@ -18,7 +18,12 @@ class Readings:
 
     def take_in(self, nodes: Iterable[Node], metrics: EngineMetrics, now: float) -> None:
         for node in nodes:
-            node.cache.stated_tokens = node.given_cache_tokens or metrics.cache_tokens
+            cache = node.cache
+            cache.capacity.stated_tokens = node.given_cache_tokens or metrics.cache_tokens
+            cache.capacity.host_tokens = metrics.host_cache_tokens
+            cache.block_tokens = metrics.block_tokens
+            cache.checkpoints_only = metrics.checkpoints_only
+            node.has_connector = bool(metrics.connector_tokens)
             node.max_tokens = metrics.context_tokens
             if load := metrics.ranks.get(
                 min(metrics.ranks, default=0) if node.rank is None else node.rank

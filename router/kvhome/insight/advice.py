@@ -76,7 +76,7 @@ ADVICE = {
         "the engine on {computed_on} had room for the prefix, but {not_reused}",
         "More cache will not help. See whether the chat template drops old reasoning or moves "
         "system messages, and whether the model's cache gives whole prefixes back: kvhome doctor "
-        "tests the engine.",
+        "tests the engine. On a hybrid model, --volatile-line has this effect.",
     ),
     Cause.SPLIT: Advice(
         "Computed on a prefill node",

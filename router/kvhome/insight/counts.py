@@ -33,11 +33,16 @@ class Counts:
         self._divisor = 0
         self._seen: set[int] = set()
 
-    def read(self, prompt_tokens: int, cached_tokens: int) -> Count:
+    def read(
+        self, prompt_tokens: int, cached_tokens: int, stated_block: int | None = None
+    ) -> Count:
+        """`stated_block` is the size of the engine's blocks, if its metrics give that."""
         cached = max(0, min(cached_tokens, prompt_tokens))
         self._divisor = gcd(self._divisor, cached)
         if cached and len(self._seen) < CONVINCING_COUNTS:
             self._seen.add(cached)
+        if stated_block and stated_block > USUAL_BLOCK_TOKENS and not self._divisor % stated_block:
+            return Count(prompt_tokens, cached, stated_block, stated_block)
         if len(self._seen) == CONVINCING_COUNTS:
             return Count(prompt_tokens, cached, self._divisor, self._divisor)
         block = gcd(self._divisor, USUAL_BLOCK_TOKENS)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from kvhome.insight.changes import PromptChange, repairs_for
 from kvhome.insight.counts import TEMPLATE_TOKENS, Count
-from kvhome.insight.head_spoilers import HeadSpoilers, spoilers_in
-from kvhome.insight.pressure import Pressure, Traffic, worker_saw_eviction
 from kvhome.insight.record import Cause, Kind, Part
+from kvhome.placement.cache import Pressure
 from kvhome.placement.decision import Decision
+from kvhome.placement.head_spoilers import HeadSpoilers, spoilers_in
 from kvhome.placement.node import Node, Role
 from kvhome.placement.prefix_map import BranchKey
 from kvhome.placement.state import FleetState
@@ -45,17 +45,15 @@ class _Shortfall(NamedTuple):
 class Losses:
     def __init__(self, state: FleetState) -> None:
         self._state = state
-        self._traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
         self._spoilers: defaultdict[str, HeadSpoilers] = defaultdict(HeadSpoilers)
         # By branch, the turn and the cached tokens of its last loss on an idle node.
         self._idle_losses: OrderedDict[BranchKey, tuple[int, int]] = OrderedDict()
 
     def forget(self, node: str) -> None:
-        self._traffic.pop(node, None)
         self._spoilers.pop(node, None)
 
     def judge(
-        self, decision: Decision, change: PromptChange, count: Count, computed_on: Node, now: float
+        self, decision: Decision, change: PromptChange, count: Count, computed_on: Node
     ) -> Loss:
         prompt, before = decision.prompt, change.before
         if before is None:
@@ -69,14 +67,14 @@ class Losses:
         if _has_gap(prompt, before):
             return Loss((Cause.UNKNOWN,), reread)
         loss = Loss(change.causes, reread, repairs_for(prompt, change))
-        if count.short_of(intact):
-            appended = change.shared_size == before.sizes[-1]
+        appended = change.shared_size == before.sizes[-1]
+        # After an edit, a hybrid goes back to its last checkpoint, which is the edit's doing too.
+        fell_back = change.causes and not appended and computed_on.cache.checkpoints_only
+        if count.short_of(intact) and not fell_back:
             shrank = appended and count.prompt_tokens < before.prompt_tokens
             short = _Shortfall(decision, before, count, intact, shrank)
             cause, repairs = self._explain(short, computed_on)
             loss = Loss((*change.causes, cause), reread, repairs)
-        if change.causes or Cause.ENGINE in loss.causes:
-            self._traffic[computed_on.name].note_leftover(reread, now)
         return loss
 
     def _explain(self, short: _Shortfall, node: Node) -> tuple[Cause, tuple[Rewrite, ...]]:
@@ -127,11 +125,11 @@ class Losses:
 
     def _pressure(self, short: _Shortfall, node: Node, copy: Copy) -> Pressure:
         before, count = short.before, short.counted
-        if worker_saw_eviction(self._state, before, copy, short.intact_tokens):
+        if _worker_saw_eviction(self._state, before, copy, short.intact_tokens):
             return Pressure.FULL
         since, lost = before.used_at - copy.idle_seconds, count.short_of(short.intact_tokens)
-        own = short.decision.lineage[:2]
-        return self._traffic[node.name].pressure(node, since, own, count.cached_tokens, lost)
+        traffic_tokens = node.cache.traffic_tokens(since, short.decision.lineage[:2])
+        return node.cache.pressure(traffic_tokens, count.cached_tokens, lost)
 
     def _repeats(self, short: _Shortfall) -> bool:
         """Whether the branch's last such loss was at the same token, or also short of its end."""
@@ -160,6 +158,16 @@ def judge_uncounted(decision: Decision, change: PromptChange, estimated: bool) -
         return Loss(change.causes, None, repairs_for(prompt, change))
     in_doubt = not estimated and decision.warm_home is not decision.node
     return Loss((Cause.UNKNOWN,), None) if in_doubt else NOT_COUNTED
+
+
+def _worker_saw_eviction(state: FleetState, before: Branch, copy: Copy, tokens: float) -> bool:
+    """Of some of the first `tokens`, after the turn `before` had used them."""
+    eviction = state.store.evictions.get((before.session, before.branch, copy.node))
+    if eviction is None:
+        return False
+    if eviction.kept_tokens >= tokens:  # a later turn may have stored the evicted blocks again
+        return eviction.turn > before.turn
+    return eviction.turn >= before.turn or eviction.used_at > before.used_at - copy.idle_seconds
 
 
 def _has_gap(prompt: Fingerprint, before: Branch) -> bool:

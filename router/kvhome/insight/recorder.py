@@ -78,12 +78,10 @@ class Recorder:
             wait_seconds=request.wait_seconds,
             wait_reason=request.wait_reason,
             joules=None if uncached is None else _joules(node, uncached, usage.output_tokens or 0),
-            **self._of_turn(attempt, count, estimated, now),
+            **self._of_turn(attempt, count, estimated),
         )
 
-    def _of_turn(
-        self, attempt: Attempt, count: Count | None, estimated: bool, now: float
-    ) -> dict[str, Any]:
+    def _of_turn(self, attempt: Attempt, count: Count | None, estimated: bool) -> dict[str, Any]:
         """The fields that place it in its session, and say what it lost."""
         if (decision := attempt.decision) is None:
             return NO_SESSION
@@ -97,7 +95,7 @@ class Recorder:
         if not attempt.has_output:
             loss = NOT_COUNTED
         elif count:
-            loss = self._losses.judge(decision, change, count, _computed_on(attempt), now)
+            loss = self._losses.judge(decision, change, count, _computed_on(attempt))
         else:
             loss = judge_uncounted(decision, change, estimated)
         fields: dict[str, Any] = {
@@ -146,8 +144,9 @@ class Recorder:
             usage = usage if own_count else usage._replace(cached_tokens=own_count)
         if not usage.prompt_tokens or usage.prompt_tokens < 0 or usage.cached_tokens is None:
             return None
-        counts = self._counts[_computed_on(attempt).name]
-        return counts.read(usage.prompt_tokens, usage.cached_tokens)
+        node = _computed_on(attempt)
+        counts = self._counts[node.name]
+        return counts.read(usage.prompt_tokens, usage.cached_tokens, node.cache.block_tokens)
 
 
 def _computed_on(attempt: Attempt) -> Node:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from kvhome.insight.changes import PromptChange, compare, drops_only_tools
-from kvhome.insight.head_spoilers import spoilers_in
 from kvhome.insight.hindsight import Explained, Reading, with_hindsight
 from kvhome.insight.names import client_of
 from kvhome.insight.record import Kind
 from kvhome.insight.repair_flags import REWRITE, flags_between
 from kvhome.insight.seen_requests import SeenRequests, Tip
 from kvhome.insight.text_diff import first_difference, has_other_system
+from kvhome.placement.head_spoilers import spoilers_in
 from kvhome.placement.lineage import Lineage
 from kvhome.prompt.body import Body
 from kvhome.prompt.client_id import client_id

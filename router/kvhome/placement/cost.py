@@ -1,7 +1,5 @@
 """What a turn would cost on each node, in seconds."""
 
-from collections.abc import Sequence
-
 from msgspec import Struct
 
 from kvhome.placement.node import Node
@@ -10,8 +8,6 @@ from kvhome.placement.rates import Rates, prefill_work
 # Computing burns the fleet's time as well as this turn's. With a pool, computing again is a risk
 # and not a certainty, and at a harsher price one miss would keep the pool from being used.
 COMPUTE_MULTIPLE = 6
-# With no pool, it grows to this as the nodes go from the one share of busy time to the other.
-BUSY_COMPUTE_MULTIPLE, CALM_SHARE, BUSY_SHARE = 12, 0.3, 0.6
 # With no pool, sessions that come back during a prefill can only wait. Their waits count for this.
 STUCK_SHARE = 0.25
 # Small charges are stated as the time to compute so many tokens, which suits any hardware.
@@ -45,7 +41,6 @@ class Demand(Struct, frozen=True):
     # In the pool, or None if there is no pool.
     pooled_size: int | None
     home: str | None
-    multiple: float = COMPUTE_MULTIPLE
 
 
 class CostModel:
@@ -58,7 +53,6 @@ class CostModel:
         self._slowdown = fleet.slowdown_per_token.value
         self._pool_hit_share = fleet.pool_hit_share.value
         self._overhead_seconds = fleet.overhead_seconds.value
-        self._patience_seconds = patience_seconds(fleet)
 
     def price(self, node: Node, rates: Rates, held_size: int) -> CostEstimate:
         demand, ledger, now = self._demand, node.ledger, self._now
@@ -70,7 +64,7 @@ class CostModel:
             load = rates.load_seconds(cached - local)
             wait = load + ledger.link_seconds(now)
         prefill = rates.prefill_seconds(cached, demand.tokens)
-        if backlog := ledger.backlog_seconds(now, self._patience_seconds):
+        if backlog := ledger.backlog_seconds(now):
             wait = max(wait, rates.delay_seconds(backlog, ledger.prefills, prefill))
 
         charged_tokens = ledger.requests * STREAM_TOKENS
@@ -86,13 +80,7 @@ class CostModel:
     def compute_charge(self, cached_tokens: float) -> float:
         """At the fleet's rate, or noise between the nodes' rates would be multiplied too."""
         work = prefill_work(cached_tokens, self._demand.tokens, self._slowdown)
-        return (self._demand.multiple - 1) * work * self._token_seconds
-
-
-def multiple_without_pool(nodes: Sequence[Node], replicas: int, now: float) -> float:
-    share = sum([node.ledger.prefill_share(now) for node in nodes]) * (replicas or 1) / len(nodes)
-    busyness = min(1.0, max(0.0, (share - CALM_SHARE) / (BUSY_SHARE - CALM_SHARE)))
-    return COMPUTE_MULTIPLE + busyness * (BUSY_COMPUTE_MULTIPLE - COMPUTE_MULTIPLE)
+        return (COMPUTE_MULTIPLE - 1) * work * self._token_seconds
 
 
 def patience_seconds(rates: Rates) -> float:

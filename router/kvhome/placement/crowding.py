@@ -6,16 +6,13 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from kvhome.placement.cost import CostEstimate, Demand
+from kvhome.placement.cost import COMPUTE_MULTIPLE, CostEstimate, Demand
 from kvhome.placement.node import Node
-from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
+from kvhome.placement.prefix_map import PrefixMap
 from kvhome.placement.rates import Rates
 
 # For each mean working set that a node has beyond the emptiest, so many times a whole prefill.
-# A crowd is easy to leave with a pool, and worst where it pushes live sessions out of the cache.
-CROWDING_WITH_POOL = 1.5
 CROWDING = 3
-CROWDING_WHEN_EVICTING = 10
 # A prefix that many share is paid for once a node, so it is no reason to pile them on one. What a
 # node gains by holding it fades away between these two excesses.
 TOLERATED, INTOLERABLE = 0.15, 0.3
@@ -40,7 +37,7 @@ def spread(
     # It will probably grow to be like the others.
     tokens = max(1.0, demand.tokens, own_tokens / (residents or 1))
     mean = own_tokens / len(nodes) + EMPTY_FLEET_SESSIONS * tokens
-    seconds = _crowding(nodes, demand, now) * fleet.prefill_seconds(0, tokens)
+    seconds = CROWDING * fleet.prefill_seconds(0, tokens)
 
     sets = [size * demand.tokens_per_byte for size in working_sets(nodes, known, now)]
     least_set, charged = min(sets), []
@@ -48,7 +45,7 @@ def spread(
         excess = (working_set - least_set) / mean
         charge = excess * seconds
         if excess > TOLERATED:
-            gain = demand.multiple * fleet.prefill_seconds(least_held, each.local_tokens)
+            gain = COMPUTE_MULTIPLE * fleet.prefill_seconds(least_held, each.local_tokens)
             charge += gain * (excess - TOLERATED) / (INTOLERABLE - TOLERATED)
         charged.append(replace(each, cost_seconds=each.cost_seconds + charge))
     return charged
@@ -68,12 +65,3 @@ def ramp(node: Node, now: float) -> float:
     """How much of a full share of the sessions it is given, since it joined or came back."""
     joined_at = node.health.joined_at
     return min(1.0, max(0.0, (now - joined_at) / FILL_SECONDS)) if joined_at else 1.0
-
-
-def _crowding(nodes: Sequence[Node], demand: Demand, now: float) -> float:
-    if demand.pooled_size is not None:
-        return CROWDING_WITH_POOL
-    for node in nodes:
-        if now - node.cache.horizon < 2 * LIVE_SECONDS:
-            return CROWDING_WHEN_EVICTING
-    return CROWDING

@@ -13,8 +13,6 @@ from kvhome.placement.cost import (
     CostEstimate,
     CostModel,
     Demand,
-    multiple_without_pool,
-    patience_seconds,
 )
 from kvhome.placement.crowding import spread
 from kvhome.placement.lineage import Lineage, identify
@@ -26,9 +24,6 @@ from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.v1.state_pb2 import Branch, StoredResponse
 
-# A session that lost its node is held back while the best node has this share of its own prefill
-# queued. It looks again within the next share of it, and goes anyway after the last multiple.
-HOLD_BACKLOG, HOLD_STEP, MAX_HOLD = 0.1, 0.5, 6
 # A short prompt's count can be mostly template, and a client's own report can be a lie.
 MAX_TOKENS_PER_BYTE = 2
 
@@ -121,7 +116,7 @@ class Placer:
                 state, needs, match.best_holders(), lineage.branch ^ prompt.hashes[-1]
             )
 
-        demand = self.demand(prompt.size * density, density, match, home, nodes, now)
+        demand = self.demand(prompt.size * density, density, match, home)
         pricer = CostModel(demand, fleet, now)
         prices = [
             pricer.price(node, state.rates.of(model, node.name), match.size_on(node))
@@ -150,43 +145,15 @@ class Placer:
             prompt, client, lineage, reason, chosen, runner_up, demand.tokens, inherited, *known
         )
 
-    def demand(
-        self,
-        tokens: float,
-        density: float,
-        match: PrefixMatch,
-        home: str | None,
-        nodes: Sequence[Node],
-        now: float,
-    ) -> Demand:
-        if self.has_pool:
-            return Demand(tokens, density, match.computed_size, home)
-        multiple = multiple_without_pool(nodes, len(self.state.store.replicas), now)
-        return Demand(tokens, density, None, home, multiple)
-
-    def hold_seconds(self, decision: Decision, held_seconds: float) -> float:
-        """How long to wait before deciding again, or 0 to go now.
-
-        The sessions of a dead node come back cold, all at once. Queued on the engines, they would
-        all stand ahead of each warm turn. Held here, they go in one at a time.
-        """
-        chosen = decision.chosen
-        cold = chosen.cached_tokens < decision.prompt_tokens / 2
-        if decision.reason is not Reason.MOVED_DOWN or not cold:
-            return 0.0
-        own_seconds = chosen.prefill_seconds
-        if own_seconds < patience_seconds(self.state.rates.of(decision.prompt.model)):
-            return 0.0
-        left_seconds = MAX_HOLD * own_seconds - held_seconds
-        seconds = min(left_seconds, chosen.backlog_seconds, HOLD_STEP * own_seconds)
-        return seconds if seconds > HOLD_BACKLOG * own_seconds else 0.0
+    def demand(self, tokens: float, density: float, match: PrefixMatch, home: str | None) -> Demand:
+        return Demand(tokens, density, match.computed_size if self.has_pool else None, home)
 
     def wait_seconds(self, model: str | None, now: float) -> float:
         """The least queueing that a small turn can expect on any eligible node."""
 
         def wait_on(node: Node) -> float:
             rates = self.state.rates.of(model or "", node.name)
-            backlog = node.ledger.backlog_seconds(now, patience_seconds(rates))
+            backlog = node.ledger.backlog_seconds(now)
             return backlog and rates.delay_seconds(backlog, node.ledger.prefills, 0.0)
 
         return min(map(wait_on, eligible(self.state, Needs(model))))

@@ -2,14 +2,15 @@
 
 from typing import NamedTuple
 
-from kvhome.placement.cache import Entry, tokens_of
-from kvhome.placement.cost import CostEstimate
+from kvhome.placement.cache import Entry
 from kvhome.placement.decision import Decision
+from kvhome.placement.head_spoilers import spoilers_in
 from kvhome.placement.rate_table import RateTable
-from kvhome.placement.rates import Rates, Task
+from kvhome.placement.rates import Task
 from kvhome.placement.state import FleetState
 from kvhome.placement.usage import Usage
 from kvhome.prompt.fingerprint import Fingerprint
+from kvhome.v1.state_pb2 import Branch
 
 # Engines and pools keep whole blocks, of up to about this size. Less than one says nothing.
 MIN_TELLING_TOKENS = 1024
@@ -28,9 +29,9 @@ class Timing(NamedTuple):
     # What was ahead of it on the node, besides the backlog in its price.
     prefills_ahead: int
     link_seconds: float
-    # What the node had of the turn before, and if that was taken for lost, all used since then.
+    # What the node had of the turn before, and all that it had used for others since then.
     cached_before: Entry | None = None
-    distance_tokens: float = 0
+    traffic_tokens: float = 0
     # Whether a prefill node had computed the prompt for it.
     handed_off: bool = False
 
@@ -62,7 +63,6 @@ def learn_from(
     local, pool = chosen.local_tokens * scale, chosen.pool_tokens * scale
     own, fleet = table.to_teach(prompt.model, chosen.node.name)
     if not timing.handed_off:
-        chosen.node.reports_cached |= usage.cached_tokens is not None
         usage = with_zero(usage, decision)
     cached = chosen.cached_tokens * scale if usage.cached_tokens is None else usage.cached_tokens
     loaded = min(pool, max(0.0, cached - local))
@@ -72,14 +72,14 @@ def learn_from(
     telling = usage.cached_tokens is not None and (
         previous is None or previous.effort == prompt.head.effort
     )
-    was_quick = timing.distance_tokens and timing.seconds < QUICK_SHARE * chosen.prefill_seconds
+    was_quick = decision.warm_home is None and timing.seconds < QUICK_SHARE * chosen.prefill_seconds
     if timing.handed_off:
         pass  # neither its count nor its time shows what its own cache had
     elif telling:
-        _learn_capacity(decision, cached / scale, timing, own if has_pool else None)
+        _learn_capacity(decision, cached / scale, timing)
     elif usage.cached_tokens is None and not has_pool and was_quick:
         # With no count to go by, a prefix that was taken for lost shows itself by being quick.
-        _learn_capacity(decision, decision.prompt_tokens, timing, None)
+        _learn_capacity(decision, decision.prompt_tokens, timing)
 
     # The backlog was summed at the rates of that time, which at first are mere guesses.
     repriced = own.prefill_seconds(chosen.cached_tokens, decision.prompt_tokens)
@@ -124,31 +124,24 @@ def _count_errors(table: RateTable, decision: Decision, usage: Usage, timing: Ti
         errors.first_token_error_seconds += abs(timing.seconds - chosen.first_token_seconds)
 
 
-def _learn_capacity(
-    decision: Decision, cached: float, timing: Timing, loader: Rates | None
-) -> None:
-    if (before := timing.cached_before) is None or not decision.inherited_size:
+def _learn_capacity(decision: Decision, cached_tokens: float, timing: Timing) -> None:
+    """`cached_tokens` is in the units of the decision's estimate of the prompt."""
+    entry, previous, cache = timing.cached_before, decision.lineage.previous, decision.node.cache
+    if entry is None or previous is None:
         return
-    cache, shared_tokens = decision.node.cache, decision.shared[1]
-    inherited_tokens = decision.inherited_size / decision.prompt.size * decision.prompt_tokens
-    own_tokens = min(before.own_tokens, inherited_tokens - shared_tokens)
-    if own_tokens < MIN_TELLING_TOKENS / 2:
+    lost_tokens = entry.own_tokens + entry.shared_tokens - cached_tokens
+    # Less than a few blocks may be lost to rounding alone.
+    if entry.own_tokens < max(MIN_TELLING_TOKENS / 2, 2 * (cache.block_tokens or 0)):
         return
-    found: bool | None = cached - shared_tokens > own_tokens / 2
-    if found and loader:
-        if cache.stated_tokens:
-            return  # a reply's time has many causes, and is no reason to doubt what the engine says
-        found = _was_local(timing, decision.chosen, loader.load_seconds(own_tokens))
-    if found:
-        cache.record_hit(before.used_at, timing.distance_tokens - own_tokens / 2)
-    elif found is False:
-        distance = timing.distance_tokens or tokens_of(cache.since(before.used_at))
-        cache.record_miss(before.used_at, distance, own_tokens + shared_tokens)
+    if lost_tokens < entry.own_tokens / 2:
+        cache.record_hit(entry, timing.traffic_tokens)
+    elif _should_have_hit(decision, previous):
+        cache.record_miss(entry, timing.traffic_tokens)
+    elif previous.branch == decision.lineage.branch:
+        cache.record_leftover(lost_tokens, timing.started_at)
 
 
-def _was_local(timing: Timing, chosen: CostEstimate, load_seconds: float) -> bool | None:
-    """Usage counts a hit in the pool as cached too, so only the time can tell, if anything can."""
-    without_load = chosen.backlog_seconds + chosen.prefill_seconds
-    if timing.first_token_at is None or without_load > load_seconds / 3:
-        return None
-    return timing.seconds < without_load + load_seconds * 2 / 3
+def _should_have_hit(decision: Decision, previous: Branch) -> bool:
+    """Not after an edit, where a hybrid has no checkpoint, nor if a template may have made one."""
+    is_append = decision.inherited_size == previous.sizes[-1]
+    return is_append and not spoilers_in(decision.prompt, previous)

@@ -3,9 +3,6 @@
 import math
 from dataclasses import dataclass
 
-# A prefill that is well past its estimate was colder than we thought. Such overruns have a long
-# tail, so expect it to go on for this share of its lateness again.
-OVERRUN_SHARE = 0.5
 # An engine's own counts are believed for a few of the intervals at which they are read.
 OBSERVED_SECONDS = 20
 # A request that nobody announced is taken for one of the usual size, which follows this fast.
@@ -34,7 +31,7 @@ class Ledger:
         self._prefilling: dict[Work, float] = {}
         self._queued_seconds = 0.0
         self._since = 0.0
-        self._link_free_at = self._link_share = self._link_used_at = 0.0
+        self._link_free_at = 0.0
         self._usual_seconds = 0.0
         self._arrivals_per_second = self._arrived_at = 0.0
         # Requests in the engine that no replica knows of, and of those the ones that wait.
@@ -56,8 +53,8 @@ class Ledger:
     def prefills(self) -> int:
         return len(self._prefilling) + self._unseen_waiting
 
-    def backlog_seconds(self, now: float, patience_seconds: float = math.inf) -> float:
-        """Prefill still to do. Lateness within `patience_seconds` is put down to noise."""
+    def backlog_seconds(self, now: float) -> float:
+        """Prefill still to do."""
         if self._unseen and now - self._observed_at > OBSERVED_SECONDS:
             self._unseen = self._unseen_waiting = 0
         unseen = self._unseen_waiting * self._usual_seconds
@@ -67,19 +64,13 @@ class Ledger:
             if ends > now:
                 return unseen + max(0.0, self._queued_seconds - max(0.0, now - self._since))
             if first.streamed:
-                late = max(0.0, now - ends - patience_seconds)
-                behind = max(0.0, self._queued_seconds - first.prefill_seconds)
-                return unseen + behind + OVERRUN_SHARE * late
+                return unseen + max(0.0, self._queued_seconds - first.prefill_seconds)
             self.prefilled(first, ends)
         return unseen
 
     def link_seconds(self, now: float) -> float:
         """Until the loads from the pool that are under way have ended."""
         return self._link_free_at - now if self._link_free_at > now else 0.0
-
-    def link_share(self, now: float) -> float:
-        """Of its time lately, that its link from the pool has been given work for."""
-        return self._link_share * math.exp(-abs(now - self._link_used_at) / RECENT_SECONDS)
 
     def arrivals_per_second(self, now: float) -> float:
         """Of this replica's turns, lately."""
@@ -105,8 +96,6 @@ class Ledger:
         if not self._prefilling:
             self._since, self._queued_seconds = now, 0.0
         if work.load_seconds:
-            self._link_share = self.link_share(now) + work.load_seconds / RECENT_SECONDS
-            self._link_used_at = now
             self._link_free_at = max(now, self._link_free_at) + work.load_seconds
         self._prefilling[work] = self._link_free_at if work.load_seconds else 0.0
         self._queued_seconds += work.prefill_seconds

@@ -7,7 +7,7 @@ from enum import StrEnum
 from itertools import chain
 from typing import Any
 
-from kvhome.placement.cache import CacheModel
+from kvhome.placement.cache import CacheEstimate
 from kvhome.placement.health import NodeHealth
 from kvhome.placement.isolation import ALL_TENANTS, Isolation
 from kvhome.placement.ledger import Ledger
@@ -45,7 +45,9 @@ class Node:
     rank_offset: int = 0
     # The size of its cache, if the operator has said. This wins over its metrics.
     given_cache_tokens: int | None = None
-    cache: CacheModel = field(default_factory=CacheModel)
+    cache: CacheEstimate = field(default_factory=CacheEstimate)
+    # Whether its metrics show a KV connector.
+    has_connector: bool = False
     # The longest request that it takes for any model, if its metrics say.
     max_tokens: int | None = None
     # The record of the agent beside it, if it has one.
@@ -66,8 +68,6 @@ class Node:
     # In a drain with no pool: the share of its sessions that are to leave, and how many have.
     leaving_share: float = 0.0
     recomputed: int = 0
-    # Whether any of its replies has counted cached tokens.
-    reports_cached: bool = False
     reporting: Reporting = field(default_factory=Reporting)
     ledger: Ledger = field(default_factory=Ledger)
 

@@ -21,6 +21,8 @@ class Pauses:
 
     def __init__(self) -> None:
         self._weight = 1.0
+        # Of all turns so far, with none forgotten: the tokens that no turn before had.
+        self.first_tokens = 0
         self._turns = self._tokens = self._follow_ups = self._grown_tokens = 0.0
         # The tokens that a turn had from the one before it, by the bucket of the pause between.
         self._reused_tokens: defaultdict[int, float] = defaultdict(float)
@@ -37,6 +39,7 @@ class Pauses:
     def count(self, turn: Branch) -> None:
         weight = self._weight * (BATCH_WEIGHT if turn.batch else 1)
         own_tokens = max(0, turn.expected_tokens - turn.shared_tokens)
+        self.first_tokens += max(0, own_tokens - turn.reused_tokens)
         self._turns += weight
         self._tokens += weight * own_tokens
         if reused_tokens := min(own_tokens, turn.reused_tokens):

@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 
 from kvhome.placement.anchor_map import KEEP_SECONDS, AnchorMap
 from kvhome.placement.branches import extends
-from kvhome.placement.cache import CacheModel, Entry
+from kvhome.placement.cache import BranchKey, CacheEstimate, Entry, Owner
 from kvhome.placement.lru import SHARDS, ShardedLru
 from kvhome.placement.pauses import Pauses
 from kvhome.placement.rate_table import MAX_MODELS
@@ -22,18 +22,21 @@ MAX_BRANCHES = 200_000
 # prompts that share all their whole pieces compete, so a miss loses less than one piece.
 MAX_OPEN_SIZES_TRIED = 32
 
-BranchKey = tuple[int, int]
+__all__ = ["BranchKey", "PrefixMap"]
 
 
 class PrefixMap:
-    def __init__(self) -> None:
+    def __init__(self, base_of: Callable[[str], str] = str) -> None:
+        """`base_of` gives the base model of an adapter, and any other model's own name."""
+        self._base_of = base_of
         # A record is never changed once it is here; another replaces it.
         self.branches: ShardedLru[BranchKey, Branch] = ShardedLru()
         self.anchors = AnchorMap()
         # By home: the bytes of the branches in `_live`, and the count of their sessions.
         self.working_set: Counter[str] = Counter()
         self.residents: Counter[str] = Counter()
-        self.caches: defaultdict[str, CacheModel] = defaultdict(CacheModel)
+        self.caches: defaultdict[str, CacheEstimate] = defaultdict(CacheEstimate)
+        # By base model.
         self.pauses: defaultdict[str, Pauses] = defaultdict(Pauses)
         # The branches whose requests are open, as far as is known.
         self.running: dict[BranchKey, Branch] = {}
@@ -83,10 +86,11 @@ class PrefixMap:
 
     def put(self, branch: Branch, now: float) -> None:
         session, name = key = branch.session, branch.branch
-        old, used_at, model = self.branches.get(key), branch.used_at, branch.model
-        is_new_turn = branch.expected_tokens and not (old and old.used_at == used_at)
-        if is_new_turn and (model in self.pauses or len(self.pauses) < MAX_MODELS):
-            self.pauses[model].count(branch)
+        old, used_at = self.branches.get(key), branch.used_at
+        if branch.expected_tokens and not (old and old.used_at == used_at):  # It is a new turn.
+            base = self._base_of(branch.model)
+            if base in self.pauses or len(self.pauses) < MAX_MODELS:
+                self.pauses[base].count(branch)
         if old is not None:
             self._forget(key)
         self.branches.add(key, branch)
@@ -167,15 +171,20 @@ class PrefixMap:
         tokens = branch.prompt_tokens or branch.expected_tokens or size // BYTES_PER_TOKEN
         if running:
             self.running[key] = branch
+        owner = Owner(branch.tenant, branch.tenant_weight or 1.0, branch.batch)
+        home_used_at = None
         for copy in copies:
+            cache = self.caches[copy.node]
             held_tokens = copy.size * tokens // size
             shared_tokens = min(held_tokens, branch.shared_tokens)
-            used_at = math.inf if running else branch.used_at - copy.idle_seconds
-            entry = Entry(
-                used_at, key, held_tokens - shared_tokens, branch.shared, shared_tokens, at_home
-            )
-            self.caches[copy.node].put(entry)
-            at_home = running = False  # only the first is
+            used_at, is_home = branch.used_at - copy.idle_seconds, False
+            if home_used_at is None:
+                used_at = home_used_at = math.inf if running else used_at
+                is_home = at_home
+            elif cache.holds_for_others and copy.size == size:
+                used_at, is_home = home_used_at, at_home
+            own_tokens = held_tokens - shared_tokens
+            cache.put(Entry(used_at, key, own_tokens, branch.shared, shared_tokens, is_home, owner))
 
 
 def _indexed(branch: Branch) -> tuple[int, ...]:

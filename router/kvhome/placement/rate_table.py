@@ -1,6 +1,6 @@
 """The rates of every model and node, and what replicas tell each other of them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from kvhome.placement.rates import Rates
@@ -25,8 +25,10 @@ class Errors:
 
 
 class RateTable:
-    def __init__(self) -> None:
-        # By model, then by node or FLEET. Only a model that an engine has served is here.
+    def __init__(self, base_of: Callable[[str], str] = str) -> None:
+        """`base_of` gives an adapter's base model, whose rates it shares."""
+        self._base_of = base_of
+        # By base model, then by node or FLEET. Only a model that an engine has served is here.
         self.models: dict[str, dict[str, Rates]] = {}
         self.errors = Errors()
         self._guesses = {FLEET: Rates()}
@@ -34,11 +36,12 @@ class RateTable:
 
     def of(self, model: str, node: str = FLEET) -> Rates:
         """To read, and not to teach."""
-        by_node = self.models.get(model, self._guesses)
+        by_node = self.models.get(model) or self.models.get(self._base_of(model), self._guesses)
         return by_node.get(node) or by_node[FLEET]
 
     def to_teach(self, model: str, node: str) -> tuple[Rates, Rates]:
         """The node's rates, and the fleet's that they lean on."""
+        model = self._base_of(model)
         if model not in self.models and len(self.models) >= MAX_MODELS:
             return Rates(), Rates()
         own = self._taught[model, node] = self._made(model, node)

@@ -1,9 +1,11 @@
 """A decision acted on: the load that it holds, and what its outcome writes and teaches."""
 
+import math
+
 from msgspec.structs import replace
 
 from kvhome.placement.branches import describe
-from kvhome.placement.cache import tokens_of
+from kvhome.placement.cache import Entry, Owner
 from kvhome.placement.cost import CostEstimate
 from kvhome.placement.decision import Decision, Placer
 from kvhome.placement.learning import Timing, is_plausible, learn_from
@@ -40,9 +42,10 @@ class Reservation:
         streamed: bool,
         now: float,
         arrived_at: float | None = None,
-        batch: bool = False,
+        owner: Owner = Owner(),  # noqa: B008
     ) -> None:
         self._node, self.decision, self._started_at = node, decision, now
+        self.owner = owner
         # When the node was sent the request, which in a split turn is after the first leg.
         self.sent_at = now
         self.first_token_at: float | None = None
@@ -58,11 +61,9 @@ class Reservation:
         self._work = Work(chosen.prefill_seconds, streamed, chosen.load_seconds)
         previous, cache = decision.lineage.previous, node.cache
         before = cache.entries.get((previous.session, previous.branch)) if previous else None
-        distance = (
-            tokens_of(cache.since(before.used_at)) if before and not cache.holds(before.key) else 0
-        )
-        self._ahead = node.ledger.prefills, node.ledger.link_seconds(now), before, distance
-        self._write_branch(decision, arrived_at or now, batch, now)
+        traffic_tokens = cache.traffic_tokens(before.used_at, before.key) if before else 0
+        self._ahead = node.ledger.prefills, node.ledger.link_seconds(now), before, traffic_tokens
+        self._write_branch(decision, arrived_at or now, owner, now)
         node.ledger.open(self._work, now)
         self._announce(decision)
 
@@ -166,11 +167,13 @@ class Reservation:
         if self._work.prefill_seconds + self._work.load_seconds > BIG_WORK * empty_seconds:
             self._state.load.announce(self._work, self._node)
 
-    def _write_branch(self, decision: Decision, asked_at: float, batch: bool, now: float) -> None:
+    def _write_branch(self, decision: Decision, asked_at: float, owner: Owner, now: float) -> None:
         self._replaced = self._state.prefixes.branches.get(decision.lineage[:2])
         self._record = self._dispatched(decision, now)
         self._is_slight = decision.prompt.size < PIECE_BYTES and not decision.lineage.previous
-        self._record.batch, self._record.running = batch, not self._is_slight
+        self._record.batch, self._record.running = owner.batch, not self._is_slight
+        if owner.tenant:
+            self._record.tenant, self._record.tenant_weight = owner.tenant, owner.weight
         if (previous := decision.lineage.previous) and not previous.running:
             ended_at = previous.used_at - previous.copies[0].idle_seconds
             self._record.pause_seconds = max(0, asked_at - ended_at)
@@ -239,15 +242,27 @@ class PrefillReservation(Reservation):
     """For the first leg of a split turn. The branch's record is the other leg's to write."""
 
     def __init__(self, placer: Placer, decision: Decision, other: Reservation, now: float) -> None:
-        super().__init__(placer, decision.node, decision, True, now)
+        super().__init__(placer, decision.node, decision, True, now, owner=other.owner)
         self._other = other
 
     def first_token(self, now: float) -> None:
         super().first_token(now)
+        self._node.cache.remove(self._key)
         self._other.hand_over(self._node, now)
 
-    def _write_branch(self, decision: Decision, asked_at: float, batch: bool, now: float) -> None:
-        pass
+    def _write_branch(self, decision: Decision, asked_at: float, owner: Owner, now: float) -> None:
+        """Until the record names this node, a stand-in holds the prompt's room on it."""
+        self._key = decision.lineage.session, ~decision.lineage.branch
+        if self._node.cache.holds_for_others:
+            shared, shared_tokens = decision.shared
+            own_tokens = max(0, round(decision.prompt_tokens) - shared_tokens)
+            entry = Entry(math.inf, self._key, own_tokens, shared, shared_tokens, owner=owner)
+            self._node.cache.put(entry)
+
+    def _end(self, now: float) -> Decision | None:
+        if not self._ended:
+            self._node.cache.remove(self._key)
+        return super()._end(now)
 
     def _amendment(self) -> None:
         return None

@@ -21,7 +21,7 @@ class SharedLoad:
         self._heard_prefills: dict[str, dict[int, tuple[Node, Work]]] = {}
         self._heard_counts: dict[str, list[tuple[Node, int]]] = {}
         self._heard_at = 0.0
-        # By model: this replica's requests that wait for room, and the bytes of their prompts.
+        # By base model: this replica's requests that wait for room, and the bytes of their prompts.
         self.waiting: Counter[str] = Counter()
         self.waiting_bytes: Counter[str] = Counter()
         # When the longest interactive one of them first asked.

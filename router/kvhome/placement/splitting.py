@@ -96,7 +96,7 @@ class Splitter:
         """As placement would price the turn on each, which gives them an affinity of their own."""
         prompt, tokens = decision.prompt, decision.prompt_tokens
         match = PrefixMatch(prompt, decision.lineage.previous, self._placer.state, now)
-        demand = self._placer.demand(tokens, tokens / max(1, prompt.size), match, None, nodes, now)
+        demand = self._placer.demand(tokens, tokens / max(1, prompt.size), match, None)
         pricer = CostModel(demand, self._rates.of(prompt.model), now)
         return pricer, [
             pricer.price(node, self._rates.of(prompt.model, node.name), match.size_on(node))

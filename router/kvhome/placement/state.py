@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Literal
 
-from kvhome.placement.cache import tokens_of
 from kvhome.placement.models import names_of
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
@@ -34,10 +33,10 @@ class FleetState:
     def __init__(self, replica: str, nodes: Iterable[Node] = ()) -> None:
         self.replica = replica
         self.nodes: dict[str, Node] = {}
-        self.prefixes = PrefixMap()
+        self.prefixes = PrefixMap(self.base_of)
         self.store = Store(self.prefixes, self._record_changed)
         self.load = SharedLoad(self.nodes)
-        self.rates = RateTable()
+        self.rates = RateTable(self.base_of)
         # The operator's. Call `describe_again` after changing them.
         self.aliases: Mapping[str, str] = {}
         # Whether requests come from tenants. Call `describe_again` after changing it.
@@ -56,6 +55,10 @@ class FleetState:
     @cached_property
     def model_names(self) -> ModelNames:
         return names_of(self.nodes.values(), self.aliases)
+
+    def base_of(self, model: str) -> str:
+        """Adapters share their base model's nodes, and so its queue and its rates."""
+        return self.model_names.base(model)
 
     @cached_property
     def weights_differ(self) -> bool:
@@ -116,10 +119,19 @@ class FleetState:
             each.waiting_bytes.get(model, 0) for each in others
         )
 
-    def longest_wait_elsewhere(self, model: str) -> float:
-        others = (each for each in self.store.replicas.values() if each.id != self.replica)
-        waits = (each.longest_wait_seconds.get(model, 0) for each in others)
-        return 0 if self.cut_off else max(waits, default=0)
+    def replicas_ahead(self, base: str) -> int:
+        """How many replicas have a longer waiter for the model than this one, by their records."""
+
+        def place(replica: Replica) -> tuple[int, str]:
+            return replica.longest_wait_seconds.get(base, -1), replica.id
+
+        own = self.store.replicas.get(self.replica)
+        if own is None or self.cut_off:
+            return 0
+        waiting = (
+            each for each in self.store.replicas.values() if base in each.longest_wait_seconds
+        )
+        return sum(place(each) > place(own) for each in waiting)
 
     def expire(self, now: float) -> None:
         """A slice of the upkeep. Call it every second or so."""
@@ -159,8 +171,7 @@ class FleetState:
                 cache = self.nodes[record.node].cache
                 entry = cache.entries.get((record.session, record.branch))
                 if entry and record.kept_tokens < entry.shared_tokens + entry.own_tokens / 2:
-                    distance = tokens_of(cache.since(entry.used_at))
-                    cache.record_miss(entry.used_at, distance, entry.own_tokens)
+                    cache.record_miss(entry, cache.traffic_tokens(entry.used_at, entry.key))
                     cache.remove(entry.key)
             case Weights() if not dropped:
                 self._adopt_older_weights(record)

@@ -31,6 +31,11 @@ class ModelNames(NamedTuple):
             return path
         return next((to for name, to in self.aliases.items() if fnmatchcase(asked, name)), asked)
 
+    def base(self, model: str) -> str:
+        """The model whose engines serve this one: an adapter's base, under its first name."""
+        parent = self.parents.get(model, model)
+        return self.listed.get(parent, parent)
+
     def bases(self, asked: str) -> tuple[str, ...]:
         """The other names that it stands for, nearest first: an alias's model, then its base."""
         served = self.served(asked) or asked

@@ -25,7 +25,7 @@ class Limits(NamedTuple):
 
     requests: int = 10_000
     body_bytes: int = 512 * 2**20
-    wait_seconds: float = 120
+    wait_seconds: float = 540
     first_token_seconds: float = 60
     idle_seconds: float = 300
 

@@ -7,6 +7,7 @@ from enum import Enum, StrEnum, auto
 
 from msgspec import Struct
 
+from kvhome.placement.cache import Owner
 from kvhome.placement.decision import Decision, Reason
 from kvhome.placement.health import Fault
 from kvhome.placement.lineage import Lineage
@@ -37,8 +38,9 @@ class Outcome(StrEnum):
 
 class WaitReason(StrEnum):
     ROOM = "room"  # it was cold, and no cache had room for it
+    PREFILL = "prefill"  # it was cold, and every node with room was computing another prompt
     BUSY = "busy"  # the engine's queue was full
-    RECOVERY = "recovery"  # its home had died, and another such session was being computed
+    RECOVERY = "recovery"  # only in the turn logs of 0.2.0
     RESPONSE = "response"  # it names a stored response that another replica had yet to tell of
 
 
@@ -52,6 +54,9 @@ class Request:
     # For how long its edge can keep it waiting, whatever the limits allow.
     max_wait_seconds: float = math.inf
     batch: bool = False
+    # Whose share it counts towards, and whose queue it is in. The scheduler sets both.
+    owner: Owner = Owner()  # noqa: RUF009
+    base_model: str = ""
     # Tells its edge that it has begun to wait.
     on_wait: Callable[[], None] | None = None
     # The nodes that its edge cannot send it to.

@@ -5,11 +5,12 @@ to each attempt, and call `step` when its alarm rings.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
 from kvhome.errors import Full, Refusal
+from kvhome.placement.cache import Owner
 from kvhome.placement.decision import Placer, Reason
 from kvhome.placement.health import STUCK, Fault, State
 from kvhome.placement.lineage import identify
@@ -20,20 +21,27 @@ from kvhome.placement.splitting import Splitter
 from kvhome.placement.store import next_version
 from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.scheduling.admission import Admission, Limits
-from kvhome.scheduling.choosing import MAX_RETRY_SECONDS, NO_PREFILL_NODE, Chooser
+from kvhome.scheduling.choosing import NO_PREFILL_NODE, Chooser
 from kvhome.scheduling.deadlines import Deadlines
+from kvhome.scheduling.gate import Gate
+from kvhome.scheduling.offers import Offers
 from kvhome.scheduling.quarantine import PromptQuarantine
-from kvhome.scheduling.queue import Queue, Wait
+from kvhome.scheduling.queue import Need, Queue, Wait
 from kvhome.scheduling.quotas import Quotas
 from kvhome.scheduling.request import Attempt, Choice, Request, Sender, WaitReason
 from kvhome.scheduling.retries import RetryPolicy
-from kvhome.scheduling.room import Room
-from kvhome.v1.state_pb2 import Place
+from kvhome.scheduling.shares import Service
+from kvhome.v1.state_pb2 import Branch, Place
 
 # A running session is cheap to serve and dear to lose, so it may wait this many times longer.
 RUNNING_PATIENCE = 3
 # An expected wait rests on learned rates, so it counts once this share of it has been seen.
 SEEN_SHARE = 0.1
+# The official SDKs ignore a longer Retry-After.
+MAX_RETRY_SECONDS = 60
+# A refused request keeps its place but cannot be let in while it is away, so it is asked to stay
+# away only for this share of the time that it has waited.
+AWAY_SHARE = 0.1
 
 Ended = tuple[Request, Attempt | Refusal]
 
@@ -44,8 +52,10 @@ class Scheduler:
         self.admission, self.retries = Admission(limits), RetryPolicy()
         self.quarantine, self.quotas = PromptQuarantine(self.state), Quotas(self.state)
         self.deadlines = Deadlines(limits, self._has_better_node)
-        self.queue, self.room = Queue(self.state.load), Room(placer)
-        self._chooser = Chooser(placer, self.retries, self.queue, self.room)
+        self.queue = Queue(self.state.load)
+        self.gate = Gate(placer, self.queue)
+        self.room, self._service = self.gate.room, Service()
+        self._chooser = Chooser(placer, self.retries, self.gate)
         self._splitter = Splitter(placer)
         # Asks for `step` to be called at this time, in place of any time asked for before.
         self.set_alarm: Callable[[float], None] = lambda when: None
@@ -60,6 +70,8 @@ class Scheduler:
         queue = self.queue
         self.admission.check_wait(request, queue.requests_by_tenant, queue.bytes_by_tenant)
         queue.add(request, answer, now)
+        if isinstance(answer.cause, Need):
+            self.gate.record_held(request)
         self._wake()
         return None
 
@@ -75,7 +87,10 @@ class Scheduler:
         unfit = {*unfit, *request.out_of_reach()}
         nodes = (node for node in self.state.nodes.values() if node not in unfit)
         able = [node for node in nodes if self._may_prefill(request, node, now)]
-        split = self._splitter.plan(decision, self.room.for_first_leg(able, decision, now), now)
+        self._note_split(request)
+        split = self._splitter.plan(
+            decision, self.gate.first_legs(request, decision, able, now), now
+        )
         if split or attempt.prefill:
             attempt.reservation.expect(split.decode if split else decision.chosen, bool(split), now)
         attempt.prefill, attempt.started_at = None, now
@@ -100,21 +115,62 @@ class Scheduler:
     def step(self, now: float) -> list[Ended]:
         """The requests whose wait has ended, each with the attempt to make or the refusal."""
         ended: list[Ended] = []
-        self._alarm_at = alarm_at = math.inf
-        for cause in self.queue.causes():
-            while request := self.queue.next_for(cause):
-                untils = []
-                for each in dict.fromkeys(filter(None, (request, self.queue.longest_for(cause)))):
-                    untils.append(self._reconsider(each, now, ended))
-                    if untils[-1] is None:
-                        break
-                if None not in untils:
-                    alarm_at = min(alarm_at, *filter(None, untils))
-                    break
-        for request in self.queue.due(now):
-            alarm_at = min(alarm_at, self._reconsider(request, now, ended) or math.inf)
-        self._wake(min(alarm_at, self.queue.next_deadline))
+        self._alarm_at = math.inf
+        look_at = min(self._step_needs(now, ended), self._step_others(now, ended))
+        self._wake(look_at)
         return ended
+
+    def _step_needs(self, now: float, ended: list[Ended]) -> float:
+        """Offers the nodes to the cold prompts, in order of their claims. Gives when to repeat."""
+        waiters = self.queue.needs()
+        look_at = min((self.queue.waits[each][0].deadline for each, _ in waiters), default=math.inf)
+        offers = Offers(self.gate, now)
+        longest = _longest_by_base(waiters)
+        self.state.load.waiting_since = {
+            base: each.first_asked_at for base, (each, _) in longest.items()
+        }
+        forced_at = {each: self.gate.forced_at(each, need) for each, need in longest.values()}
+        forced = {each for each, when in forced_at.items() if when <= now}
+
+        def is_due(request: Request, need: Need) -> bool:
+            is_overdue = look_at <= now and self._deadline(request) <= now
+            return is_overdue or request in forced or offers.may_fit(need)
+
+        def order(waiter: tuple[Request, Need]) -> tuple[bool, bool, float, float]:
+            """The forced go first. The rest go by priority, tenants' recent service, and age."""
+            each, _ = waiter
+            return each not in forced, each.batch, self._service.of(each.owner), each.first_asked_at
+
+        for request, need in sorted((each for each in waiters if is_due(*each)), key=order):
+            if is_due(request, need):
+                self._reconsider(request, now, ended, request in forced)
+            if request not in self.queue.waits:
+                offers.forget()
+                if request in forced_at:
+                    self.gate.record_longest_let_in(need.base, now)
+            elif request in forced:
+                offers.watch(need)
+        if ended:
+            return now
+        still_to_force_at = (when for when in forced_at.values() if when > now)
+        return max(min(look_at, offers.grow_at, *still_to_force_at), math.nextafter(now, math.inf))
+
+    def _step_others(self, now: float, ended: list[Ended]) -> float:
+        """Those that wait for the same node or response go in order. Gives when to repeat."""
+        waits, look_at = self.queue.waits, math.inf
+        others = [each for each, (wait, _) in waits.items() if not isinstance(wait.cause, Need)]
+        blocked: set[object] = set()
+        for request in sorted(others, key=lambda each: (each.batch, each.first_asked_at)):
+            wait = waits[request][0]
+            if wait.cause not in blocked or wait.deadline <= now:
+                self._reconsider(request, now, ended)
+                if request not in waits:
+                    continue
+                wait = waits[request][0]
+                blocked.add(wait.cause)
+                look_at = min(look_at, now if isinstance(wait.cause, Need) else wait.until)
+            look_at = min(look_at, wait.deadline)
+        return look_at
 
     def record_output(self, attempt: Attempt, streamed: bool, now: float) -> None:
         """The node has computed the prompt. Only in a stream is this the time that that took."""
@@ -174,6 +230,7 @@ class Scheduler:
         if request in self.queue.waits:
             self.queue.remove(request, now)
             self._wake()
+        self._note_split(request)
         kept = self._place_kept_for(request)
         for attempt in request.attempts:
             self.finish(attempt, now)
@@ -182,7 +239,7 @@ class Scheduler:
         if request.attempts and request.attempts[-1].has_output:
             if kept and kept.waited_seconds:  # the same prompt, asked anew, starts at the back
                 self._keep_place(kept, 0.0, now)
-        elif request.wait_reason is WaitReason.ROOM and request.parsed:
+        elif request.wait_reason in (WaitReason.ROOM, WaitReason.PREFILL) and request.parsed:
             place = kept or Place(hash=request.parsed.prompt.hashes[-1])
             self._keep_place(place, now - request.first_asked_at, now)
         self.admission.leave(request)
@@ -196,41 +253,51 @@ class Scheduler:
         self.state.expire(now)
         self.quarantine.review(now)
         self.quotas.tidy(now)
-        self.room.review()
+        self.gate.review(now)
         self._wake()
 
-    def _consider(self, request: Request, now: float) -> Choice | Wait:
-        if request.ready_at is not None:
-            return self._chooser.choose(request, now, self._deadline(request))
+    def _consider(self, request: Request, now: float, forced: bool = False) -> Choice | Wait:
+        """Raises `Refusal`, as it does for a request that would still wait at its deadline."""
+        if request.ready_at is None:
+            self._begin(request, now)
+        answer = self._chooser.choose(request, now, forced)
+        if isinstance(answer, Choice):
+            return answer
+        if now >= (deadline := self._deadline(request)):
+            away_seconds = math.ceil(AWAY_SHARE * (now - (request.ready_at or 0.0)))
+            why = f"The fleet is full: it has had no room for {now - request.first_asked_at:.0f} s."
+            raise Full(503, why, min(MAX_RETRY_SECONDS, max(1, away_seconds)))
+        return answer._replace(deadline=min(deadline, answer.deadline))
+
+    def _begin(self, request: Request, now: float) -> None:
         request.ready_at = request.first_asked_at = now
         if (place := self._place_kept_for(request)) and place.waited_seconds:
             request.first_asked_at = place.used_at - place.waited_seconds
+        tenant = request.tenant
+        name_hash = tenant.key.hash("owner", tenant.name) if tenant.name else 0
+        # A record holds the weight in single precision, and all replicas must see the same owner.
+        weight = Branch(tenant_weight=tenant.weight).tenant_weight
+        request.owner = Owner(name_hash, weight, request.batch)
+        if request.parsed:
+            request.base_model = self.state.base_of(request.parsed.prompt.model)
         self._admit(request, now)
-        if request.tenant.per_minute:
+        if tenant.per_minute:
             self.quotas.take(request, _tokens_expected(request), now)
-        return self._chooser.choose(request, now, self._deadline(request))
 
-    def _reconsider(self, request: Request, now: float, ended: list[Ended]) -> float | None:
-        """Gives when to look again, or None if the request has left its line."""
-        wait, _ = self.queue.waits[request]
+    def _reconsider(
+        self, request: Request, now: float, ended: list[Ended], forced: bool = False
+    ) -> None:
         try:
-            answer = self._consider(request, now)
+            answer = self._consider(request, now, forced)
         except Refusal as refusal:
             self.queue.remove(request, now)
             ended.append((request, refusal))
-            return None
-        if isinstance(answer, Wait) and (answer.cause, answer.deadline) == (
-            wait.cause,
-            wait.deadline,
-        ):
-            return answer.until
+            return
+        if isinstance(answer, Choice):
+            ended.append((request, self._dispatch(request, answer, now)))
         self.queue.remove(request, now)
         if isinstance(answer, Wait):
             self.queue.add(request, answer, now)
-            self._wake(answer.until)
-        else:
-            ended.append((request, self._dispatch(request, answer, now)))
-        return None
 
     def _admit(self, request: Request, now: float) -> None:
         """Once it is known whose turn this is: running sessions go before new ones."""
@@ -258,6 +325,10 @@ class Scheduler:
         streamed = request.sender is not Sender.CLIENT and bool(
             request.parsed and request.parsed.streamed
         )
+        if decision := choice.decision:
+            self.gate.record_let_in(request, decision)
+            new_tokens = decision.prompt_tokens - decision.chosen.cached_tokens
+            self._service.record(request.owner, new_tokens)
         reservation = Reservation(
             self.placer,
             choice.node,
@@ -265,15 +336,18 @@ class Scheduler:
             streamed,
             now,
             request.first_asked_at,
-            request.batch,
+            request.owner,
         )
-        if choice.decision:
-            self.queue.record_service(request, choice.decision.prompt_tokens)
         choice.node.health.record_dispatch(now)
         attempt = Attempt(request, choice.node, choice.reason, choice.decision, reservation, now)
         attempt.sent_bytes = request.body_bytes
         request.attempts.append(attempt)
         return attempt
+
+    def _note_split(self, request: Request) -> None:
+        if request in self.gate.unsplit:
+            self.gate.unsplit.remove(request)
+            self._wake()
 
     def _may_prefill(self, request: Request, node: Node, now: float) -> bool:
         if self.placer.handoff == "sglang":  # where there is no other way
@@ -321,6 +395,16 @@ class Scheduler:
         if self.queue.waits and when < self._alarm_at:
             self._alarm_at = when
             self.set_alarm(when)
+
+
+def _longest_by_base(waiters: Sequence[tuple[Request, Need]]) -> dict[str, tuple[Request, Need]]:
+    """Of the interactive ones."""
+    longest: dict[str, tuple[Request, Need]] = {}
+    for request, need in waiters:
+        other, _ = longest.get(need.base, (None, None))
+        if not request.batch and (other is None or request.first_asked_at < other.first_asked_at):
+            longest[need.base] = request, need
+    return longest
 
 
 def _tokens_expected(request: Request) -> float:

@@ -1,0 +1,207 @@
+"""Which nodes are open to a prompt. `Gate.closed_for` is the rule, and the rest serves it."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+from kvhome.placement.cache import Entry, Owner
+from kvhome.placement.decision import Decision, Placer, Reason
+from kvhome.placement.node import Node, Role
+from kvhome.scheduling.queue import Need, Queue
+from kvhome.scheduling.request import Request, WaitReason
+from kvhome.scheduling.room import Room
+from kvhome.scheduling.shares import Shares, Standing
+
+# The longest waiter is let in with this share of the fleet's prefill time, room or no room.
+LONGEST_WAITER_SHARE = 0.1
+
+
+class Opening(NamedTuple):
+    """The most new tokens that a node could be given now, by each of its two limits."""
+
+    cache_tokens: float
+    prefill_tokens: float
+
+
+class Gate:
+    def __init__(self, placer: Placer, queue: Queue) -> None:
+        self.room = Room(placer)
+        self._placer, self._state, self._queue = placer, placer.state, queue
+        # Both are by base model.
+        self._shares: dict[str, Shares] = {}
+        self._longest_let_in_at: dict[str, float] = {}
+        # Waiters for SGLang's decode nodes that have been let in, and have no prefill node yet.
+        self.unsplit: set[Request] = set()
+
+    def closed_for(
+        self, node: Node, decision: Decision, need: Need, now: float
+    ) -> WaitReason | None:
+        """Why the node cannot take the request now, or None if it can."""
+        if self._cannot_prefill(node):
+            return self._pair_closed_for(decision, need, now)
+        held_tokens = _held_tokens(node, decision)
+        new_tokens = need.tokens - held_tokens
+        is_warm = new_tokens <= held_tokens
+
+        # A warm turn goes on in the room that its session has, unless that room is wanted back.
+        if is_warm and self._is_wanted_back(node, decision, need):
+            return WaitReason.ROOM
+        if is_warm and not need.owner.batch:
+            return None
+
+        # A cold one needs room in the cache. It also needs prefill time, as all batch work does.
+        opening = self.opening(node, need, self.standing(need), now)
+        if not is_warm and new_tokens > opening.cache_tokens:
+            return WaitReason.ROOM
+        if new_tokens > opening.prefill_tokens:
+            return WaitReason.PREFILL
+        return None
+
+    def opening(self, node: Node, need: Need, standing: Standing, now: float) -> Opening:
+        room, base, shares = self.room, need.base, self._shares_of(need.base)
+        is_tight = room.is_tight(node, base, now)
+
+        cache_tokens = room.cache_opening_tokens(node, base)
+        if need.needs_no_room:
+            cache_tokens = math.inf
+        elif standing is Standing.OWED:
+            cache_tokens += _excess_tokens_on(node, shares)
+        elif standing is Standing.YIELDS and is_tight:
+            cache_tokens = 0
+        if not need.owner.batch:  # A prompt that adds no more than a warm turn does always fits.
+            cache_tokens = max(cache_tokens, room.usual(base).usual_growth_tokens)
+
+        # Prefill time is rationed only while somebody could lose by it.
+        has_rivals = base in self._state.load.waiting or shares.is_contended(need.owner)
+        if not (is_tight or has_rivals or need.is_stranded):
+            return Opening(cache_tokens, math.inf)
+        return Opening(cache_tokens, room.prefill_opening_tokens(node, base, now))
+
+    def standing(self, need: Need) -> Standing:
+        return self._shares_of(need.base).standing(need.owner, need.tokens)
+
+    def applies_to(self, decision: Decision) -> bool:
+        """Not to a prompt that is larger than any cache, since no wait would help it."""
+        if self._state.policy == "hash":
+            return False
+        tokens = decision.prompt_tokens
+        if tokens <= decision.node.cache.capacity.tokens:
+            return True
+        keepers = self.room.keepers(decision.prompt.model)
+        return any(node.health.usable and tokens <= node.cache.capacity.tokens for node in keepers)
+
+    def need_of(self, request: Request, decision: Decision, excluded: Collection[Node]) -> Need:
+        model, base, (_, shared_tokens) = decision.prompt.model, request.base_model, decision.shared
+        tokens = max(0.0, decision.prompt_tokens - shared_tokens)
+        seconds = self._state.rates.of(base).prefill_seconds(shared_tokens, decision.prompt_tokens)
+        is_stranded = decision.reason is Reason.MOVED_DOWN
+        return Need(model, base, frozenset(excluded), request.owner, tokens, seconds, is_stranded)
+
+    def nodes_for(self, need: Need) -> list[Node]:
+        """Those whose openings it waits for."""
+        keepers = () if self._state.policy == "hash" else self.room.keepers(need.model)
+        return [node for node in keepers if node.in_service and node not in need.excluded]
+
+    def forced_at(self, request: Request, need: Need) -> float:
+        """For the longest waiter: when its share of the fleet's time has paid for its prefill."""
+        since = max(self._longest_let_in_at.get(need.base, 0.0), request.first_asked_at)
+        nodes = sum(node.health.usable for node in self.room.keepers(need.model))
+        share = LONGEST_WAITER_SHARE * max(1, nodes) / max(1, len(self._state.store.replicas))
+        return since + need.prefill_seconds / share
+
+    def first_legs(
+        self, request: Request, decision: Decision, nodes: list[Node], now: float
+    ) -> list[Node]:
+        """Of these, the ones to hand a decode node's prompt to. It has been let in already."""
+        if not self._cannot_prefill(decision.node):
+            return nodes
+        need = self.need_of(request, decision, ())
+        prefills = (node for node in self._prefills(need.model) if node in nodes)
+        return [n for n in prefills if not self.closed_for(n, decision, need, now)] or nodes
+
+    def review(self, now: float) -> None:
+        self.room.review(now)
+        waiting: defaultdict[str, set[Owner]] = defaultdict(set)
+        for _, need in self._queue.needs():
+            waiting[need.base].add(need.owner)
+        bases = self.room.idle_seconds
+        self._shares = {base: self._count_shares(base, waiting[base]) for base in bases}
+
+    def record_let_in(self, request: Request, decision: Decision) -> None:
+        """This comes before the request takes its place in its node's cache."""
+        node, entry = decision.node, _entry_on(decision.node, decision)
+        counted_tokens = entry.own_tokens if entry and node.cache.is_active(entry) else 0
+        tokens = round(decision.prompt_tokens) - decision.shared[1] - counted_tokens
+        self._shares_of(request.base_model).record(request.owner, tokens)
+        if self._cannot_prefill(node) and request in self._queue.waits:
+            self.unsplit.add(request)
+
+    def record_longest_let_in(self, base: str, now: float) -> None:
+        self._longest_let_in_at[base] = now
+
+    def record_held(self, request: Request) -> None:
+        """A session that waits is not active, so its room is free for those that are."""
+        if previous := request.lineage and request.lineage.previous:
+            caches = self._state.prefixes.caches
+            for copy in previous.copies:
+                caches[copy.node].set_aside((previous.session, previous.branch))
+
+    def _is_wanted_back(self, node: Node, decision: Decision, need: Need) -> bool:
+        """Whether the cache is overfull, and the session's tenant has more than its share."""
+        if need.needs_no_room or self._shares_of(need.base).excess_tokens(need.owner) <= 0:
+            return False
+        cache, entry = node.cache, _entry_on(node, decision)
+        returning_tokens = entry.own_tokens if entry and not cache.is_active(entry) else 0
+        return cache.working_set.tokens + returning_tokens > cache.capacity.tokens
+
+    def _pair_closed_for(self, decision: Decision, need: Need, now: float) -> WaitReason | None:
+        """SGLang's decode node is open while one of the prefill nodes is."""
+        prefills = self._prefills(need.model)
+        if self.unsplit and not any(_held_tokens(node, decision) for node in prefills):
+            return WaitReason.PREFILL
+        reasons = [self.closed_for(node, decision, need, now) for node in prefills]
+        return reasons[0] if reasons and all(reasons) else None
+
+    def _cannot_prefill(self, node: Node) -> bool:
+        return self._placer.handoff == "sglang" and node.role is Role.DECODE
+
+    def _prefills(self, model: str) -> list[Node]:
+        return [n for n in self.room.keepers(model) if n.role is Role.PREFILL and n.in_service]
+
+    def _shares_of(self, base: str) -> Shares:
+        return self._shares.get(base) or self._count_shares(base, ())
+
+    def _count_shares(self, base: str, waiting: Collection[Owner]) -> Shares:
+        room_tokens, held_tokens = 0.0, Counter[Owner]()
+        for node in self.room.keepers(base):
+            if node.in_service:
+                room_tokens += self.room.limit_tokens(node, base)
+                held_tokens.update(node.cache.working_set.tokens_by_owner)
+        return Shares(room_tokens, held_tokens, waiting)
+
+
+def _excess_tokens_on(node: Node, shares: Shares) -> float:
+    """What the node holds for those who have more than their shares, up to that excess."""
+    held = node.cache.working_set.tokens_by_owner.items()
+    return sum(min(tokens, max(0.0, shares.excess_tokens(owner))) for owner, tokens in held)
+
+
+def _entry_on(node: Node, decision: Decision) -> Entry | None:
+    previous = decision.lineage.previous
+    return node.cache.entries.get((previous.session, previous.branch)) if previous else None
+
+
+def _held_tokens(node: Node, decision: Decision) -> float:
+    """What the node still has of the prompt, besides a beginning that others have too."""
+    entry = _entry_on(node, decision)
+    if entry is None or not node.keeps(decision.lineage.session):
+        return 0
+    is_home = decision.reason is Reason.HOME and node is decision.node
+    may_have_it = is_home or node.cache.holds_for_others
+    if not (node is decision.warm_home or (may_have_it and node.cache.has_had_room_for(entry.key))):
+        return 0
+    if decision.prompt.previous_response:  # The engine has the history, and the prompt is the rest.
+        return decision.prompt_tokens
+    inherited_share = decision.inherited_size / max(1, decision.prompt.size)
+    return max(0.0, inherited_share * decision.prompt_tokens - decision.shared[1])
