@@ -31,15 +31,20 @@ async def succeeds(*arguments, **options):
 @asynccontextmanager
 async def running_replicas(nodes, etcd, pool, environment=None):
     async with serving(nodes, [f"--pool={pool}"], environment or new_cluster(etcd), 2) as replicas:
-        if isinstance(nodes[0], Engine):  # The routers' own prompts must not be in a test's counts.
-            for replica in replicas:
-                await until(partial(knows_all_weights, replica), seconds=120)
+        for replica in replicas:
+            await has_measured(replica, nodes)
         yield replicas
 
 
-async def knows_all_weights(replica):
-    fleet = json.loads(await get(f"{replica.admin_url}/api/v1/nodes"))
-    return all(node.get("weights") for node in fleet["nodes"])
+async def has_measured(replica, nodes):
+    """Waits for the router's own prompts to vLLM, which must not be in a test's counts."""
+    names = {node.name for node in nodes if isinstance(node, Engine)}
+
+    async def knows_their_weights():
+        fleet = json.loads(await get(f"{replica.admin_url}/api/v1/nodes"))
+        return names <= {node["name"] for node in fleet["nodes"] if node.get("weights")}
+
+    await until(knows_their_weights, seconds=120)
 
 
 @asynccontextmanager

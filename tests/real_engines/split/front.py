@@ -12,7 +12,7 @@ import msgspec
 from harness.processes import until
 from kvhome.insight.record import TurnRecord
 from tests.real_engines.clients import Door
-from tests.real_engines.replicas import serving
+from tests.real_engines.replicas import has_measured, serving
 from tests.real_engines.sglang.admin import node_becomes
 from tests.real_engines.split.pairs import sessions
 from tests.simulated.legs import send
@@ -48,5 +48,6 @@ async def fronting(engines, *flags):
         async with serving(engines, flags, environment, 1) as [door]:
             for engine in engines:
                 await node_becomes(door, engine.name, lambda node: node["version"])
+            await has_measured(door, engines)
             async with sessions([door], door.key) as [http]:
                 yield Front(door, http, turn_log)
