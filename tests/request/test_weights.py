@@ -236,6 +236,21 @@ async def test_an_engine_that_ignores_the_routers_first_request_still_serves(fle
     assert salts(engine)[-1] is None
 
 
+async def test_an_engine_whose_first_answer_is_slow_is_measured_before_any_request(
+    fleet, monkeypatch
+):
+    monkeypatch.setattr(weights, "SHARING_SECONDS", 0.01)
+    engine = await fleet.engine(SharedPool())
+    engine.meddle_with_checks = holding = Holding()
+    router = await fleet.router()
+    await until(lambda: holding.open)
+    await asyncio.sleep(2 * weights.SHARING_SECONDS)
+    engine.meddle_with_checks = None
+    holding.release()
+    await until(lambda: router.state.nodes[engine.name].weights_label("sim"))
+    assert not engine.seen
+
+
 async def test_with_no_list_of_models_each_name_has_a_salt(fleet):
     engine = await fleet.engine(SharedPool(), lora=("one",), api_key="k")
     router, body = await fleet.router(pool="warmup"), long_prompt()

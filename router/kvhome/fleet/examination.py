@@ -65,7 +65,7 @@ class Examiner:
         node = nodes[0]
         self._weights.forget_outdated(node)
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._weights.scope(node, next(iter(node.models or ()), "")))
+            group.create_task(self._weights.examine(node, next(iter(node.models or ()), "")))
             if self._needs_test(node):
                 await self._test_salts(nodes, metrics)
 

@@ -74,6 +74,13 @@ class WeightsChecks:
                 scope += await self._measured(node, origin, name)
         return tuple(scope)
 
+    async def examine(self, node: Node, model: str) -> None:
+        """Finds the scope ahead of any request, however long the engine's first answer takes."""
+        await self.scope(node, model)
+        if question := self._asking.get((node.url, None)):
+            await question.ends_within(ANSWER_SECONDS)
+            await self.scope(node, model)
+
     def changed_at(self, node: Node) -> float:
         """When the engine may last have restarted. Its connections show that before a check can."""
         known, now = node.weights, clock.now()
