@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
+import grpc
 import msgspec
 
 from harness.processes import until
 from kvhome.insight.record import TurnRecord
+from kvhome.v1.router_pb2 import Request
+from kvhome.v1.router_pb2_grpc import RouterStub
 from tests.real_engines.clients import Door
 from tests.real_engines.replicas import has_measured, serving
 from tests.real_engines.sglang.admin import node_becomes
@@ -35,6 +38,12 @@ class Front:
         assert (answer.status, answer.cut, answer.values("error")) == (200, False, []), answer.raw
         [turn] = await until(lambda: [turn for turn in self.turns() if turn.request_id == id])
         return answer, turn
+
+    async def salt_for(self, body):
+        """The `cache_salt` that a vLLM engine would get with this chat request."""
+        async with grpc.aio.insecure_channel(self.door.grpc_address) as channel:
+            located = await RouterStub(channel).Locate(Request(json_body=msgspec.json.encode(body)))
+        return located.cache_salt
 
     async def has_sent_to(self, engine):
         await node_becomes(self.door, engine.name, lambda node: node["in_flight"])

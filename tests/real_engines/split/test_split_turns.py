@@ -88,6 +88,10 @@ async def test_what_the_prefill_engine_already_had_counts_as_cached(pair):
         async with fronting(pair, *split_flags(pair)) as front:
             body = cold(api)
             start = request(api, prompt(api, COLD_WORDS)[:1000], 1)
+            if pair.handoff != "sglang":  # The router joins the weights' salt to the client's.
+                start["cache_salt"] = await front.salt_for(
+                    cold(CHAT) | {"cache_salt": body["cache_salt"]}
+                )
             async with sessions([pair.prefill], pair.prefill.key) as [engine]:
                 assert (await send(engine, api, body | start)).status == 200
             answer, turn, by_prefill, _ = await computing(pair, front.ask(api, body))
