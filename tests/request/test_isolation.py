@@ -1,16 +1,20 @@
 """Tenants do not share an engine that cannot keep them apart, unless the operator says so."""
 
 import json
+import math
+from unittest.mock import patch
 
 import pytest
 from aiohttp import web
 
 from harness.processes import free_port, kvhome, until
+from kvhome.fleet.examination import Examiner
+from kvhome.plumbing import clock
 from kvhome_workers.simulated.pool import SharedPool
 from tests.doctor.examine import examined
 from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation
-from tests.support.meddling import answers
+from tests.support.meddling import Holding, answers
 
 RED, BLUE = {"x-api-key": "red-key"}, {"x-api-key": "blue-key"}
 CHAT = PATHS["chat"]
@@ -175,3 +179,20 @@ async def test_doctor_names_a_misspelt_tenant_and_adapter(fleet, path):
     found = await examined(fleet, node=(f"{engine.url},tenants=rde",), tenants=path)
     warnings = [each.found for each in found.of("tenants") if each.verdict == "warn"]
     assert ["serach" in warnings[0], "rde" in warnings[1]] == [True, True]
+
+
+async def test_an_engine_too_slow_for_the_test_is_left_to_its_clients_for_a_while(
+    fleet, path, monkeypatch
+):
+    monkeypatch.setattr("kvhome.engines.salt_test.TEST_SECONDS", 0.2)
+    monkeypatch.setattr("kvhome.fleet.examination.RETEST_SECONDS", 0)
+    engine = await fleet.engine()
+    engine.meddle_with_checks = Holding()
+    started_at = clock.now()
+    with patch.object(Examiner, "note_up", autospec=True, side_effect=Examiner.note_up) as note_up:
+        router = await fleet.router(tenants=path)
+    examiner = note_up.call_args.args[0]
+    await until(lambda: examiner._retest_at < math.inf)
+    assert examiner._retest_at > started_at + 10 * 0.2
+    engine.meddle_with_checks.release()
+    assert await statuses(fleet, router) == [200, 200]

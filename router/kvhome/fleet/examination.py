@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 # A test of salts that errors have disturbed is repeated after this long, and then twice as long.
 RETEST_SECONDS = 5.0
+# The pause is also at least this many times the test's own length, which spares a slow engine.
+REST_MULTIPLE = 10
 
 
 class Examiner:
@@ -70,9 +72,11 @@ class Examiner:
                 await self._test_salts(nodes, metrics)
 
     async def _test_salts(self, nodes: Sequence[Node], metrics: EngineMetrics) -> None:
+        started_at = clock.now()
         found, was_disturbed = await try_salts(self._engines, nodes[0], metrics)
         if was_disturbed:
-            self._retest_at = clock.now() + self._retest_seconds
+            rest_seconds = REST_MULTIPLE * (clock.now() - started_at)
+            self._retest_at = clock.now() + max(self._retest_seconds, rest_seconds)
             self._retest_seconds *= 2
         else:
             self._retest_at, self._retest_seconds = math.inf, RETEST_SECONDS
