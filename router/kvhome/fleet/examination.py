@@ -35,7 +35,7 @@ class Examiner:
         """`first_tenant` names the first tenant that may use one of these models, if any may."""
         self._engines, self._state = engines, state
         self._weights, self._first_tenant = weights, first_tenant
-        self._examined_at = 0.0
+        self._examined_at = self._rests_until = 0.0
         self._retest_at, self._retest_seconds = math.inf, RETEST_SECONDS
         self.task: asyncio.Task[None] | None = None
 
@@ -68,14 +68,20 @@ class Examiner:
         self._weights.forget_outdated(node)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._weights.examine(node, next(iter(node.models or ()), "")))
-            if self._needs_test(node):
+            if not self._needs_test(node):
+                return
+            # An engine that closes an idle connection may have restarted, and that happens often.
+            if node.isolation is Isolation.UNTESTED or clock.now() >= self._rests_until:
                 await self._test_salts(nodes, metrics)
+            else:
+                self._retest_at = min(self._retest_at, self._rests_until)
 
     async def _test_salts(self, nodes: Sequence[Node], metrics: EngineMetrics) -> None:
         started_at = clock.now()
         found, was_disturbed = await try_salts(self._engines, nodes[0], metrics)
+        rest_seconds = REST_MULTIPLE * (clock.now() - started_at)
+        self._rests_until = clock.now() + rest_seconds
         if was_disturbed:
-            rest_seconds = REST_MULTIPLE * (clock.now() - started_at)
             self._retest_at = clock.now() + max(self._retest_seconds, rest_seconds)
             self._retest_seconds *= 2
         else:

@@ -15,7 +15,7 @@ from harness.engines.install import BIN, MODEL_DIR
 from harness.processes import until
 from tests.real_engines.clients import WORDS
 from tests.real_engines.fleet import CHUNK_TOKENS, MODEL, START_SECONDS, Node
-from tests.real_engines.replicas import serving
+from tests.real_engines.replicas import has_measured, serving
 
 ADAPTER = "tuned"
 POOLED_TOKENS = 2 * CHUNK_TOKENS
@@ -108,6 +108,7 @@ async def test_greedy_text_equals_the_uncached_text(node, variants):
 
     # A new router, and the first weights again.
     async with running(node, MODEL_DIR), serving([node], [], {}, 1) as [router]:
+        await has_measured(router, [node])  # Until then its requests are cold, to be safe.
         assert (await greedy(router, MODEL, prompt("same"))).cached_tokens == POOLED_TOKENS
 
 
