@@ -31,11 +31,11 @@ async def check_hybrid(caching: Caching, rewrites: Iterable[Rewrites]) -> Findin
     beginning = text[: int(SHARED * len(text))]
     edited = await probe.ask(probe.completion(f"{beginning} {probe.text(16)}"))
 
-    cached_tokens = edited.cached_tokens or 0
-    found = f"after an edit, {cached_tokens:,} of {edited.prompt_tokens:,} tokens were cached"
     if edited.prompt_tokens <= (probe.engine.metrics.block_tokens or 0):
         return Finding("hybrid", "skip", probe.name, "the prompt is shorter than one block")
-    if cached_tokens >= edited.prompt_tokens / 3:
+    cached_tokens = edited.cached_tokens or 0
+    found = f"after an edit, {cached_tokens:,} of {edited.prompt_tokens:,} tokens were cached"
+    if caching.was_hit(edited):
         return Finding("hybrid", "ok", probe.name, found)
     has_volatile_lines = any(each.volatile_lines for each in rewrites)
     advice = VOLATILE_ADVICE if has_volatile_lines else ROOM_ADVICE
