@@ -1,7 +1,7 @@
 """Tenants do not share an engine that cannot keep them apart, unless the operator says so."""
 
+import asyncio
 import json
-import math
 from unittest.mock import patch
 
 import pytest
@@ -192,7 +192,24 @@ async def test_an_engine_too_slow_for_the_test_is_left_to_its_clients_for_a_whil
     with patch.object(Examiner, "note_up", autospec=True, side_effect=Examiner.note_up) as note_up:
         router = await fleet.router(tenants=path)
     examiner = note_up.call_args.args[0]
-    await until(lambda: examiner._retest_at < math.inf)
-    assert examiner._retest_at > started_at + 10 * 0.2
+    await until(lambda: examiner._rests_until)
+    assert examiner._rests_until > started_at + 10 * 0.2
     engine.meddle_with_checks.release()
     assert await statuses(fleet, router) == [200, 200]
+
+
+async def test_a_long_test_of_salts_is_not_taken_for_a_gap_in_which_the_engine_restarted(
+    fleet, path
+):
+    engine = await fleet.engine()
+    engine.meddle_with_checks = Holding()
+    starting = asyncio.create_task(fleet.router(tenants=path))
+    with patch.object(Examiner, "note_up", autospec=True, side_effect=Examiner.note_up) as note_up:
+        await until(lambda: note_up.call_count)
+        examiner, [node], _ = note_up.call_args.args
+        held_at, calls = clock.now(), note_up.call_count
+        await until(lambda: note_up.call_count > calls)
+    assert not examiner.task.done()
+    assert node.weights.watched_at > held_at
+    engine.meddle_with_checks.release()
+    await starting

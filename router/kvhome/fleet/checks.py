@@ -174,7 +174,7 @@ class _EngineChecks:
             self._examiner.note_up(self._nodes, metrics)
 
     def _describe(self, node: Node) -> None:
-        if self._readings.latest.connector_tokens:
+        if node.has_connector:
             node.weights.shares_kv = True
         has_changed = _roots(node.models) != _roots(self._models)
         node.models, node.model_names = self._models, self._model_names

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 from collections.abc import Callable, Collection, Sequence
 
 from kvhome.engines.client import Engines
@@ -16,7 +15,7 @@ from kvhome.plumbing import clock
 
 log = logging.getLogger(__name__)
 
-# A test of salts that errors have disturbed is repeated after this long, and then twice as long.
+# An engine's salts are not tested again for at least this long.
 RETEST_SECONDS = 5.0
 # The pause is also at least this many times the test's own length, which spares a slow engine.
 REST_MULTIPLE = 10
@@ -36,20 +35,24 @@ class Examiner:
         self._engines, self._state = engines, state
         self._weights, self._first_tenant = weights, first_tenant
         self._examined_at = self._rests_until = 0.0
-        self._retest_at, self._retest_seconds = math.inf, RETEST_SECONDS
+        # Whether the last test of salts was disturbed, or the engine may have restarted since.
+        self._wants_retest = False
         self.task: asyncio.Task[None] | None = None
 
     def note_up(self, nodes: Sequence[Node], metrics: EngineMetrics) -> None:
         """An examination runs beside the checks, since its prompts wait in the engine's queue."""
         node = nodes[0]
         self._assign(nodes)
+        # This is asked at every check, since a long gap between two askings counts as a change.
+        changed_at = self._weights.changed_at(node)
         if self.task and not self.task.done():
             return
         if self._examined_at <= node.health.died_at:
             self.note_stopped(nodes)
-        may_have_changed = self._examined_at <= self._weights.changed_at(node)
-        test_is_due = node.isolation is Isolation.UNTESTED or clock.now() > self._retest_at
-        if may_have_changed or (test_is_due and self._needs_test(node)):
+        may_have_changed = self._examined_at <= changed_at
+        if may_have_changed:
+            self._wants_retest = True
+        if may_have_changed or self._is_test_due(node):
             self._examined_at = clock.now()
             self.task = asyncio.create_task(self._examine(nodes, metrics))
 
@@ -68,24 +71,20 @@ class Examiner:
         self._weights.forget_outdated(node)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._weights.examine(node, next(iter(node.models or ()), "")))
-            if not self._needs_test(node):
-                return
-            # An engine that closes an idle connection may have restarted, and that happens often.
-            if node.isolation is Isolation.UNTESTED or clock.now() >= self._rests_until:
+            if self._is_test_due(node):
                 await self._test_salts(nodes, metrics)
-            else:
-                self._retest_at = min(self._retest_at, self._rests_until)
+
+    def _is_test_due(self, node: Node) -> bool:
+        if not self._needs_test(node):
+            return False
+        has_rested = clock.now() >= self._rests_until
+        return node.isolation is Isolation.UNTESTED or (self._wants_retest and has_rested)
 
     async def _test_salts(self, nodes: Sequence[Node], metrics: EngineMetrics) -> None:
         started_at = clock.now()
-        found, was_disturbed = await try_salts(self._engines, nodes[0], metrics)
-        rest_seconds = REST_MULTIPLE * (clock.now() - started_at)
+        found, self._wants_retest = await try_salts(self._engines, nodes[0], metrics)
+        rest_seconds = max(RETEST_SECONDS, REST_MULTIPLE * (clock.now() - started_at))
         self._rests_until = clock.now() + rest_seconds
-        if was_disturbed:
-            self._retest_at = clock.now() + max(self._retest_seconds, rest_seconds)
-            self._retest_seconds *= 2
-        else:
-            self._retest_at, self._retest_seconds = math.inf, RETEST_SECONDS
         if found.is_conclusive or not nodes[0].isolation.is_conclusive:
             self._set_isolation(nodes, found)
 
