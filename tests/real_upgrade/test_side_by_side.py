@@ -14,21 +14,36 @@ def release(request, tmp_path_factory):
     return Release(request.param, tmp_path_factory.mktemp("release"))
 
 
+@pytest.fixture
+def pool():
+    return "none"
+
+
+with_pool = pytest.mark.parametrize("pool", ["lmcache"])
+
+
 @pytest.fixture(params=["released first", "today's first"])
-async def pair(request, release, fleet, etcd):
+async def pair(request, release, fleet, etcd, pool):
     """The first of the two starts the cluster, and acts first in each test."""
-    engines = await fleet.add_engines(3, pool=SharedPool())
+    engines = await fleet.add_engines(3, pool=SharedPool() if pool == "lmcache" else None)
     nodes = [f"--node={engine.url},pool={engine.url}" for engine in engines]
-    starts = [
-        lambda: release.router(fleet, *nodes, f"--etcd={etcd.endpoint}", "--pool=lmcache"),
-        lambda: fleet.router(etcd=etcd.endpoint, pool="lmcache"),
-    ]
-    pair = [await start() for start in starts[:: 1 if request.param == "released first" else -1]]
-    for router in pair:
+    starts = {
+        "released": lambda: release.router(
+            fleet, *nodes, f"--etcd={etcd.endpoint}", f"--pool={pool}"
+        ),
+        "today's": lambda: fleet.router(etcd=etcd.endpoint, pool=pool),
+    }
+    order = list(starts) if request.param == "released first" else list(reversed(starts))
+    routers = {name: await starts[name]() for name in order}
+    for router in routers.values():
         await shown(fleet, router, lambda view: len(view["replicas"]) == 2)
-    yield pair
-    for router in pair:
-        assert await metric(fleet, router, "kvhome_etcd_unreadable_total") == 0
+    yield list(routers.values())
+
+    # A release skips the records of weights, which came after it, and no others.
+    weights = [key for key in await stored(etcd) if key.startswith("weights/")]
+    assert bool(weights) == (pool == "lmcache")
+    assert await metric(fleet, routers["today's"], "kvhome_etcd_unreadable_total") == 0
+    assert await metric(fleet, routers["released"], "kvhome_etcd_unreadable_total") == len(weights)
 
 
 async def shown(fleet, router, condition):
@@ -84,6 +99,16 @@ async def test_conversations_alternate_and_each_report_is_whole_or_says_that_it_
             assert session["turns"][1]["cache_read_tokens"] > 800
 
 
+@with_pool
+async def test_with_a_pool_a_conversation_keeps_its_home_and_is_cold_once(fleet, etcd, pair):
+    """Today's replica salts a pool's KV with the weights, and so cannot use the release's."""
+    conversation = Conversation(turn_bytes=4000)
+    first, *later = [await say(fleet, etcd, each, conversation) for each in pair * 2]
+    assert {(each.node, each.reason) for each in later} == {(first.node, "home")}
+    assert [each.cached > 800 for each in later] == [False, True, True]
+
+
+@with_pool
 async def test_a_drain_through_one_is_carried_out_by_the_other(fleet, etcd, pair):
     one, other = pair
     first = await say(fleet, etcd, other, conversation := Conversation(turn_bytes=8000))
@@ -95,9 +120,10 @@ async def test_a_drain_through_one_is_carried_out_by_the_other(fleet, etcd, pair
     for router in pair:
         await shown(fleet, router, lambda view: node(view)["state"] == "drained")
         assert node(await fleet.admin(router, "nodes"))["drain"]["carried"] == 1
-    moved = await fleet.say(one, conversation)
+    moved = await say(fleet, etcd, other, conversation)
     assert moved.node != first.node
     assert moved.cached > 1700
+    assert (await fleet.say(one, conversation)).node == moved.node
 
     await fleet.admin(other, f"nodes/{first.node}/drain", "DELETE")
     await shown(fleet, one, lambda view: node(view)["state"] == "up")
