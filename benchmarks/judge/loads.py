@@ -18,6 +18,7 @@ LATE_SECONDS = Load.warmup_seconds
 LINEAR: dict[str, Any] = {"cache_kind": "linear", "block_size": 2096}
 WINDOW: dict[str, Any] = {"cache_kind": "window"}
 ADAPTERS = tuple(f"lora-{number}" for number in range(20))
+POOL_OUTAGE = "pool-down@300", "pool-up@500"
 SMALL_REQUESTS = Chats(0.1), Questions(0.2)
 
 
@@ -90,8 +91,14 @@ def _late_tenant() -> Load:
     return Load(replace(FLEET, nodes=2, duration=500.0), (early, late))
 
 
-def _burst() -> Load:
-    crowd = CodingAgents(2 * FIT, ramp_seconds=0)
+def _busy(count: int, **fleet: Any) -> Load:
+    """The caches have room for all, so what counts is which turns wait behind cold prompts."""
+    roomy = replace(FLEET, cache_tokens=16_000_000, prefill_tokens_per_second=10_000, **fleet)
+    return Load(roomy, (CodingAgents(count, context_tokens=200_000),), warmup_seconds=700.0)
+
+
+def _burst(ramp_seconds: float) -> Load:
+    crowd = CodingAgents(2 * FIT, ramp_seconds=ramp_seconds)
     return Load(replace(FLEET, duration=600.0), (crowd,), warmup_seconds=0, target="burst")
 
 
@@ -108,7 +115,10 @@ LOADS = {
     "tenants-weights": _weights(),
     "tenants-late": _late_tenant(),
     "batch": _batch(),
-    "burst": _burst(),
+    "burst": _burst(0),
+    "burst-in-10s": _burst(10),
+    "busy": _busy(80),
+    "busy-pool": _busy(100, pool=True),
     "linear-spare": _spare(_agents(0.4, cache_tokens=2_000_000, **LINEAR)),
     "linear-short": _short(**LINEAR),
     "linear-2x": _sized(_agents(2, **LINEAR)),
@@ -121,10 +131,16 @@ LOADS = {
     "template-reasoning": _spoiled("drop-reasoning", 12),
     "unequal-nodes": _agents(1.5, slow_nodes=1, small_nodes=2),
     "pool": _agents(2, pool=True, load_tokens_per_second=40_000, duration=600.0),
+    "pool-dies": _agents(2, pool=True, incident=(f"pool-down@{LATE_SECONDS}",), duration=600.0),
+    "pool-returns": _busy(100, pool=True, incident=POOL_OUTAGE),
+    "pool-returns-uncounted": _busy(100, pool=True, incident=POOL_OUTAGE, report_cached=False),
+    "many-nodes": _agents(1.5, nodes=16, duration=500.0),
     "replicas-mixed": _mixed(replicas=3, duration=600.0),
     "replicas-tenants": _weights(replicas=3, duration=600.0),
     "node-dies": _agents(1, incident=(f"kill:1@{LATE_SECONDS}",)),
+    "node-joins": _busy(80, nodes=3, incident=("add:1@700",)),
     "split": _agents(1, handoff="nixl", prefill_nodes=1),
+    "split-busy": _busy(60, handoff="nixl", prefill_nodes=1),
 }
 
 

@@ -55,18 +55,11 @@ def test_a_pool_that_has_nothing_is_soon_not_counted_on_and_later_tried_again(co
     assert reason_when_home_is_busy() == "moved-busy"
 
 
-def test_after_a_silent_clear_one_miss_corrects_the_older_sessions_and_one_hit_undoes_that():
+def test_a_miss_that_room_does_not_explain_puts_no_other_session_in_doubt():
     rig = Rig()
-    older, oldish, missed = (rig.settled("a").grow() for _ in range(3))
+    older, missed = (rig.settled("a").grow() for _ in range(2))
     rig.turn(missed, cached=0)
-    assert rig.decide(older).chosen.local_tokens < 10_000
-    assert rig.decide(older).reason == "home"
-
-    for _ in range(10):
-        rig.turn(rig.settled("a", tokens=100).grow(), "a")
-    rig.turn(older, cached=50_000)
-    assert rig.nodes["a"].cache.horizon < rig.now - 1
-    assert rig.decide(oldish).reason == "home"
+    assert rig.decide(older).chosen.local_tokens == 50_000
 
 
 def test_a_new_replica_starts_from_the_clusters_rates_and_an_old_one_keeps_its_own():

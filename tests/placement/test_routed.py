@@ -51,25 +51,23 @@ async def test_a_new_session_goes_to_ten_small_streams_and_not_to_three_huge_pre
     assert (await fleet.stream(router, Conversation())).headers["x-kvhome-node"] == b.name
 
 
-@pytest.mark.parametrize("how", ["restart", "clear"])
-async def test_predictions_correct_themselves_when_a_cache_is_lost(fleet, how):
+async def test_predictions_correct_themselves_when_an_engine_restarts(fleet):
     [engine] = await fleet.add_engines(1)
     router = await fleet.router()
     state, conversations = state_of(router), [Conversation(turn_bytes=40_000) for _ in range(6)]
     for conversation in conversations:
         await fleet.say(router, conversation)
-    if how == "restart":
-        await engine.stop()
-        await fleet.engine(port=engine.port)
-    else:
-        engine.ranks[0].model.storage.cache.clear()
+    [node] = state.nodes.values()
+    epoch = node.state.epoch
+    await engine.stop()
+    await fleet.engine(port=engine.port)
+    await until(lambda: node.state.epoch > epoch)
 
     async def error_tokens(conversation):
         before = state.rates.errors.cached_error_tokens
         await fleet.say(router, conversation)
         return state.rates.errors.cached_error_tokens - before
 
-    await fleet.say(router, conversations.pop())
     assert max([await error_tokens(each) for each in conversations]) < 2_000  # of 10,000
     await fleet.say(router, conversations[0])
     assert await error_tokens(conversations[0]) < 2_000

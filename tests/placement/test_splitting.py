@@ -1,11 +1,8 @@
 """Which turns are split, and with which node."""
 
-from random import Random
-
 import pytest
 
 from kvhome.placement.decision import Placer
-from kvhome.placement.lateness import Lateness
 from kvhome.placement.ledger import Work
 from kvhome.placement.node import Role
 from kvhome.placement.rates import Task
@@ -62,9 +59,9 @@ def test_a_warm_turn_stays_on_its_node_even_behind_a_queue_unless_that_cannot_pr
         assert bool(rig.prefill_node(chat.grow(500))) == is_split
 
 
-def test_a_long_prompt_waits_for_a_prefill_node_only_if_it_would_make_other_turns_late():
+def test_a_long_prompt_waits_for_a_prefill_node_only_if_it_would_hold_up_other_turns():
     rig = SplitRig()
-    rig.queue("pq", 60)
+    rig.queue("pq", 8)
     assert rig.prefill_node(Chat(50_000)) is None
     rig.busy_with_warm_turns()
     assert rig.prefill_node(Chat(50_000))
@@ -85,21 +82,3 @@ def test_nothing_is_split_on_a_quiet_fleet_whose_link_is_slower_than_computing()
     for rates in rig.state.rates.to_teach(Chat().fingerprint.model, "d"):
         rates.adopt({"handoff_cost_share": 2.0})
     assert rig.prefill_node(Chat()) is None
-
-
-@pytest.mark.parametrize("scale", [1, 1000])
-def test_the_limit_of_lateness_finds_the_p95_and_keeps_above_its_floor(scale):
-    lateness, random = Lateness(0.1), Random(0)
-    for _ in range(5000):
-        lateness = lateness.after(random.random() * scale, 0.1)
-    assert lateness.limit_seconds == pytest.approx(0.95 * scale, rel=0.1)
-    for _ in range(5000):
-        lateness = lateness.after(0.0, 0.1)
-    assert lateness.limit_seconds == 0.1
-
-
-@pytest.mark.parametrize(("low", "high"), [(0, 1), (0, 2), (1.8, 2.2), (1, 9), (5, 6), (2, 2)])
-def test_the_mean_charge_is_that_of_the_times_between(low, high):
-    lateness = Lateness(2.0)
-    charges = [lateness.charge(low + (high - low) * (n + 0.5) / 1000) for n in range(1000)]
-    assert lateness.mean_charge(low, high) == pytest.approx(sum(charges) / 1000, rel=0.001)

@@ -7,10 +7,12 @@ import pytest
 
 from kvhome.errors import Full
 from kvhome.placement.node import Node
+from kvhome.placement.reporter import Reporter
 from kvhome.placement.usage import Usage
 from kvhome.prompt.fingerprint import Key
 from kvhome.prompt.parsed import ParsedRequest
 from kvhome.scheduling.admission import Limits
+from kvhome.scheduling.precedence import HEARING_SECONDS
 from kvhome.scheduling.request import Request
 from kvhome.scheduling.scheduler import Scheduler
 from kvhome.scheduling.tenant import Tenant
@@ -159,8 +161,7 @@ def test_a_question_passes_a_long_prompt_that_waits_for_room(full):
 def test_one_sessions_odd_miss_makes_no_other_warm_turn_wait(full):
     cache = full.nodes["a"].cache
     cache.record_miss(cache.since(0)[-1], traffic_tokens=0)
-    assert full.decide(full.chats[0].grow()).warm_home is None
-    assert full.ask(full.chats[0]) in full.served
+    assert full.ask(full.chats[0].grow()) in full.served
 
 
 def test_a_workers_reports_of_evictions_teach_the_size():
@@ -318,19 +319,50 @@ def test_waiting_bodies_leave_memory_for_warm_turns():
 
 @pytest.mark.usefixtures("unforced")
 @pytest.mark.parametrize("cut_off", [False, True])
-def test_a_replica_sees_room_after_one_with_a_longer_waiter_as_long_as_it_can_hear_it(cut_off):
+def test_a_replica_lets_one_with_a_longer_waiter_act_first_as_long_as_it_can_hear_it(cut_off):
     one, other = Queued(), Queued("other")
     join(one, other)
     one.state.store.write(one.state.own_replica(), one.now)
-    one.fill(sessions=3)
-    alone_seconds = one.scheduler.room.idle_seconds["sim"]
+    waiter = one.fill().ask(Chat(100_000))
     record = other.state.own_replica()
     record.longest_wait_seconds["sim"] = 100
     other.state.store.write(record, one.now)
     one.state.cut_off = cut_off
-    one.scheduler.tidy(one.now)
-    assert (one.scheduler.room.idle_seconds["sim"] > alone_seconds) != cut_off
-    assert one.ask(Chat(100_000)) in one.served
+    one.now += 60
+    one.review()
+    assert (waiter in one.served) == cut_off
+    one.now += HEARING_SECONDS
+    one.review()
+    assert waiter in one.served
+
+
+@pytest.mark.usefixtures("unforced")
+def test_the_replica_whose_first_tenant_holds_least_acts_first_however_long_others_have_waited():
+    one, other = Queued(), Queued("other")
+    join(one, other)
+    newcomer = one.fill().ask(Chat(400_000), Tenant("new", Key(), weight=0.1))
+    one.review()
+    record = other.state.own_replica()
+    record.longest_wait_seconds["sim"] = 100
+    other.state.store.write(record, one.now)
+    Reporter(one.state).report(one.now)
+    assert newcomer not in one.served
+    one.nodes["a"].cache.capacity.stated_tokens *= 10
+    one.review()
+    assert newcomer in one.served
+
+
+def test_a_warm_turn_waits_while_its_cache_is_overfull_and_that_spares_the_others(full):
+    full.nodes["a"].cache.capacity.stated_tokens = (SESSIONS - 0.4) * 50_000
+    paused, *others = (full.ask(chat.grow(20)) for chat in reversed(full.chats))
+    assert paused not in full.served
+    assert all(each in full.served for each in others[:-1])
+
+
+def test_a_small_prompt_needs_no_room_even_in_an_overfull_cache(full):
+    full.nodes["a"].cache.capacity.stated_tokens = (SESSIONS - 1) * 50_000
+    assert full.ask(Chat(4_000)) in full.served
+    assert full.ask(Chat(20_000)) not in full.served
 
 
 @pytest.mark.usefixtures("unforced")

@@ -61,6 +61,7 @@ def _replica(replica: pb.Replica) -> bool:
     return (
         all(requests < MAX_REQUESTS for requests in replica.in_flight.values())
         and all(requests < MAX_REQUESTS for requests in replica.waiting.values())
+        and all(0 < each.weight < MAX_COUNTER for each in replica.first_waiting.values())
         and all(math.isfinite(each.used + each.left) for each in replica.quotas.values())
         and all(
             max(report.in_flight, report.pending) < MAX_REQUESTS

@@ -107,9 +107,6 @@ class CacheEstimate:
         self._active_after = -math.inf
         # When a spoilt prefix was computed anew, and its tokens. The old blocks still take room.
         self._leftovers: deque[tuple[float, float]] = deque(maxlen=MAX_LEFTOVERS)
-        # Something last used then was missing, so all that is older is likely to be gone too.
-        # The second counts only the misses that lack of room explains.
-        self._missed_at = self._pushed_out_at = -math.inf
         # What was last used at this time or before is gone, as of this capacity and these changes.
         self._horizon, self._horizon_tokens, self._changed_tokens = -math.inf, math.inf, 0
 
@@ -164,21 +161,17 @@ class CacheEstimate:
 
     @property
     def horizon(self) -> float:
-        """The last use of the latest prefix that is taken to be gone, whatever the cause."""
-        return max(self._room_horizon(), self._missed_at)
-
-    def _room_horizon(self) -> float:
         """The last use of the latest prefix that others have pushed out."""
         capacity = self.capacity.tokens
         if self.has_pool:
             capacity = min(capacity, self.capacity.stated_tokens or math.inf)
         if self.total_tokens <= capacity:
-            return self._pushed_out_at
+            return -math.inf
         drift = self._changed_tokens + abs(capacity - self._horizon_tokens)
         if drift > HORIZON_PRECISION * capacity:
             self._horizon_tokens, self._changed_tokens = capacity, 0
             self._horizon = self._horizon_for(capacity)
-        return max(self._horizon, self._pushed_out_at)
+        return self._horizon
 
     def _horizon_for(self, free_tokens: float) -> float:
         seen = set()
@@ -195,12 +188,13 @@ class CacheEstimate:
     def holds(self, key: BranchKey) -> bool:
         return key in self.entries and self.entries[key].used_at > self.horizon
 
-    def has_had_room_for(self, key: BranchKey) -> bool:
-        """Unlike `holds`, this is not put in doubt by a miss that room does not explain."""
-        return key in self.entries and self.entries[key].used_at > self._room_horizon()
-
     def since(self, used_at: float) -> list[Entry]:
         return self._oldest_first[bisect_left(self._oldest_first, used_at, key=_USED_AT) :]
+
+    @property
+    def open_tokens(self) -> int:
+        """Those that requests are using now."""
+        return _tokens_of(self.since(math.inf))
 
     def traffic_tokens(self, since: float, besides: BranchKey) -> float:
         """All that the node has used from then on, for other branches than this one."""
@@ -224,20 +218,11 @@ class CacheEstimate:
 
     def record_hit(self, entry: Entry, traffic_tokens: float) -> None:
         """Over half of the entry was there, after this much traffic."""
-        if entry.used_at <= self._missed_at:
-            self._missed_at = -math.inf
-        if entry.used_at <= self._pushed_out_at:
-            self._pushed_out_at = -math.inf
         self._record(_sighting(entry, traffic_tokens, hit=True))
 
     def record_miss(self, entry: Entry, traffic_tokens: float) -> None:
         """Over half of the entry was gone, after this much traffic."""
         self._record(_sighting(entry, traffic_tokens, hit=False))
-        if entry.used_at == math.inf:
-            return
-        self._missed_at = max(self._missed_at, entry.used_at)
-        if self.pressure(traffic_tokens, entry.shared_tokens, entry.own_tokens) is Pressure.FULL:
-            self._pushed_out_at = max(self._pushed_out_at, entry.used_at)
 
     def _record(self, sighting: Sighting) -> None:
         """Beyond the GPUs' size, a hit or a miss is the pool's, whose rate is learned apart."""

@@ -15,8 +15,6 @@ STUCK_SHARE = 0.25
 MOVE_TOKENS = 1000
 # Each running request slows the steps of the others a little.
 STREAM_TOKENS = 20
-# A first token is late once it has taken this many times that of an empty turn on a busy node.
-PATIENCE = 10
 
 
 class CostEstimate(Struct, frozen=True):
@@ -70,18 +68,14 @@ class CostModel:
         charged_tokens = ledger.requests * STREAM_TOKENS
         if demand.home is not None and demand.home != node.name:
             charged_tokens += MOVE_TOKENS
-        cost = wait + prefill + self.compute_charge(cached) + charged_tokens * self._token_seconds
+        cost = wait + prefill + self._compute_charge(cached) + charged_tokens * self._token_seconds
         if demand.pooled_size is None:
             stuck = ledger.arrivals_per_second(now) * prefill * rates.blocking.value
             cost += STUCK_SHARE * stuck * prefill / 2
         first_token = self._overhead_seconds + wait + prefill
         return CostEstimate(node, cost, backlog, local, pool, cached, prefill, load, first_token)
 
-    def compute_charge(self, cached_tokens: float) -> float:
+    def _compute_charge(self, cached_tokens: float) -> float:
         """At the fleet's rate, or noise between the nodes' rates would be multiplied too."""
         work = prefill_work(cached_tokens, self._demand.tokens, self._slowdown)
         return (COMPUTE_MULTIPLE - 1) * work * self._token_seconds
-
-
-def patience_seconds(rates: Rates) -> float:
-    return PATIENCE * (rates.overhead_seconds.value + rates.busy_seconds.value)

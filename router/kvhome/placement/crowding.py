@@ -1,6 +1,5 @@
 """What a session with no home is charged for the sessions that each node has already."""
 
-import math
 from collections.abc import Sequence
 from operator import attrgetter
 
@@ -12,10 +11,10 @@ from kvhome.placement.prefix_map import PrefixMap
 from kvhome.placement.rates import Rates
 
 # For each mean working set that a node has beyond the emptiest, so many times a whole prefill.
-CROWDING = 3
-# A prefix that many share is paid for once a node, so it is no reason to pile them on one. What a
-# node gains by holding it fades away between these two excesses.
-TOLERATED, INTOLERABLE = 0.15, 0.3
+CROWDING = 2
+# Each node computes a prefix that many sessions share only once, so it is no reason to pile them
+# on one. Holding it counts for nothing on a node that is ahead by this share of a mean working set.
+TOLERATED_EXCESS = 0.2
 # Padding for the mean on an empty fleet, in sessions: two share a node before the next spills.
 EMPTY_FLEET_SESSIONS = 4
 # A node that has just joined takes this long to be given a full share of the sessions.
@@ -27,12 +26,9 @@ _JOINED_AT = attrgetter("health.joined_at")
 def spread(
     prices: Sequence[CostEstimate], demand: Demand, fleet: Rates, known: PrefixMap, now: float
 ) -> list[CostEstimate]:
-    nodes, own_size, residents, least_held = [], 0, 0, math.inf
-    for each in prices:
-        nodes.append(node := each.node)
-        own_size += known.working_set.get(node.name, 0)
-        residents += known.residents.get(node.name, 0)
-        least_held = each.local_tokens if each.local_tokens < least_held else least_held
+    nodes = [each.node for each in prices]
+    own_size = sum(known.working_set.get(node.name, 0) for node in nodes)
+    residents = sum(known.residents.get(node.name, 0) for node in nodes)
     own_tokens = own_size * demand.tokens_per_byte
     # It will probably grow to be like the others.
     tokens = max(1.0, demand.tokens, own_tokens / (residents or 1))
@@ -40,13 +36,13 @@ def spread(
     seconds = CROWDING * fleet.prefill_seconds(0, tokens)
 
     sets = [size * demand.tokens_per_byte for size in working_sets(nodes, known, now)]
+    least_held = min(each.local_tokens for each in prices)
     least_set, charged = min(sets), []
     for each, working_set in zip(prices, sets, strict=True):
         excess = (working_set - least_set) / mean
         charge = excess * seconds
-        if excess > TOLERATED:
-            gain = COMPUTE_MULTIPLE * fleet.prefill_seconds(least_held, each.local_tokens)
-            charge += gain * (excess - TOLERATED) / (INTOLERABLE - TOLERATED)
+        if excess > TOLERATED_EXCESS:
+            charge += COMPUTE_MULTIPLE * fleet.prefill_seconds(least_held, each.local_tokens)
         charged.append(replace(each, cost_seconds=each.cost_seconds + charge))
     return charged
 

@@ -23,18 +23,13 @@ class Pauses:
         self._weight = 1.0
         # Of all turns so far, with none forgotten: the tokens that no turn before had.
         self.first_tokens = 0
-        self._turns = self._tokens = self._follow_ups = self._grown_tokens = 0.0
+        self._turns = self._tokens = 0.0
         # The tokens that a turn had from the one before it, by the bucket of the pause between.
         self._reused_tokens: defaultdict[int, float] = defaultdict(float)
 
     @property
     def usual_tokens(self) -> float:
         return self._tokens / (self._turns or 1)
-
-    @property
-    def usual_growth_tokens(self) -> float:
-        """What a turn adds to the one before it."""
-        return self._grown_tokens / (self._follow_ups or 1)
 
     def count(self, turn: Branch) -> None:
         weight = self._weight * (BATCH_WEIGHT if turn.batch else 1)
@@ -45,8 +40,6 @@ class Pauses:
         if reused_tokens := min(own_tokens, turn.reused_tokens):
             bucket = math.ceil(math.log(max(SHORTEST_SECONDS, turn.pause_seconds), BUCKET_RATIO))
             self._reused_tokens[bucket] += weight * reused_tokens
-            self._follow_ups += weight
-            self._grown_tokens += weight * (own_tokens - reused_tokens)
         self._weight *= GROWTH
         if self._weight > 1e100:
             self._scale(1e-100)
@@ -67,7 +60,8 @@ class Pauses:
         return next((seconds for seconds, cost in costs.items() if cost <= near_enough), 0.0)
 
     def _scale(self, factor: float) -> None:
-        for name in ("_weight", "_turns", "_tokens", "_follow_ups", "_grown_tokens"):
-            setattr(self, name, getattr(self, name) * factor)
+        self._weight *= factor
+        self._turns *= factor
+        self._tokens *= factor
         for bucket in self._reused_tokens:
             self._reused_tokens[bucket] *= factor

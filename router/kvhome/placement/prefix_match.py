@@ -14,8 +14,6 @@ from kvhome.v1.state_pb2 import Branch, Copy
 
 # An anchor in use is written again this often, to keep it from expiring.
 ANCHOR_REFRESH_SECONDS = 600
-# A copy that has probably been evicted counts for this share, so that ties still go to it.
-DOUBTED_SHARE = 0.15
 # A system prompt may be on every node. So many of an anchor's holders are enough to choose from.
 MAX_HOLDERS = 4
 
@@ -110,7 +108,7 @@ class PrefixMatch:
             held = holders.get(node.name)
             if held and held.epoch == node.state.epoch and now - held.used_at < KEEP_SECONDS:
                 likely = held.used_at + ANCHOR_REFRESH_SECONDS > node.cache.horizon
-                size = anchor_size if likely else int(anchor_size * DOUBTED_SHARE)
+                size = anchor_size if likely else 0
                 anchored_at = held.used_at
                 break
         copy = self._copies.get(node.name)
@@ -136,6 +134,4 @@ class PrefixMatch:
                 # Another session may have brought a shared beginning back since.
                 back = anchored_size if anchored_at > eviction.used_at else 0
                 return max(back, min(kept, max(size, anchored_size)))
-        if not self._keeps(node, previous):
-            size = int(size * DOUBTED_SHARE)
-        return max(size, anchored_size)
+        return max(size, anchored_size) if self._keeps(node, previous) else anchored_size

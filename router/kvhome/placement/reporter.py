@@ -17,6 +17,7 @@ LOAD_FIELDS: Final = (
     "waiting",
     "waiting_bytes",
     "longest_wait_seconds",
+    "first_waiting",
     "quotas",
 )
 
@@ -47,8 +48,11 @@ class Reporter:
             record.waiting_bytes.update(load.waiting_bytes)
             for name, quota in load.quotas().items():
                 record.quotas[name].CopyFrom(quota)
-            for model, since in load.waiting_since.items():
-                record.longest_wait_seconds[model] = int(max(0.0, now - since))
+            for base in load.first_waiters.keys() & load.waiting.keys():
+                owner, asked_at = load.first_waiters[base]
+                record.longest_wait_seconds[base] = int(max(0.0, now - asked_at))
+                record.first_waiting[base].tenant = owner.tenant
+                record.first_waiting[base].weight = owner.weight
         if record == before:
             return MIN_GAP_SECONDS
         state.store.write(record, now)

@@ -3,13 +3,20 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import count
+from typing import NamedTuple
 
+from kvhome.placement.cache import Owner
 from kvhome.placement.ledger import Work
 from kvhome.placement.node import Node
 from kvhome.v1.state_pb2 import Prefill, Quota, Replica
 
 # About 20 KB. A replica with more under way than this announces the latest.
 MAX_ANNOUNCED = 500
+
+
+class FirstWaiter(NamedTuple):
+    owner: Owner
+    asked_at: float
 
 
 class SharedLoad:
@@ -24,8 +31,8 @@ class SharedLoad:
         # By base model: this replica's requests that wait for room, and the bytes of their prompts.
         self.waiting: Counter[str] = Counter()
         self.waiting_bytes: Counter[str] = Counter()
-        # When the longest interactive one of them first asked.
-        self.waiting_since: dict[str, float] = {}
+        # The interactive one of them that is first in the queue.
+        self.first_waiters: dict[str, FirstWaiter] = {}
         # What this replica has counted against tenants' limits.
         self.quotas: Callable[[], Mapping[int, Quota]] = dict
         # Called when there is news that should not wait.

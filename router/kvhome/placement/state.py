@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Literal
 
+from kvhome.placement.cache import Owner
 from kvhome.placement.models import names_of
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
@@ -119,19 +120,15 @@ class FleetState:
             each.waiting_bytes.get(model, 0) for each in others
         )
 
-    def replicas_ahead(self, base: str) -> int:
-        """How many replicas have a longer waiter for the model than this one, by their records."""
-
-        def place(replica: Replica) -> tuple[int, str]:
-            return replica.longest_wait_seconds.get(base, -1), replica.id
-
-        own = self.store.replicas.get(self.replica)
-        if own is None or self.cut_off:
-            return 0
-        waiting = (
-            each for each in self.store.replicas.values() if base in each.longest_wait_seconds
-        )
-        return sum(place(each) > place(own) for each in waiting)
+    def first_waiters(self, base: str) -> dict[str, tuple[Owner, int]]:
+        """By replica: whose request is first in its queue, and the seconds that it has waited."""
+        found = {}
+        for replica in () if self.cut_off else self.store.replicas.values():
+            if base in replica.longest_wait_seconds:
+                first = replica.first_waiting.get(base)
+                owner = Owner(first.tenant, first.weight) if first else Owner()
+                found[replica.id] = owner, replica.longest_wait_seconds[base]
+        return found
 
     def expire(self, now: float) -> None:
         """A slice of the upkeep. Call it every second or so."""

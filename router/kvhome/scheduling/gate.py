@@ -11,10 +11,12 @@ from kvhome.placement.node import Node, Role
 from kvhome.scheduling.queue import Need, Queue
 from kvhome.scheduling.request import Request, WaitReason
 from kvhome.scheduling.room import Room
-from kvhome.scheduling.shares import Shares, Standing
+from kvhome.scheduling.shares import Service, Shares, Standing
 
 # The longest waiter is let in with this share of the fleet's prefill time, room or no room.
 LONGEST_WAITER_SHARE = 0.1
+# A prompt that is at most this share of its model's usual one needs no room.
+SMALL_SHARE = 0.125
 
 
 class Opening(NamedTuple):
@@ -24,10 +26,19 @@ class Opening(NamedTuple):
     prefill_tokens: float
 
 
+class Claim(NamedTuple):
+    """Waiters are tried in the order of these, least first."""
+
+    is_batch: bool
+    tenant_service_tokens: float
+    asked_at: float
+
+
 class Gate:
     def __init__(self, placer: Placer, queue: Queue) -> None:
         self.room = Room(placer)
         self._placer, self._state, self._queue = placer, placer.state, queue
+        self._service = Service()
         # Both are by base model.
         self._shares: dict[str, Shares] = {}
         self._longest_let_in_at: dict[str, float] = {}
@@ -44,8 +55,8 @@ class Gate:
         new_tokens = need.tokens - held_tokens
         is_warm = new_tokens <= held_tokens
 
-        # A warm turn goes on in the room that its session has, unless that room is wanted back.
-        if is_warm and self._is_wanted_back(node, decision, need):
+        # A warm turn goes on in the room that its session has, unless the cache is overfull.
+        if is_warm and self._must_pause(node, decision, need):
             return WaitReason.ROOM
         if is_warm and not need.owner.batch:
             return None
@@ -59,18 +70,18 @@ class Gate:
         return None
 
     def opening(self, node: Node, need: Need, standing: Standing, now: float) -> Opening:
-        room, base, shares = self.room, need.base, self._shares_of(need.base)
+        room, base, shares = self.room, need.base, self.shares_of(need.base)
         is_tight = room.is_tight(node, base, now)
 
         cache_tokens = room.cache_opening_tokens(node, base)
         if need.needs_no_room:
             cache_tokens = math.inf
         elif standing is Standing.OWED:
-            cache_tokens += _excess_tokens_on(node, shares)
+            cache_tokens += _reclaimable_tokens(node, shares)
         elif standing is Standing.YIELDS and is_tight:
             cache_tokens = 0
-        if not need.owner.batch:  # A prompt that adds no more than a warm turn does always fits.
-            cache_tokens = max(cache_tokens, room.usual(base).usual_growth_tokens)
+        if not need.owner.batch:
+            cache_tokens = max(cache_tokens, SMALL_SHARE * room.usual(base).usual_tokens)
 
         # Prefill time is rationed only while somebody could lose by it.
         has_rivals = base in self._state.load.waiting or shares.is_contended(need.owner)
@@ -78,8 +89,14 @@ class Gate:
             return Opening(cache_tokens, math.inf)
         return Opening(cache_tokens, room.prefill_opening_tokens(node, base, now))
 
+    def claim(self, request: Request) -> Claim:
+        return Claim(request.batch, self._service.of(request.owner), request.first_asked_at)
+
     def standing(self, need: Need) -> Standing:
-        return self._shares_of(need.base).standing(need.owner, need.tokens)
+        return self.shares_of(need.base).standing(need.owner, need.tokens)
+
+    def shares_of(self, base: str) -> Shares:
+        return self._shares.get(base) or self._count_shares(base, ())
 
     def applies_to(self, decision: Decision) -> bool:
         """Not to a prompt that is larger than any cache, since no wait would help it."""
@@ -122,10 +139,12 @@ class Gate:
 
     def review(self, now: float) -> None:
         self.room.review(now)
+        bases = self.room.idle_seconds
         waiting: defaultdict[str, set[Owner]] = defaultdict(set)
         for _, need in self._queue.needs():
             waiting[need.base].add(need.owner)
-        bases = self.room.idle_seconds
+        for base in bases:
+            waiting[base].update(owner for owner, _ in self._state.first_waiters(base).values())
         self._shares = {base: self._count_shares(base, waiting[base]) for base in bases}
 
     def record_let_in(self, request: Request, decision: Decision) -> None:
@@ -133,7 +152,8 @@ class Gate:
         node, entry = decision.node, _entry_on(decision.node, decision)
         counted_tokens = entry.own_tokens if entry and node.cache.is_active(entry) else 0
         tokens = round(decision.prompt_tokens) - decision.shared[1] - counted_tokens
-        self._shares_of(request.base_model).record(request.owner, tokens)
+        self.shares_of(request.base_model).record(request.owner, tokens)
+        self._service.record(request.owner, decision.prompt_tokens - decision.chosen.cached_tokens)
         if self._cannot_prefill(node) and request in self._queue.waits:
             self.unsplit.add(request)
 
@@ -147,9 +167,12 @@ class Gate:
             for copy in previous.copies:
                 caches[copy.node].set_aside((previous.session, previous.branch))
 
-    def _is_wanted_back(self, node: Node, decision: Decision, need: Need) -> bool:
-        """Whether the cache is overfull, and the session's tenant has more than its share."""
-        if need.needs_no_room or self._shares_of(need.base).excess_tokens(need.owner) <= 0:
+    def _must_pause(self, node: Node, decision: Decision, need: Need) -> bool:
+        """Whether the cache is overfull. Of several tenants, those below their shares go on."""
+        shares = self.shares_of(need.base)
+        if need.needs_no_room:
+            return False
+        if shares.is_contended(need.owner) and shares.is_below_share(need.owner):
             return False
         cache, entry = node.cache, _entry_on(node, decision)
         returning_tokens = entry.own_tokens if entry and not cache.is_active(entry) else 0
@@ -169,9 +192,6 @@ class Gate:
     def _prefills(self, model: str) -> list[Node]:
         return [n for n in self.room.keepers(model) if n.role is Role.PREFILL and n.in_service]
 
-    def _shares_of(self, base: str) -> Shares:
-        return self._shares.get(base) or self._count_shares(base, ())
-
     def _count_shares(self, base: str, waiting: Collection[Owner]) -> Shares:
         room_tokens, held_tokens = 0.0, Counter[Owner]()
         for node in self.room.keepers(base):
@@ -181,10 +201,10 @@ class Gate:
         return Shares(room_tokens, held_tokens, waiting)
 
 
-def _excess_tokens_on(node: Node, shares: Shares) -> float:
-    """What the node holds for those who have more than their shares, up to that excess."""
+def _reclaimable_tokens(node: Node, shares: Shares) -> float:
+    """What the node holds for those who have more than their shares."""
     held = node.cache.working_set.tokens_by_owner.items()
-    return sum(min(tokens, max(0.0, shares.excess_tokens(owner))) for owner, tokens in held)
+    return sum(tokens for owner, tokens in held if shares.is_above_share(owner))
 
 
 def _entry_on(node: Node, decision: Decision) -> Entry | None:
@@ -199,7 +219,7 @@ def _held_tokens(node: Node, decision: Decision) -> float:
         return 0
     is_home = decision.reason is Reason.HOME and node is decision.node
     may_have_it = is_home or node.cache.holds_for_others
-    if not (node is decision.warm_home or (may_have_it and node.cache.has_had_room_for(entry.key))):
+    if not (node is decision.warm_home or (may_have_it and node.cache.holds(entry.key))):
         return 0
     if decision.prompt.previous_response:  # The engine has the history, and the prompt is the rest.
         return decision.prompt_tokens

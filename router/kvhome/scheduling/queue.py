@@ -1,8 +1,9 @@
 """The requests that wait in the router."""
 
 import math
-from collections import Counter
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from kvhome.placement.cache import Owner
 from kvhome.placement.node import Node
@@ -26,6 +27,9 @@ class Need(NamedTuple):
     is_stranded: bool
     # Whether it is the longest waiter, and its time has come.
     needs_no_room: bool = False
+
+
+Waiter = tuple[Request, Need]
 
 
 class Wait(NamedTuple):
@@ -59,7 +63,7 @@ class Queue:
         request.wait_reason = wait.reason
         self._count(request, wait, -1)
 
-    def needs(self) -> list[tuple[Request, Need]]:
+    def needs(self) -> list[Waiter]:
         causes = ((request, wait.cause) for request, (wait, _) in self.waits.items())
         return [(request, cause) for request, cause in causes if isinstance(cause, Need)]
 
@@ -69,3 +73,12 @@ class Queue:
         if isinstance(wait.cause, Need) and request.parsed:
             add_to(self._load.waiting, request.base_model, sign)
             add_to(self._load.waiting_bytes, request.base_model, sign * request.parsed.prompt.size)
+
+
+def first_by_base(waiters: Iterable[Waiter], order: Callable[[Request], Any]) -> dict[str, Waiter]:
+    """The interactive waiter of each base model that comes first in this order."""
+    by_base: defaultdict[str, list[Waiter]] = defaultdict(list)
+    for request, need in waiters:
+        if not request.batch:
+            by_base[need.base].append((request, need))
+    return {base: min(found, key=lambda each: order(each[0])) for base, found in by_base.items()}

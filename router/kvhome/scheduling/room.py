@@ -8,7 +8,6 @@ a request open on it, or have been idle for less than a learned time.
 import math
 import statistics
 
-from kvhome.placement.cost import patience_seconds
 from kvhome.placement.decision import Placer
 from kvhome.placement.node import Node, Role
 from kvhome.placement.pauses import Pauses
@@ -20,15 +19,14 @@ FILL = 0.9
 # Above this fill level a node prefills one cold prompt at a time, so that the sessions which it
 # has let in can come back before the cache fills.
 SERIAL_PREFILL_FILL = 0.5
-# For each replica that has a longer waiter, this one sees room come free later, by this share of
-# the time for which it was kept. So the replicas' queues are served as one, oldest first.
-STAGGER = 0.03
 # Sessions are taken to come back until cold prompts have filled the caches this many times.
 TRIAL_FILLS = 2
 # A pool adds to the caches only while it has this share of what it was given.
 MIN_POOL_HITS = 0.85
 # A fleet is sized to use this share of its cache and of its time, which leaves room for bursts.
 TARGET_USE = 0.8
+# A node counts as free once its backlog is within the time of this many empty turns.
+OVERLAP_TURNS = 10
 # An alarm is set for this share of the overlap, so that it does not ring a moment too soon.
 WELL_INSIDE = 0.9
 
@@ -41,16 +39,11 @@ class Room:
         # By base model, as of the last `review`: how long an idle session keeps its room.
         # It is 0 if no wait would save a hit, and then no request waits for room.
         self.idle_seconds: dict[str, float] = {}
-        self._replicas_ahead: dict[str, int] = {}
 
     def review(self, now: float) -> None:
-        state = self._state
+        state, bases = self._state, self._state.prefixes.pauses
         self._note_tiers()
-        self._replicas_ahead = {base: state.replicas_ahead(base) for base in state.prefixes.pauses}
-        self.idle_seconds = {
-            base: self._worth_keeping_seconds(base) * (1 + STAGGER * ahead)
-            for base, ahead in self._replicas_ahead.items()
-        }
+        self.idle_seconds = {base: self._worth_keeping_seconds(base) for base in bases}
         for node in state.nodes.values():
             node.cache.holds_for_others = self._is_keeper(node) and node.role is Role.PREFILL
             times = (seconds for base, seconds in self.idle_seconds.items() if node.serves(base))
@@ -120,13 +113,18 @@ class Room:
         tokens = sum(node.cache.working_set.tokens for node in nodes)
         tokens += round(state.waiting(base)[1] * state.rates.of(base).tokens_per_byte.value)
         for_room = tokens / (TARGET_USE * statistics.median_low(capacities or [math.inf]))
+        # A host tier or a pool takes idle sessions, but open requests must fit on the GPUs.
+        gpu_sizes = [node.cache.capacity.stated_tokens or math.inf for node in nodes]
+        open_tokens = sum(node.cache.open_tokens for node in nodes)
+        for_open = open_tokens / (TARGET_USE * statistics.median_low(gpu_sizes or [math.inf]))
         prefilling = sum(node.ledger.prefill_share(now) for node in nodes)
-        return max(for_room, prefilling * max(1, len(state.store.replicas)) / TARGET_USE)
+        for_prefill = prefilling * max(1, len(state.store.replicas)) / TARGET_USE
+        return max(for_room, for_open, for_prefill)
 
     def _overlap_seconds(self, node: Node, base: str) -> float:
         """A prompt is sent this long before the node is free, so that the node never idles."""
         rates = self._state.rates.of(base, node.name)
-        return patience_seconds(rates) / (1 + self._replicas_ahead.get(base, 0))
+        return OVERLAP_TURNS * (rates.overhead_seconds.value + rates.busy_seconds.value)
 
     def _worth_keeping_seconds(self, base: str) -> float:
         capacities = [node.cache.capacity.tokens for node in self.keepers(base)]
@@ -140,7 +138,7 @@ class Room:
         if not seconds and pauses.first_tokens < TRIAL_FILLS * sum(capacities):
             # New sessions are taken to come back until the traffic shows otherwise. A cache takes
             # this long to fill at full speed, so keeping them that long holds nobody up.
-            return FILL * capacity * token_seconds
+            return min(LIVE_SECONDS, FILL * capacity * token_seconds)
         return seconds
 
     def _note_tiers(self) -> None:

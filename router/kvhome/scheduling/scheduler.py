@@ -5,7 +5,8 @@ to each attempt, and call `step` when its alarm rings.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -23,14 +24,14 @@ from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.scheduling.admission import Admission, Limits
 from kvhome.scheduling.choosing import NO_PREFILL_NODE, Chooser
 from kvhome.scheduling.deadlines import Deadlines
-from kvhome.scheduling.gate import Gate
+from kvhome.scheduling.gate import Claim, Gate
 from kvhome.scheduling.offers import Offers
+from kvhome.scheduling.precedence import Precedence
 from kvhome.scheduling.quarantine import PromptQuarantine
-from kvhome.scheduling.queue import Need, Queue, Wait
+from kvhome.scheduling.queue import Need, Queue, Wait, Waiter, first_by_base
 from kvhome.scheduling.quotas import Quotas
 from kvhome.scheduling.request import Attempt, Choice, Request, Sender, WaitReason
 from kvhome.scheduling.retries import RetryPolicy
-from kvhome.scheduling.shares import Service
 from kvhome.v1.state_pb2 import Branch, Place
 
 # A running session is cheap to serve and dear to lose, so it may wait this many times longer.
@@ -54,7 +55,8 @@ class Scheduler:
         self.deadlines = Deadlines(limits, self._has_better_node)
         self.queue = Queue(self.state.load)
         self.gate = Gate(placer, self.queue)
-        self.room, self._service = self.gate.room, Service()
+        self.room = self.gate.room
+        self._precedence = Precedence(self.state, self.gate)
         self._chooser = Chooser(placer, self.retries, self.gate)
         self._splitter = Splitter(placer)
         # Asks for `step` to be called at this time, in place of any time asked for before.
@@ -122,38 +124,42 @@ class Scheduler:
 
     def _step_needs(self, now: float, ended: list[Ended]) -> float:
         """Offers the nodes to the cold prompts, in order of their claims. Gives when to repeat."""
-        waiters = self.queue.needs()
-        look_at = min((self.queue.waits[each][0].deadline for each, _ in waiters), default=math.inf)
-        offers = Offers(self.gate, now)
-        longest = _longest_by_base(waiters)
-        self.state.load.waiting_since = {
-            base: each.first_asked_at for base, (each, _) in longest.items()
-        }
-        forced_at = {each: self.gate.forced_at(each, need) for each, need in longest.values()}
-        forced = {each for each, when in forced_at.items() if when <= now}
+        gate, waits, waiters = self.gate, self.queue.waits, self.queue.needs()
+        self._precedence.announce(waiters)
+        offers = Offers(gate, now)
 
-        def is_due(request: Request, need: Need) -> bool:
-            is_overdue = look_at <= now and self._deadline(request) <= now
-            return is_overdue or request in forced or offers.may_fit(need)
+        longest = first_by_base(waiters, lambda request: request.first_asked_at)
+        forced_at = {request: gate.forced_at(request, need) for request, need in longest.values()}
+        forced = {request for request, when in forced_at.items() if when <= now}
 
-        def order(waiter: tuple[Request, Need]) -> tuple[bool, bool, float, float]:
-            """The forced go first. The rest go by priority, tenants' recent service, and age."""
-            each, _ = waiter
-            return each not in forced, each.batch, self._service.of(each.owner), each.first_asked_at
+        def may_go(request: Request, need: Need) -> bool:
+            return request in forced or offers.may_fit(need)
 
-        for request, need in sorted((each for each in waiters if is_due(*each)), key=order):
-            if is_due(request, need):
+        def order(waiter: Waiter) -> tuple[bool, Claim]:
+            request, _ = waiter
+            return request not in forced, gate.claim(request)
+
+        fitting = [waiter for waiter in waiters if may_go(*waiter)]
+        turns_at = self._precedence.turns_at(fitting, now)
+        for request, need in sorted(fitting, key=order):
+            if turns_at[request] <= now and may_go(request, need):
                 self._reconsider(request, now, ended, request in forced)
-            if request not in self.queue.waits:
+            if request not in waits:
                 offers.forget()
                 if request in forced_at:
-                    self.gate.record_longest_let_in(need.base, now)
+                    gate.record_longest_let_in(need.base, now)
             elif request in forced:
                 offers.watch(need)
+
+        deadlines = {request: waits[request][0].deadline for request, _ in self.queue.needs()}
+        for request, deadline in deadlines.items():
+            if deadline <= now:
+                self._reconsider(request, now, ended)
         if ended:
             return now
-        still_to_force_at = (when for when in forced_at.values() if when > now)
-        return max(min(look_at, offers.grow_at, *still_to_force_at), math.nextafter(now, math.inf))
+        times = chain(deadlines.values(), forced_at.values(), turns_at.values())
+        next_at = min((when for when in times if when > now), default=math.inf)
+        return max(min(next_at, offers.grow_at), math.nextafter(now, math.inf))
 
     def _step_others(self, now: float, ended: list[Ended]) -> float:
         """Those that wait for the same node or response go in order. Gives when to repeat."""
@@ -327,8 +333,6 @@ class Scheduler:
         )
         if decision := choice.decision:
             self.gate.record_let_in(request, decision)
-            new_tokens = decision.prompt_tokens - decision.chosen.cached_tokens
-            self._service.record(request.owner, new_tokens)
         reservation = Reservation(
             self.placer,
             choice.node,
@@ -395,16 +399,6 @@ class Scheduler:
         if self.queue.waits and when < self._alarm_at:
             self._alarm_at = when
             self.set_alarm(when)
-
-
-def _longest_by_base(waiters: Sequence[tuple[Request, Need]]) -> dict[str, tuple[Request, Need]]:
-    """Of the interactive ones."""
-    longest: dict[str, tuple[Request, Need]] = {}
-    for request, need in waiters:
-        other, _ = longest.get(need.base, (None, None))
-        if not request.batch and (other is None or request.first_asked_at < other.first_asked_at):
-            longest[need.base] = request, need
-    return longest
 
 
 def _tokens_expected(request: Request) -> float:

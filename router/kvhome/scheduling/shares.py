@@ -10,6 +10,9 @@ from enum import Enum, auto
 
 from kvhome.placement.cache import Owner
 
+# A tenant takes room back from others only up to this part of its share. Tenants that are all near
+# their shares would otherwise evict each other's sessions in turn.
+RECLAIM_PART = 0.85
 # Each request weighs this much more than the one before, so that the last few hundred count.
 SERVICE_GROWTH = 1.005
 # The sums are scaled back once they have grown by this factor.
@@ -19,7 +22,7 @@ MAX_SERVICE_SCALE = 1e6
 class Standing(Enum):
     """What a cold prompt's claim on a full cache is."""
 
-    OWED = auto()  # It fits its tenant's share, and others hold more than theirs.
+    OWED = auto()  # It is well within its tenant's share, and others hold more than theirs.
     PLAIN = auto()  # It may take what is free.
     YIELDS = auto()  # It does not fit its tenant's share, and a tenant below its own is waiting.
 
@@ -33,25 +36,35 @@ class Shares:
         self._room_tokens, self._held_tokens = room_tokens, held_tokens
         self._active = {*held_tokens, *waiting}
         self._weights = sum(owner.weight for owner in self._active if not owner.batch)
-        self._any_is_over = any(self.excess_tokens(owner) > 0 for owner in self._active)
-        self._waiting_below = {owner for owner in waiting if self.excess_tokens(owner) < 0}
+        self._any_is_above = any(map(self.is_above_share, self._active))
+        self._waiting_below = set(filter(self.is_below_share, waiting))
 
     def is_contended(self, owner: Owner) -> bool:
         """Whether anybody else has a claim on the nodes, as they always have against batch work."""
-        return owner.batch or any(other != owner for other in self._active)
+        return owner.batch or len(self._active) > 1 or bool(self._active - {owner})
 
-    def excess_tokens(self, owner: Owner) -> float:
-        """How much more than its share it holds. One that is alone has no share to exceed."""
-        if not self.is_contended(owner):
-            return 0
+    def share_tokens(self, owner: Owner) -> float:
         if owner.batch:
-            return self._held_tokens[owner]
+            return 0
         weights = self._weights if owner in self._active else self._weights + owner.weight
-        return self._held_tokens[owner] - self._room_tokens * owner.weight / weights
+        return self._room_tokens * owner.weight / weights
+
+    def is_below_share(self, owner: Owner) -> bool:
+        return self._held_tokens[owner] < self.share_tokens(owner)
+
+    def is_above_share(self, owner: Owner) -> bool:
+        return self._held_tokens[owner] > self.share_tokens(owner)
+
+    def held_per_weight(self, owner: Owner) -> float:
+        """Unlike `Service`, this is the same on every replica."""
+        return self._held_tokens[owner] / owner.weight
 
     def standing(self, owner: Owner, tokens: float) -> Standing:
-        if self.excess_tokens(owner) + tokens <= 0:
-            return Standing.OWED if self._any_is_over else Standing.PLAIN
+        wanted_tokens, share_tokens = self._held_tokens[owner] + tokens, self.share_tokens(owner)
+        if self._any_is_above and wanted_tokens <= RECLAIM_PART * share_tokens:
+            return Standing.OWED
+        if wanted_tokens <= share_tokens:
+            return Standing.PLAIN
         if self._waiting_below and owner not in self._waiting_below:
             return Standing.YIELDS
         return Standing.PLAIN

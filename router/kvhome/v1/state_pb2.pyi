@@ -691,6 +691,27 @@ class Replica(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FirstWaitingEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___TenantWeight: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___TenantWeight | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSION_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     ADMIN_URL_FIELD_NUMBER: _builtins.int
@@ -703,6 +724,7 @@ class Replica(_message.Message):
     WAITING_BYTES_FIELD_NUMBER: _builtins.int
     LONGEST_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     QUOTAS_FIELD_NUMBER: _builtins.int
+    FIRST_WAITING_FIELD_NUMBER: _builtins.int
     version: _builtins.int
     id: _builtins.str
     admin_url: _builtins.str
@@ -740,6 +762,10 @@ class Replica(_message.Message):
     def quotas(self) -> _containers.MessageMap[_builtins.int, Global___Quota]:
         """By a hash of a tenant and of what is limited, for tenants that have been active lately."""
 
+    @_builtins.property
+    def first_waiting(self) -> _containers.MessageMap[_builtins.str, Global___TenantWeight]:
+        """By model, the tenant whose interactive request is first in its queue."""
+
     def __init__(
         self,
         *,
@@ -755,14 +781,39 @@ class Replica(_message.Message):
         waiting_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         longest_wait_seconds: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         quotas: _abc.Mapping[_builtins.int, Global___Quota] | None = ...,
+        first_waiting: _abc.Mapping[_builtins.str, Global___TenantWeight] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "bystanders", b"bystanders", "drains", b"drains", "id", b"id", "in_flight", b"in_flight", "longest_wait_seconds", b"longest_wait_seconds", "prefills", b"prefills", "quotas", b"quotas", "suspects", b"suspects", "version", b"version", "waiting", b"waiting", "waiting_bytes", b"waiting_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["admin_url", b"admin_url", "bystanders", b"bystanders", "drains", b"drains", "first_waiting", b"first_waiting", "id", b"id", "in_flight", b"in_flight", "longest_wait_seconds", b"longest_wait_seconds", "prefills", b"prefills", "quotas", b"quotas", "suspects", b"suspects", "version", b"version", "waiting", b"waiting", "waiting_bytes", b"waiting_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Replica: _TypeAlias = Replica  # noqa: Y015
+
+@_typing.final
+class TenantWeight(_message.Message):
+    """As in a `Branch`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.int
+    weight: _builtins.float
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.int = ...,
+        weight: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TenantWeight: _TypeAlias = TenantWeight  # noqa: Y015
 
 @_typing.final
 class Quota(_message.Message):
