@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import pytest
 
 from kvhome.errors import Full
+from kvhome.placement.health import Fault
 from kvhome.placement.node import Node
 from kvhome.placement.reporter import Reporter
 from kvhome.placement.usage import Usage
@@ -374,3 +375,85 @@ def test_a_place_in_the_queue_is_kept_across_replicas():
     assert first in one.refused
     again = other.ask(chat)
     assert again.arrived_at - again.first_asked_at == pytest.approx(first.wait_seconds)
+
+
+def test_the_longest_waiter_is_let_in_though_its_node_is_never_free_of_prefill():
+    rig = Queued(wait_seconds=1000).fill()
+    longest = rig.ask(Chat(100_000))
+    for _ in range(200):
+        rig.now += 3
+        for chat in rig.chats:
+            rig.ask(chat.grow(20))
+        busy = rig.start(Chat(30_000))
+        rig.review()
+        busy.retract(rig.now)
+        if longest in rig.served:
+            break
+    assert longest in rig.served
+
+
+def test_a_system_prompt_that_no_other_session_has_needs_room_and_counts_towards_a_share(full):
+    assert full.ask(Chat(100, system_tokens=100_000)) not in full.served
+    rig = Queued()
+    asked = rig.ask(Chat(100, system_tokens=100_000), Tenant("one", Key()))
+    held_tokens = rig.nodes["a"].cache.working_set.tokens_by_owner[asked.owner]
+    assert held_tokens == pytest.approx(100_000, rel=0.05)
+
+
+@pytest.mark.usefixtures("unforced")
+def test_a_waiter_takes_a_node_that_has_come_within_its_reach(full):
+    full.state.add_node(other := Node("b"))
+    unreachable = [other]
+    waiter = full.ask(Chat(100_000), out_of_reach=lambda: unreachable)
+    full.wait(6)
+    assert waiter not in full.served
+    unreachable.clear()
+    full.wait(3)
+    assert waiter.attempts[0].node is other
+
+
+@pytest.mark.usefixtures("unforced")
+def test_a_waiter_goes_once_another_session_has_brought_its_beginning_in(full):
+    waiter = full.ask(Chat(1_000, system_tokens=90_000))
+    full.wait(6)
+    assert waiter not in full.served
+    full.ask(Chat(1_000, system_tokens=90_000), max_wait_seconds=0)
+    full.wait(3)
+    assert waiter in full.served
+
+
+def test_an_engine_with_a_full_queue_is_no_way_past_another_nodes_full_cache(full):
+    full.state.add_node(other := Node("b"))
+    other.health.record_fault(Fault.BUSY, "it answered 429", True, full.now)
+    request = full.ask(Chat(100_000))
+    assert full.scheduler.queue.waits[request][0].reason == "busy"
+
+
+@pytest.mark.usefixtures("unforced")
+@pytest.mark.parametrize("can_use_it", [True, False])
+def test_room_is_held_for_a_tenant_below_its_share_only_on_nodes_that_it_can_use(can_use_it):
+    rig = Queued().fill(sessions=6)
+    rig.state.add_node(other := Node("b"))
+    other.cache.capacity.stated_tokens = CACHE_TOKENS
+    reach = {"out_of_reach": lambda: [other] if can_use_it else [rig.nodes["a"]]}
+    rig.start(Chat(CACHE_TOKENS - 20_000), on="b")
+    modest = rig.ask(Chat(CACHE_TOKENS - 50_000), Tenant("modest", Key()), **reach)
+    rig.review()
+    assert modest not in rig.served
+    assert (rig.ask(Chat(50_000)) in rig.served) != can_use_it
+
+
+def test_a_small_session_is_not_paused_in_an_overfull_cache(full):
+    full.ask(chat := Chat(2_000))
+    full.nodes["a"].cache.capacity.stated_tokens = (SESSIONS - 1) * 50_000
+    assert full.ask(chat.grow(20)) in full.served
+
+
+def test_nodes_needed_counts_no_waiters_beginning_that_a_node_holds_already():
+    def needed_with(system_tokens):
+        rig = Queued().fill(sessions=6, system_tokens=100_000)
+        for _ in range(10):
+            assert rig.ask(Chat(150_000, system_tokens=system_tokens)) not in rig.served
+        return rig.scheduler.room.nodes_needed("sim", rig.now)
+
+    assert needed_with(100_000) == pytest.approx(needed_with(0), rel=0.05)

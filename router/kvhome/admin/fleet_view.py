@@ -186,6 +186,7 @@ def _weights_fault(node: Node) -> str | None:
 def view_queues(scheduler: Scheduler, now: float) -> dict[str, QueueView]:
     state, room = scheduler.state, scheduler.room
     serving = [node for node in state.nodes.values() if node.takes_sessions]
+    bases = dict.fromkeys([*map(state.base_of, state.model_names.listed), *state.rates.models])
     return {
         model: QueueView(
             waiting=state.waiting(model)[0],
@@ -193,7 +194,7 @@ def view_queues(scheduler: Scheduler, now: float) -> dict[str, QueueView]:
             nodes_needed=round(room.nodes_needed(model, now), 2),
             idle_seconds=room.idle_seconds.get(model, 0.0),
         )
-        for model in list(state.rates.models)
+        for model in bases
     }
 
 

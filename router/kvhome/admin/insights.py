@@ -87,6 +87,9 @@ class Insights:
             turn, facts = self._ended.popleft()
             facts.update(zip(LOGGED, _logged(turn), strict=True))
             facts["seconds"] = round(turn.total_seconds, 3)
+            if turn.wait_reason:
+                facts["wait_reason"] = turn.wait_reason
+                facts["wait_seconds"] = round(turn.wait_seconds, 3)
             log.info("turn failed" if turn.failed else "turn", extra={"facts": facts})
             self.keep(turn)
 

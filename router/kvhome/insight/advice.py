@@ -137,7 +137,7 @@ def story(turn: TurnRecord) -> str:
         else "tokens were read again, and nothing that the router saw says why",
         previous_node=turn.previous_node or turn.node,
         why=WHY_MOVED.get(turn.reason, ""),
-        idle=duration(turn.idle_seconds or 0),
+        idle=duration((turn.idle_seconds or 0) + (turn.wait_seconds or 0)),
     )
 
 

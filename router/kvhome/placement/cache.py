@@ -59,30 +59,49 @@ class Pressure(Enum):
     FULL = auto()
 
 
+class _Beginning(NamedTuple):
+    """A shared beginning in a working set. It counts once, as the first entry with it had it."""
+
+    entries: int
+    tokens: int
+    owner: Owner
+
+
 class WorkingSet:
     """Running sums over the entries whose sessions are active."""
 
     def __init__(self) -> None:
         self.tokens = 0
-        # Without shared beginnings, which belong to nobody.
         self.tokens_by_owner: Counter[Owner] = Counter()
-        # By shared beginning: how many entries have it, and the tokens that it was counted for.
-        self._shared: dict[int, tuple[int, int]] = {}
+        self._beginnings: dict[int, _Beginning] = {}
 
     def add(self, entry: Entry) -> None:
-        count, shared_tokens = self._shared.get(entry.shared, (0, entry.shared_tokens))
-        self._shared[entry.shared] = count + 1, shared_tokens
-        self.tokens += entry.own_tokens if count else entry.own_tokens + shared_tokens
-        self.tokens_by_owner[entry.owner] += entry.own_tokens
+        self._count(entry.owner, entry.own_tokens)
+        if known := self._beginnings.get(entry.shared):
+            self._beginnings[entry.shared] = _Beginning(
+                known.entries + 1, known.tokens, known.owner
+            )
+        else:
+            self._beginnings[entry.shared] = _Beginning(1, entry.shared_tokens, entry.owner)
+            self._count(entry.owner, entry.shared_tokens)
 
     def remove(self, entry: Entry) -> None:
-        count, shared_tokens = self._shared.pop(entry.shared)
-        if count > 1:
-            self._shared[entry.shared] = count - 1, shared_tokens
-        self.tokens -= entry.own_tokens if count > 1 else entry.own_tokens + shared_tokens
-        self.tokens_by_owner[entry.owner] -= entry.own_tokens
-        if not self.tokens_by_owner[entry.owner]:
-            del self.tokens_by_owner[entry.owner]
+        self._count(entry.owner, -entry.own_tokens)
+        entries, tokens, owner = self._beginnings.pop(entry.shared)
+        if entries > 1:
+            self._beginnings[entry.shared] = _Beginning(entries - 1, tokens, owner)
+        else:
+            self._count(owner, -tokens)
+
+    def entries_with(self, beginning: int) -> int:
+        known = self._beginnings.get(beginning)
+        return known.entries if known else 0
+
+    def _count(self, owner: Owner, tokens: int) -> None:
+        self.tokens += tokens
+        self.tokens_by_owner[owner] += tokens
+        if not self.tokens_by_owner[owner]:
+            del self.tokens_by_owner[owner]
 
 
 class CacheEstimate:

@@ -49,10 +49,11 @@ class Reporter:
             for name, quota in load.quotas().items():
                 record.quotas[name].CopyFrom(quota)
             for base in load.first_waiters.keys() & load.waiting.keys():
-                owner, asked_at = load.first_waiters[base]
+                owner, model, asked_at = load.first_waiters[base]
                 record.longest_wait_seconds[base] = int(max(0.0, now - asked_at))
                 record.first_waiting[base].tenant = owner.tenant
                 record.first_waiting[base].weight = owner.weight
+                record.first_waiting[base].model = model
         if record == before:
             return MIN_GAP_SECONDS
         state.store.write(record, now)

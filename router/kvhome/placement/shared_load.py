@@ -15,7 +15,10 @@ MAX_ANNOUNCED = 500
 
 
 class FirstWaiter(NamedTuple):
+    """The interactive request that is first in one replica's queue for a base model."""
+
     owner: Owner
+    model: str
     asked_at: float
 
 
@@ -28,7 +31,7 @@ class SharedLoad:
         self._heard_prefills: dict[str, dict[int, tuple[Node, Work]]] = {}
         self._heard_counts: dict[str, list[tuple[Node, int]]] = {}
         self._heard_at = 0.0
-        # By base model: this replica's requests that wait for room, and the bytes of their prompts.
+        # By base model: this replica's requests that wait for room, and the bytes they would add.
         self.waiting: Counter[str] = Counter()
         self.waiting_bytes: Counter[str] = Counter()
         # The interactive one of them that is first in the queue.

@@ -9,7 +9,7 @@ from kvhome.placement.models import names_of
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
 from kvhome.placement.rate_table import RateTable
-from kvhome.placement.shared_load import SharedLoad
+from kvhome.placement.shared_load import FirstWaiter, SharedLoad
 from kvhome.placement.store import Record, Store, next_version
 from kvhome.placement.weights import match, signature_of
 from kvhome.prompt.model_names import ModelNames
@@ -21,6 +21,7 @@ from kvhome.v1.state_pb2 import (
     Policy,
     Prefix,
     Replica,
+    Waiter,
     Weights,
 )
 
@@ -113,21 +114,22 @@ class FleetState:
         return next_version(self.store.replicas.get(self.replica) or Replica(id=self.replica))
 
     def waiting(self, model: str) -> tuple[int, int]:
-        """How many requests wait for room, on every replica, and the bytes of their prompts."""
+        """How many requests wait for room, on every replica, and the bytes that they would add."""
         others = [each for each in self.store.replicas.values() if each.id != self.replica]
         requests = self.load.waiting[model] + sum(each.waiting.get(model, 0) for each in others)
         return requests, self.load.waiting_bytes[model] + sum(
             each.waiting_bytes.get(model, 0) for each in others
         )
 
-    def first_waiters(self, base: str) -> dict[str, tuple[Owner, int]]:
-        """By replica: whose request is first in its queue, and the seconds that it has waited."""
+    def first_waiters(self, base: str) -> dict[str, FirstWaiter]:
+        """By replica, as their records say. Clocks differ, so a time is in seconds from now."""
         found = {}
         for replica in () if self.cut_off else self.store.replicas.values():
             if base in replica.longest_wait_seconds:
-                first = replica.first_waiting.get(base)
-                owner = Owner(first.tenant, first.weight) if first else Owner()
-                found[replica.id] = owner, replica.longest_wait_seconds[base]
+                first = replica.first_waiting.get(base) or Waiter(weight=1, model=base)
+                owner = Owner(first.tenant, first.weight)
+                asked_at = -replica.longest_wait_seconds[base]
+                found[replica.id] = FirstWaiter(owner, first.model, asked_at)
         return found
 
     def expire(self, now: float) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from kvhome.errors import Refusal
 from kvhome.placement import health
-from kvhome.placement.decision import Decision, Placer, Reason
+from kvhome.placement.decision import Placer, Reason
 from kvhome.placement.node import Node, Role
 from kvhome.scheduling.gate import Gate
 from kvhome.scheduling.queue import Wait
@@ -25,7 +25,7 @@ class Chooser:
         self._retries, self._gate = retries, gate
 
     def choose(self, request: Request, now: float, forced: bool = False) -> Choice | Wait:
-        """Raises `Refusal` if no node could ever take it. A `forced` request needs no room."""
+        """Raises `Refusal` if no node could ever take it. A `forced` one passes the gate."""
         may_wait = request.max_wait_seconds > 0
         if may_wait and (wait := self._for_stored_response(request, now)):
             return wait
@@ -39,13 +39,11 @@ class Chooser:
                 choice, excluded = other, excluded | doubted
 
         # It goes to the cheapest one that the gate opens to it, and waits while there is none.
-        answer: Choice | Wait = choice
-        if choice.decision and self._gate.applies_to(choice.decision):
-            answer = self._through_gate(request, choice, choice.decision, excluded, now, forced)
+        answer = self._through_gate(request, choice, excluded, now, forced)
 
         # It also waits while that node's engine says that its own queue is full.
         if isinstance(answer, Choice) and self._paused_until(request, answer.node) > now:
-            answer = self._with_queue_space(request, answer, excluded, now)
+            answer = self._with_queue_space(request, answer, excluded, now, forced)
         return answer if may_wait or isinstance(answer, Choice) else choice
 
     def other(self, request: Request, excluded: Collection[Node], now: float) -> Choice | None:
@@ -111,13 +109,14 @@ class Chooser:
         self,
         request: Request,
         choice: Choice,
-        decision: Decision,
         excluded: set[Node],
         now: float,
         forced: bool,
     ) -> Choice | Wait:
-        gate = self._gate
-        need = gate.need_of(request, decision, excluded)._replace(needs_no_room=forced)
+        gate, decision = self._gate, choice.decision
+        if decision is None or not gate.applies_to(decision):
+            return choice
+        need = gate.need_of(request, decision, excluded)._replace(is_forced=forced)
         reason = gate.closed_for(choice.node, decision, need, now)
         if reason is None:
             return choice
@@ -129,15 +128,15 @@ class Chooser:
         opened = {n for n in usable if not gate.closed_for(n, decision, need, now)}
         if opened and (other := self.other(request, set(self._nodes) - opened, now)):
             return _in_place_of(choice, other)
-        return Wait(reason, need._replace(excluded=frozenset(excluded), needs_no_room=False))
+        return Wait(reason, need._replace(excluded=frozenset(excluded)))
 
     def _with_queue_space(
-        self, request: Request, choice: Choice, excluded: set[Node], now: float
+        self, request: Request, choice: Choice, excluded: set[Node], now: float, forced: bool
     ) -> Choice | Wait:
         """The node's own queue is full. A session waits for it as long as a move would cost."""
         paused = [node for node in self._nodes if self._paused_until(request, node) > now]
         deadline = math.inf
-        if other := self.other(request, excluded.union(paused), now):
+        if other := self._other_open(request, excluded.union(paused), now, forced):
             if choice.reason not in (Reason.HOME, Reason.HASHED):
                 return _in_place_of(choice, other)
             assert choice.decision and other.decision
@@ -149,6 +148,13 @@ class Chooser:
         awaited = [choice.node] if other else [node for node in paused if node not in excluded]
         until = min(self._paused_until(request, node) for node in awaited)
         return Wait(WaitReason.BUSY, choice.node, until, deadline)
+
+    def _other_open(
+        self, request: Request, excluded: set[Node], now: float, forced: bool
+    ) -> Choice | None:
+        best = self.other(request, excluded, now)
+        answer = best and self._through_gate(request, best, excluded, now, forced)
+        return answer if isinstance(answer, Choice) else None
 
     def _paused_until(self, request: Request, node: Node) -> float:
         until = node.health.paused_until

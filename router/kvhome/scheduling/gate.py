@@ -5,15 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from kvhome.placement.cache import Entry, Owner
+from kvhome.placement.cache import Owner
 from kvhome.placement.decision import Decision, Placer, Reason
 from kvhome.placement.node import Node, Role
+from kvhome.scheduling.footprint import Footprint, footprint
 from kvhome.scheduling.queue import Need, Queue
 from kvhome.scheduling.request import Request, WaitReason
 from kvhome.scheduling.room import Room
 from kvhome.scheduling.shares import Service, Shares, Standing
 
-# The longest waiter is let in with this share of the fleet's prefill time, room or no room.
+# The longest waiter is let in with this share of the fleet's prefill time, however full it is.
 LONGEST_WAITER_SHARE = 0.1
 # A prompt that is at most this share of its model's usual one needs no room.
 SMALL_SHARE = 0.125
@@ -42,6 +43,8 @@ class Gate:
         # Both are by base model.
         self._shares: dict[str, Shares] = {}
         self._longest_let_in_at: dict[str, float] = {}
+        # The nodes that a tenant below its share is waiting for, as of the last review.
+        self._claimed_nodes: set[Node] = set()
         # Waiters for SGLang's decode nodes that have been let in, and have no prefill node yet.
         self.unsplit: set[Request] = set()
 
@@ -49,23 +52,23 @@ class Gate:
         self, node: Node, decision: Decision, need: Need, now: float
     ) -> WaitReason | None:
         """Why the node cannot take the request now, or None if it can."""
+        if need.is_forced:
+            return None
         if self._cannot_prefill(node):
             return self._pair_closed_for(decision, need, now)
-        held_tokens = _held_tokens(node, decision)
-        new_tokens = need.tokens - held_tokens
-        is_warm = new_tokens <= held_tokens
+        prompt = footprint(node, decision)
 
         # A warm turn goes on in the room that its session has, unless the cache is overfull.
-        if is_warm and self._must_pause(node, decision, need):
+        if prompt.is_warm and self._must_pause(node, prompt, need):
             return WaitReason.ROOM
-        if is_warm and not need.owner.batch:
+        if prompt.is_warm and not need.owner.batch:
             return None
 
         # A cold one needs room in the cache. It also needs prefill time, as all batch work does.
         opening = self.opening(node, need, self.standing(need), now)
-        if not is_warm and new_tokens > opening.cache_tokens:
+        if not prompt.is_warm and prompt.new_tokens > opening.cache_tokens:
             return WaitReason.ROOM
-        if new_tokens > opening.prefill_tokens:
+        if prompt.new_tokens > opening.prefill_tokens:
             return WaitReason.PREFILL
         return None
 
@@ -74,14 +77,11 @@ class Gate:
         is_tight = room.is_tight(node, base, now)
 
         cache_tokens = room.cache_opening_tokens(node, base)
-        if need.needs_no_room:
-            cache_tokens = math.inf
-        elif standing is Standing.OWED:
+        if standing is Standing.OWED:
             cache_tokens += _reclaimable_tokens(node, shares)
-        elif standing is Standing.YIELDS and is_tight:
+        elif standing is Standing.YIELDS and is_tight and node in self._claimed_nodes:
             cache_tokens = 0
-        if not need.owner.batch:
-            cache_tokens = max(cache_tokens, SMALL_SHARE * room.usual(base).usual_tokens)
+        cache_tokens = max(cache_tokens, self._small_tokens(need))
 
         # Prefill time is rationed only while somebody could lose by it.
         has_rivals = base in self._state.load.waiting or shares.is_contended(need.owner)
@@ -109,11 +109,20 @@ class Gate:
         return any(node.health.usable and tokens <= node.cache.capacity.tokens for node in keepers)
 
     def need_of(self, request: Request, decision: Decision, excluded: Collection[Node]) -> Need:
-        model, base, (_, shared_tokens) = decision.prompt.model, request.base_model, decision.shared
-        tokens = max(0.0, decision.prompt_tokens - shared_tokens)
-        seconds = self._state.rates.of(base).prefill_seconds(shared_tokens, decision.prompt_tokens)
-        is_stranded = decision.reason is Reason.MOVED_DOWN
-        return Need(model, base, frozenset(excluded), request.owner, tokens, seconds, is_stranded)
+        model, whole_tokens = decision.prompt.model, decision.prompt_tokens
+        nodes = self._prefills(model) if self._cannot_prefill(decision.node) else []
+        tokens = min(footprint(node, decision).tokens for node in nodes or [decision.node])
+        rates = self._state.rates.of(request.base_model)
+        return Need(
+            model=model,
+            base=request.base_model,
+            excluded=frozenset(excluded),
+            owner=request.owner,
+            tokens=tokens,
+            prompt_bytes=round(decision.prompt.size * tokens / max(1.0, whole_tokens)),
+            prefill_seconds=rates.prefill_seconds(whole_tokens - tokens, whole_tokens),
+            is_stranded=decision.reason is Reason.MOVED_DOWN,
+        )
 
     def nodes_for(self, need: Need) -> list[Node]:
         """Those whose openings it waits for."""
@@ -140,19 +149,31 @@ class Gate:
     def review(self, now: float) -> None:
         self.room.review(now)
         bases = self.room.idle_seconds
-        waiting: defaultdict[str, set[Owner]] = defaultdict(set)
+        # By base model: who waits, on any replica, for which model, and what nodes they cannot use.
+        wants: defaultdict[str, set[tuple[Owner, str, frozenset[Node]]]] = defaultdict(set)
         for _, need in self._queue.needs():
-            waiting[need.base].add(need.owner)
+            wants[need.base].add((need.owner, need.model, need.excluded))
         for base in bases:
-            waiting[base].update(owner for owner, _ in self._state.first_waiters(base).values())
-        self._shares = {base: self._count_shares(base, waiting[base]) for base in bases}
+            for replica, first in self._state.first_waiters(base).items():
+                if replica != self._state.replica:
+                    wants[base].add((first.owner, first.model, frozenset()))
+
+        self._shares, claims = {}, set()
+        for base in bases:
+            shares = self._count_shares(base, {owner for owner, _, _ in wants[base]})
+            self._shares[base] = shares
+            for owner, model, excluded in wants[base]:
+                if shares.is_below_share(owner):
+                    claims.add((model, excluded))
+        self._claimed_nodes = set()
+        for model, excluded in claims:
+            self._claimed_nodes.update(set(self.room.keepers(model)) - excluded)
 
     def record_let_in(self, request: Request, decision: Decision) -> None:
         """This comes before the request takes its place in its node's cache."""
-        node, entry = decision.node, _entry_on(decision.node, decision)
-        counted_tokens = entry.own_tokens if entry and node.cache.is_active(entry) else 0
-        tokens = round(decision.prompt_tokens) - decision.shared[1] - counted_tokens
-        self.shares_of(request.base_model).record(request.owner, tokens)
+        node, prompt = decision.node, footprint(decision.node, decision)
+        added_tokens = round(prompt.tokens - prompt.counted_tokens)
+        self.shares_of(request.base_model).record(request.owner, added_tokens)
         self._service.record(request.owner, decision.prompt_tokens - decision.chosen.cached_tokens)
         if self._cannot_prefill(node) and request in self._queue.waits:
             self.unsplit.add(request)
@@ -167,21 +188,25 @@ class Gate:
             for copy in previous.copies:
                 caches[copy.node].set_aside((previous.session, previous.branch))
 
-    def _must_pause(self, node: Node, decision: Decision, need: Need) -> bool:
+    def _must_pause(self, node: Node, prompt: Footprint, need: Need) -> bool:
         """Whether the cache is overfull. Of several tenants, those below their shares go on."""
-        shares = self.shares_of(need.base)
-        if need.needs_no_room:
+        cache, shares = node.cache, self.shares_of(need.base)
+        if cache.working_set.tokens + prompt.returning_tokens <= cache.capacity.tokens:
             return False
-        if shares.is_contended(need.owner) and shares.is_below_share(need.owner):
+        if prompt.tokens <= self._small_tokens(need):
             return False
-        cache, entry = node.cache, _entry_on(node, decision)
-        returning_tokens = entry.own_tokens if entry and not cache.is_active(entry) else 0
-        return cache.working_set.tokens + returning_tokens > cache.capacity.tokens
+        if self.room.limit_tokens(node, need.base) == math.inf:
+            return False
+        return not (shares.is_contended(need.owner) and shares.is_below_share(need.owner))
+
+    def _small_tokens(self, need: Need) -> float:
+        """The longest prompt that needs no room. Batch work always needs it."""
+        return 0 if need.owner.batch else SMALL_SHARE * self.room.usual(need.base).usual_tokens
 
     def _pair_closed_for(self, decision: Decision, need: Need, now: float) -> WaitReason | None:
         """SGLang's decode node is open while one of the prefill nodes is."""
         prefills = self._prefills(need.model)
-        if self.unsplit and not any(_held_tokens(node, decision) for node in prefills):
+        if self.unsplit and not any(footprint(node, decision).held_tokens for node in prefills):
             return WaitReason.PREFILL
         reasons = [self.closed_for(node, decision, need, now) for node in prefills]
         return reasons[0] if reasons and all(reasons) else None
@@ -205,23 +230,3 @@ def _reclaimable_tokens(node: Node, shares: Shares) -> float:
     """What the node holds for those who have more than their shares."""
     held = node.cache.working_set.tokens_by_owner.items()
     return sum(tokens for owner, tokens in held if shares.is_above_share(owner))
-
-
-def _entry_on(node: Node, decision: Decision) -> Entry | None:
-    previous = decision.lineage.previous
-    return node.cache.entries.get((previous.session, previous.branch)) if previous else None
-
-
-def _held_tokens(node: Node, decision: Decision) -> float:
-    """What the node still has of the prompt, besides a beginning that others have too."""
-    entry = _entry_on(node, decision)
-    if entry is None or not node.keeps(decision.lineage.session):
-        return 0
-    is_home = decision.reason is Reason.HOME and node is decision.node
-    may_have_it = is_home or node.cache.holds_for_others
-    if not (node is decision.warm_home or (may_have_it and node.cache.holds(entry.key))):
-        return 0
-    if decision.prompt.previous_response:  # The engine has the history, and the prompt is the rest.
-        return decision.prompt_tokens
-    inherited_share = decision.inherited_size / max(1, decision.prompt.size)
-    return max(0.0, inherited_share * decision.prompt_tokens - decision.shared[1])

@@ -23,10 +23,10 @@ class Offers:
             nodes = gate.nodes_for(need)
             openings = (min(gate.opening(node, need, standing, now)) for node in nodes)
             self._most_tokens[kind] = max(openings, default=math.inf)
-            self.watch(need)
+            self._watch(need)
         return need.tokens <= self._most_tokens[kind]
 
-    def watch(self, need: Need) -> None:
+    def _watch(self, need: Need) -> None:
         """Has `grow_at` cover the nodes that this waiter can use."""
         for node in self._gate.nodes_for(need):
             self.grow_at = min(self.grow_at, self._gate.room.opens_at(node, need.base, self._now))

@@ -26,8 +26,8 @@ class Precedence:
     def announce(self, waiters: Iterable[Waiter]) -> None:
         firsts = first_by_base(waiters, self._gate.claim)
         self._state.load.first_waiters = {
-            base: FirstWaiter(request.owner, request.first_asked_at)
-            for base, (request, _) in firsts.items()
+            base: FirstWaiter(request.owner, need.model, request.first_asked_at)
+            for base, (request, need) in firsts.items()
         }
 
     def turns_at(self, fitting: Iterable[Waiter], now: float) -> dict[Request, float]:
@@ -44,8 +44,8 @@ class Precedence:
         """This goes by the replicas' records alone, so that all of them find the same order."""
         shares = self._gate.shares_of(base)
         claims = {
-            replica: (shares.held_per_weight(owner), -waited_seconds, replica)
-            for replica, (owner, waited_seconds) in self._state.first_waiters(base).items()
+            replica: (shares.held_per_weight(first.owner), first.asked_at, replica)
+            for replica, first in self._state.first_waiters(base).items()
         }
         own = claims.get(self._state.replica)
         return len(claims) if own is None else sum(each < own for each in claims.values())

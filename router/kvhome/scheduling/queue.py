@@ -20,13 +20,14 @@ class Need(NamedTuple):
     # The nodes that it cannot use.
     excluded: frozenset[Node]
     owner: Owner
-    # Those that it would add to a working set, and the time to compute them.
+    # What it would add to a working set, and the time to compute that.
     tokens: float
+    prompt_bytes: int
     prefill_seconds: float
     # Whether its node has died, so that many like it are about to come at once.
     is_stranded: bool
     # Whether it is the longest waiter, and its time has come.
-    needs_no_room: bool = False
+    is_forced: bool = False
 
 
 Waiter = tuple[Request, Need]
@@ -70,9 +71,9 @@ class Queue:
     def _count(self, request: Request, wait: Wait, sign: int) -> None:
         add_to(self.requests_by_tenant, request.tenant.name, sign)
         add_to(self.bytes_by_tenant, request.tenant.name, sign * request.body_bytes)
-        if isinstance(wait.cause, Need) and request.parsed:
+        if isinstance(wait.cause, Need):
             add_to(self._load.waiting, request.base_model, sign)
-            add_to(self._load.waiting_bytes, request.base_model, sign * request.parsed.prompt.size)
+            add_to(self._load.waiting_bytes, request.base_model, sign * wait.cause.prompt_bytes)
 
 
 def first_by_base(waiters: Iterable[Waiter], order: Callable[[Request], Any]) -> dict[str, Waiter]:

@@ -43,6 +43,9 @@ MAX_RETRY_SECONDS = 60
 # A refused request keeps its place but cannot be let in while it is away, so it is asked to stay
 # away only for this share of the time that it has waited.
 AWAY_SHARE = 0.1
+# What a waiter needs can change, as when others bring its beginning into a cache or a node becomes
+# fit for it. So each sweep has this many looked at afresh, starting with the most out of date.
+REFRESHED_PER_SWEEP = 8
 
 Ended = tuple[Request, Attempt | Refusal]
 
@@ -59,6 +62,7 @@ class Scheduler:
         self._precedence = Precedence(self.state, self.gate)
         self._chooser = Chooser(placer, self.retries, self.gate)
         self._splitter = Splitter(placer)
+        self._to_refresh: set[Request] = set()
         # Asks for `step` to be called at this time, in place of any time asked for before.
         self.set_alarm: Callable[[float], None] = lambda when: None
         self._alarm_at = math.inf
@@ -133,7 +137,7 @@ class Scheduler:
         forced = {request for request, when in forced_at.items() if when <= now}
 
         def may_go(request: Request, need: Need) -> bool:
-            return request in forced or offers.may_fit(need)
+            return request in forced or request in self._to_refresh or offers.may_fit(need)
 
         def order(waiter: Waiter) -> tuple[bool, Claim]:
             request, _ = waiter
@@ -148,8 +152,6 @@ class Scheduler:
                 offers.forget()
                 if request in forced_at:
                     gate.record_longest_let_in(need.base, now)
-            elif request in forced:
-                offers.watch(need)
 
         deadlines = {request: waits[request][0].deadline for request, _ in self.queue.needs()}
         for request, deadline in deadlines.items():
@@ -260,6 +262,7 @@ class Scheduler:
         self.quarantine.review(now)
         self.quotas.tidy(now)
         self.gate.review(now)
+        self._to_refresh = {request for request, _ in self.queue.needs()[:REFRESHED_PER_SWEEP]}
         self._wake()
 
     def _consider(self, request: Request, now: float, forced: bool = False) -> Choice | Wait:
@@ -293,6 +296,7 @@ class Scheduler:
     def _reconsider(
         self, request: Request, now: float, ended: list[Ended], forced: bool = False
     ) -> None:
+        self._to_refresh.discard(request)
         try:
             answer = self._consider(request, now, forced)
         except Refusal as refusal:

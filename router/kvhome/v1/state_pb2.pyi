@@ -699,12 +699,12 @@ class Replica(_message.Message):
         VALUE_FIELD_NUMBER: _builtins.int
         key: _builtins.str
         @_builtins.property
-        def value(self) -> Global___TenantWeight: ...
+        def value(self) -> Global___Waiter: ...
         def __init__(
             self,
             *,
             key: _builtins.str = ...,
-            value: Global___TenantWeight | None = ...,
+            value: Global___Waiter | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -763,8 +763,8 @@ class Replica(_message.Message):
         """By a hash of a tenant and of what is limited, for tenants that have been active lately."""
 
     @_builtins.property
-    def first_waiting(self) -> _containers.MessageMap[_builtins.str, Global___TenantWeight]:
-        """By model, the tenant whose interactive request is first in its queue."""
+    def first_waiting(self) -> _containers.MessageMap[_builtins.str, Global___Waiter]:
+        """By model, the interactive request that is first in its queue."""
 
     def __init__(
         self,
@@ -781,7 +781,7 @@ class Replica(_message.Message):
         waiting_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         longest_wait_seconds: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         quotas: _abc.Mapping[_builtins.int, Global___Quota] | None = ...,
-        first_waiting: _abc.Mapping[_builtins.str, Global___TenantWeight] | None = ...,
+        first_waiting: _abc.Mapping[_builtins.str, Global___Waiter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -792,28 +792,31 @@ class Replica(_message.Message):
 Global___Replica: _TypeAlias = Replica  # noqa: Y015
 
 @_typing.final
-class TenantWeight(_message.Message):
-    """As in a `Branch`."""
-
+class Waiter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TENANT_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     tenant: _builtins.int
+    """These two are as in a `Branch`."""
     weight: _builtins.float
+    model: _builtins.str
+    """The base model, or the adapter that it asks for."""
     def __init__(
         self,
         *,
         tenant: _builtins.int = ...,
         weight: _builtins.float = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "tenant", b"tenant", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___TenantWeight: _TypeAlias = TenantWeight  # noqa: Y015
+Global___Waiter: _TypeAlias = Waiter  # noqa: Y015
 
 @_typing.final
 class Quota(_message.Message):

@@ -11,7 +11,7 @@ from tests.real_engines.clients import CLIENTS, Conversation
 from tests.real_engines.fleet import START_SECONDS
 from tests.real_engines.replicas import new_cluster, running_replicas
 from tests.real_engines.sglang.admin import node_becomes, nodes_of, records_of
-from tests.real_engines.sglang.engine import ENDLESS, TEMPLATE_TOKENS
+from tests.real_engines.sglang.engine import ENDLESS, TEMPLATE_TOKENS, Engine
 from tests.real_engines.sglang.record import request
 from tests.real_engines.workers import running_workers
 from tests.support.fleet import PATHS
@@ -35,8 +35,26 @@ async def lone_router(nodes, etcd):
         yield router
 
 
-async def test_client_that_leaves_ends_its_request_on_every_api(nodes, lone_router):
-    node, left = nodes[0], await nodes[0].metric("num_aborted_requests_total")
+@pytest.fixture
+async def rambler(tmp_path):
+    """With no chat template's marks, the model repeats a repetitive prompt for ever on any API.
+
+    An answer must outlast the 4 s after which SGLang looks whether a silent client has left.
+    """
+    template = tmp_path / "bare.jinja"
+    template.write_text("{% for message in messages %}{{ message['content'] }}{% endfor %}")
+    async with Engine(template=template) as engine:
+        yield engine
+
+
+@pytest.fixture
+async def ramblers_router(rambler, etcd):
+    async with running_replicas([rambler], etcd, "none") as (router, _):
+        yield router
+
+
+async def test_client_that_leaves_ends_its_request_on_every_api(rambler, ramblers_router):
+    node, left = rambler, await rambler.metric("num_aborted_requests_total")
 
     async def is_running():
         return await node.load("used_tokens") > 100  # A health check runs too, with one token.
@@ -44,16 +62,17 @@ async def test_client_that_leaves_ends_its_request_on_every_api(nodes, lone_rout
     async def has_ended():
         return await node.metric("num_aborted_requests_total") >= left and not await is_running()
 
-    async with http_client(lone_router) as http:
+    async with http_client(ramblers_router) as http:
         for api, stream in itertools.product(PATHS, (True, False)):
-            # Left to itself this model repeats the words for ever.
-            path, body = request(api, "one two " * 60, 3000, stream=stream)
+            path, body = request(api, "one two " * 60 + "one", 3000, stream=stream)
             reading = asyncio.create_task(read(http, path, body))
             await until(is_running)
             reading.cancel()
             left += 1
             await until(has_ended)
-    await node_becomes(lone_router, node.name, lambda n: (n["state"], n["in_flight"]) == ("up", 0))
+    await node_becomes(
+        ramblers_router, node.name, lambda n: (n["state"], n["in_flight"]) == ("up", 0)
+    )
 
 
 async def test_too_long_a_prompt_is_told_why_and_counts_against_no_node(replicas):
