@@ -36,6 +36,7 @@ ABLATIONS = [
     Ablation("kvhome.placement.cost.STUCK_SHARE", "0", ("busy",)),
     Ablation("kvhome.placement.cost.MOVE_TOKENS", "0", ("busy-pool",)),
     Ablation("kvhome.placement.cost.STREAM_TOKENS", "0", ("busy-pool", "pool")),
+    Ablation("kvhome.placement.splitting.WARM_WAIT_WEIGHT", "1", ("split-busy",)),
     Ablation("kvhome.placement.crowding.CROWDING", "0", ("busy",)),
     Ablation("kvhome.placement.crowding.TOLERATED_EXCESS", "inf", ("many-nodes",)),
     Ablation("kvhome.placement.crowding.EMPTY_FLEET_SESSIONS", "1e-9", ("busy", "many-nodes")),

@@ -9,6 +9,10 @@ from kvhome.placement.decision import Decision, Placer
 from kvhome.placement.node import Node, Role
 from kvhome.placement.prefix_match import PrefixMatch
 
+# The turns that a prefill holds up on a node that answers are mostly warm, and would have started at
+# once. So a second of their waiting counts for this many, beside one of a cold prompt's.
+WARM_WAIT_WEIGHT = 3
+
 
 class Split(NamedTuple):
     prefill: CostEstimate
@@ -105,4 +109,5 @@ class Splitter:
         if node.role is Role.PREFILL:
             return waits
         has_streams = node.role is Role.DECODE or node.ledger.requests > 1
-        return waits + seconds if has_streams else waits
+        stall_seconds = seconds if has_streams else 0.0
+        return WARM_WAIT_WEIGHT * waits + stall_seconds
