@@ -70,7 +70,11 @@ def _decision_seconds(nodes: int) -> tuple[float, float]:
 def _queue_seconds(depth: int) -> tuple[float, float]:
     """Medians. Eight nodes are full of sessions that come back every second."""
     placer = Placer(FleetState("one", (Node(f"node-{n}") for n in range(8))), has_pool=False)
-    scheduler, now, residents = Scheduler(placer, Limits(wait_seconds=1e6)), NOW, 24
+    scheduler, now, residents = (
+        Scheduler(placer, Limits(wait_seconds=1e6), lambda when: None),
+        NOW,
+        24,
+    )
     for node in placer.state.nodes.values():
         node.cache.capacity.stated_tokens = 3 * _prompt(0, MESSAGES).size // 4
 
@@ -81,7 +85,8 @@ def _queue_seconds(depth: int) -> tuple[float, float]:
         scheduler.admission.enter(request, now)
         if attempt := scheduler.place(request, now):
             scheduler.record_output(attempt, False, now)
-            attempt.usage, attempt.whole = Usage(prompt.size // 4, None, 1), True
+            attempt.count(Usage(prompt.size // 4, None, 1))
+            attempt.complete()
             scheduler.close(request, now)
         scheduler.step(now)
         return time.process_time() - began

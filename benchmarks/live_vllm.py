@@ -27,17 +27,18 @@ START_SECONDS = 900
 async def engines(
     cache_tokens: int, *flags: str, with_nixl: bool = False
 ) -> AsyncIterator[list[str]]:
-    """Their URLs."""
+    """Their URLs. With NIXL, the first is for prefill."""
     if not is_installed():
         sys.exit("The engines are not installed: run `make bench-engines`.")
-    if with_nixl:
-        flags += (f"--kv-transfer-config={json.dumps(nixl.TRANSFER)}",)
     with ExitStack() as stack:
         servers = {}
         for number in range(ENGINES):
             port, inner_port, *_ = (free_port() for _ in range(1 + INNER_PORTS))
             environment = {"VLLM_PORT": str(inner_port)} | (nixl.environment() if with_nixl else {})
             command = [*_command(port, cache_tokens), *flags]
+            if with_nixl:
+                transfer = nixl.transfer("decode" if number else "prefill")
+                command.append(f"--kv-transfer-config={json.dumps(transfer)}")
             engine = server(f"vllm-benchmark-{number}", command, **environment)
             servers[f"http://{HOST}:{port}"] = stack.enter_context(engine)
         async with asyncio.timeout(START_SECONDS):

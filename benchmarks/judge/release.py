@@ -1,12 +1,16 @@
 """The last release's router, which today's simulation plays as one of the contenders."""
 
 import io
+import runpy
 import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 
 from msgspec import defstruct
 
@@ -14,7 +18,17 @@ RELEASE = "e262026"
 # Each module that the simulation imports and the release lacks, with the one that stood for it.
 FORMER_MODULES = {
     "kvhome.scheduling.tenant": "kvhome.scheduling.request",
+    "kvhome.scheduling.attempt": "kvhome.scheduling.request",
 }
+# Each signal that the simulation uses, by its owner, with the callback that stood for it.
+FORMER_CALLBACKS = {
+    ("kvhome.placement.state", "FleetState", "changed"): "on_news",
+    ("kvhome.placement.shared_load", "SharedLoad", "changed"): "on_news",
+    ("kvhome.placement.store", "Store", "written"): "publish",
+    ("kvhome.placement.health", "NodeHealth", "check_wanted"): "check_soon",
+}
+# The release had the same loop of attempts, but not in a module that the simulation could run.
+FORWARDING = Path(__file__).parents[2] / "router/kvhome/scheduling/forwarding.py"
 
 
 def unpack(repository: Path, folder: Path) -> Path:
@@ -42,3 +56,41 @@ def adapt() -> None:
     parsed = vars(import_module("kvhome.prompt.parsed"))
     optional_salt = ("cache_salt", object, None)
     parsed["ParsedRequest"] = defstruct("Parsed", [optional_salt], bases=(parsed["ParsedRequest"],))
+    _adapt_callbacks()
+    _adapt_attempts()
+
+
+def _adapt_callbacks() -> None:
+    for (module, owner, name), callback in FORMER_CALLBACKS.items():
+        signal = property(partial(_as_signal, callback))
+        setattr(getattr(import_module(module), owner), name, signal)
+    scheduling = vars(import_module("kvhome.scheduling.scheduler"))
+    released = scheduling["Scheduler"]
+
+    def with_alarm(placer: object, limits: object, set_alarm: object) -> object:
+        scheduler = released(placer, limits)
+        scheduler.set_alarm = set_alarm
+        return scheduler
+
+    scheduling["Scheduler"] = with_alarm
+
+
+def _as_signal(callback: str, owner: object) -> SimpleNamespace:
+    return SimpleNamespace(
+        subscribe=partial(setattr, owner, callback), emit=getattr(owner, callback)
+    )
+
+
+def _adapt_attempts() -> None:
+    attempt = vars(import_module("kvhome.scheduling.request"))["Attempt"]
+    attempt.count = lambda self, usage: setattr(self, "usage", usage)
+    attempt.complete = lambda self: setattr(self, "whole", True)
+    attempt.progress = property(lambda self: self)
+    vars(import_module("kvhome.errors"))["ENGINE_FAILED"] = ""
+    _add_module("kvhome.request.handoffs", {"rules_of": lambda name: name})
+    _add_module("kvhome.scheduling.forwarding", runpy.run_path(str(FORWARDING)))
+
+
+def _add_module(name: str, contents: Mapping[str, object]) -> None:
+    sys.modules[name] = ModuleType(name)
+    vars(sys.modules[name]).update(contents)

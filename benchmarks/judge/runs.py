@@ -23,13 +23,15 @@ from benchmarks.judge.outcome import Outcome, median_of
 from benchmarks.judge.worker import TRUTH, Order
 
 ROOT = Path(__file__).parents[2]
-# The source that every outcome depends on, but for the router and the module that drives it.
+# The source that every outcome depends on, but for the router and the modules that drive it.
 SIMULATION_SOURCE = (
     *(f"benchmarks/judge/{name}.py" for name in ("crowds", "outcome", "play")),
     *(f"loadtest/kvhome_loadtest/{name}/*.py" for name in ("simulation", "traces", "workloads")),
     "workers/kvhome_workers/simulated/*.py",
 )
-DRIVER = ROOT / "loadtest/kvhome_loadtest/simulation/replicas.py"
+DRIVERS = [
+    ROOT / f"loadtest/kvhome_loadtest/simulation/{name}.py" for name in ("replicas", "delivery")
+]
 
 
 class Contender(NamedTuple):
@@ -114,10 +116,10 @@ def _work(order: Order, router: Path, what: str) -> None:
 
 @cache
 def _source_hash(router: Path | None) -> str:
-    files = {file for pattern in SIMULATION_SOURCE for file in ROOT.glob(pattern)} - {DRIVER}
+    files = {file for pattern in SIMULATION_SOURCE for file in ROOT.glob(pattern)} - {*DRIVERS}
     ordered = sorted(files)
     if router:
-        ordered += [DRIVER, *sorted(router.rglob("*.py"))]
+        ordered += [*DRIVERS, release.FORWARDING, *sorted(router.rglob("*.py"))]
     return _hash(b"".join(file.read_bytes() for file in ordered))
 
 

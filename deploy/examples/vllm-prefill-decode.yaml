@@ -74,7 +74,7 @@ spec:
             - --long-prefill-token-threshold=2048
             - --enable-auto-tool-choice
             - --tool-call-parser=hermes
-            - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
+            - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_producer"}'
           env:
             - name: VLLM_API_KEY
               valueFrom: {secretKeyRef: {name: kvhome-engine-key, key: KVHOME_ENGINE_KEY}}
@@ -132,7 +132,7 @@ spec:
             - --long-prefill-token-threshold=2048
             - --enable-auto-tool-choice
             - --tool-call-parser=hermes
-            - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_both"}'
+            - '--kv-transfer-config={"kv_connector": "NixlConnector", "kv_role": "kv_consumer"}'
           env:
             - name: VLLM_API_KEY
               valueFrom: {secretKeyRef: {name: kvhome-engine-key, key: KVHOME_ENGINE_KEY}}

@@ -2,7 +2,10 @@
 
 from harness.processes import free_port
 
-TRANSFER = {"kv_connector": "NixlConnector", "kv_role": "kv_both", "kv_buffer_device": "cpu"}
+
+def transfer(role):
+    kv_role = "kv_producer" if role == "prefill" else "kv_consumer"
+    return {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
 
 
 def environment():

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# What a tenant is told of an engine's failure, since the details may name the fleet's hosts.
+ENGINE_FAILED = "The engine could not serve the request."
+
 
 class UserError(Exception):
     """Something the operator can fix. The command line prints it as one line, with no traceback."""
@@ -28,6 +31,10 @@ class Refusal(Exception):
 
 class Full(Refusal):
     """There is no room now."""
+
+
+class NoNode(Refusal):
+    """No node can take the request, as far as the last checks of the engines showed."""
 
 
 class EngineRefusal(Refusal):

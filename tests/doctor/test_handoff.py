@@ -126,3 +126,9 @@ async def test_a_prefill_node_that_joined_a_router_with_no_hand_off_is_warned_of
     router.state.nodes[idle.name].role = "prefill"
     found = await examined(fleet, Admin(admin=str(router.admin)), node=())
     assert "--handoff" in found.only("roles", "warn").advice
+
+
+async def test_a_hybrid_that_keeps_nothing_of_a_hand_off_is_told_the_flag(fleet):
+    engines = await fleet.add_engines(2, handoff="nixl", cache_kind="linear", max_model_len=8192)
+    found = await examined(fleet, node=with_roles(engines, "prefill", "decode"), handoff="nixl")
+    assert "mamba_checkpoint_backoff" in found.only("handoff", "warn").advice

@@ -49,7 +49,7 @@ async def make_room_after_the_silence(router):
     await until(lambda: scheduler.queue)
     await asyncio.sleep(3 * SILENT_SECONDS)
     scheduler.gate.closed_for = lambda *_: None
-    scheduler.state.on_news()
+    scheduler.state.changed.emit()
 
 
 async def while_waiting(router, asking):
@@ -83,7 +83,11 @@ async def events_before_the_cut(response):
             body += chunk
         pytest.fail("The stream was not cut.")
     lines = body.replace(PING, b"").splitlines()
-    return [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+    return [
+        json.loads(line[6:])
+        for line in lines
+        if line.startswith(b"data: ") and b'"delta":{}' not in line
+    ]
 
 
 @pytest.mark.parametrize("api", PATHS)
@@ -107,8 +111,6 @@ async def test_an_early_refusal_keeps_its_status(fleet, engine, api, monkeypatch
 @pytest.mark.parametrize(
     ("api", "headers", "sent"),
     [
-        ("chat", {}, COMMENT),
-        ("chat", CODEX, COMMENT),
         ("completions", {}, COMMENT),
         ("messages", {}, PING),
         ("responses", {}, COMMENT),
@@ -122,6 +124,14 @@ async def test_keep_alives_go_on_until_the_answer_begins(fleet, engine, api, hea
     assert await response.content.readexactly(3 * len(sent)) == 3 * sent
     rest = await while_waiting(router, response.content.read())
     assert rest.endswith(answer := rest.replace(sent, b"")) and answer
+
+
+async def test_a_chat_is_kept_alive_with_chunks_that_add_nothing(fleet, engine):
+    response = await fleet.stream(await full_router(fleet), Conversation())
+    for _ in range(3):
+        chunk = json.loads((await response.content.readuntil(b"\n\n")).removeprefix(b"data: "))
+        assert (chunk["object"], chunk["model"]) == ("chat.completion.chunk", "sim")
+        assert chunk["choices"] == [{"index": 0, "delta": {}, "finish_reason": None}]
 
 
 @pytest.mark.parametrize("api", PATHS)

@@ -108,13 +108,14 @@ async def test_ranks_that_metrics_number_from_two_are_named_as_the_server_wants(
     assert nodes == {f"{engine.name}@2", f"{engine.name}@3"} and set(ranks) == set(takes)
 
 
-async def test_sglangs_ranks_on_other_hosts_get_traffic(fleet):
+@pytest.mark.parametrize("sizes", [{"dp_size": 4}, {"dp_size": 1, "attn_dp_size": 4}])
+async def test_sglangs_ranks_on_other_hosts_get_traffic(fleet, sizes):
     engine = await fleet.engine(ranks=4)
     shown = b"".join(b'sglang:num_running_reqs{dp_rank="%d"} 0.0\n' % rank for rank in (0, 1))
 
     async def meddle(request, handler):
         if request.path == "/server_info":
-            return web.json_response({"dp_size": 4})
+            return web.json_response(sizes)
         return await edits("/metrics", lambda _: shown)(request, handler)
 
     engine.meddle = meddle

@@ -5,7 +5,7 @@ import msgspec
 from harness.processes import until
 from kvhome.insight.record import FORMAT_VERSION, Kind, TurnRecord
 from kvhome.plumbing import clock
-from kvhome.scheduling.request import Outcome
+from kvhome.scheduling.attempt import Outcome
 
 PRICES = "models: {sim: {hit: 1, miss: 10, output: 40}}"
 

@@ -72,7 +72,7 @@ def join(*rigs):
                     copy = type(record).FromString(record.SerializeToString())
                     other.state.store.merge(copy, other.now)
 
-        rig.state.store.publish = publish
+        rig.state.store.written.subscribe(publish)
     for rig in rigs:
         rig.state.store.write(rig.state.own_replica(), rig.now)
     return written

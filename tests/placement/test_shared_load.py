@@ -15,7 +15,7 @@ def pair():
     other.now += 3600
     join(one, other)
     reporter = Reporter(one.state)
-    one.state.load.on_news = lambda: reporter.report(one.now)
+    one.state.load.changed.subscribe(lambda: reporter.report(one.now))
     one.chat = one.settled("a")
     one.cold = one.start(Chat(100_000), on="a")
     return one, other
@@ -58,7 +58,7 @@ def test_a_replica_that_is_cut_off_forgets_what_it_can_no_longer_see_end(pair):
 
 def test_a_small_turn_is_no_news(pair):
     one, _ = pair
-    one.state.load.on_news = pytest.fail
+    one.state.load.changed.subscribe(pytest.fail)
     one.start(one.chat.grow(100), on="a").settle(Usage(), one.now)
 
 

@@ -7,6 +7,7 @@ from kvhome.placement.ledger import Work
 from kvhome.placement.node import Role
 from kvhome.placement.rates import Task
 from kvhome.placement.splitting import Splitter
+from kvhome.request.handoffs import rules_of
 from tests.placement.rig import Chat, Rig
 
 
@@ -17,7 +18,7 @@ class SplitRig(Rig):
         super().__init__("dpq")
         for name, node in self.nodes.items():
             node.role = Role.DECODE if name == "d" else Role.PREFILL
-        self.placer = Placer(self.state, False, handoff)
+        self.placer = Placer(self.state, False, rules_of(handoff))
         self.splitter = Splitter(self.placer)
 
     def prefill_node(self, chat):

@@ -18,17 +18,18 @@ class Cycle:
         self.itself = self
 
 
-async def test_a_survivor_is_passed_over_until_everything_is_looked_at(monkeypatch):
+async def test_a_survivor_is_passed_over_until_no_request_is_open(monkeypatch):
     monkeypatch.setattr(garbage, "FREEZE_SECONDS", 0)
-    monkeypatch.setattr(garbage, "MAX_FREEZES", 20)
+    monkeypatch.setattr(garbage, "MIN_FREEZES", 2)
     left = weakref.ref(survivor := Cycle())
-    collecting = asyncio.create_task(garbage.collect_when_quiet([]))
+    collecting = asyncio.create_task(garbage.collect_when_quiet(open_requests := ["a stream"]))
     try:
         await asyncio.sleep(0)
         del survivor
         for _ in range(10):
             await asyncio.sleep(0)
         assert left()
+        open_requests.clear()
         await until(lambda: not left())
     finally:
         collecting.cancel()

@@ -39,8 +39,14 @@ async def test_a_request_and_its_attempts_join_the_clients_trace(fleet, monkeypa
     assert (whole.name, whole.parent_span_id.hex()) == ("POST /v1/chat/completions", PARENT)
     assert {failed.parent_span_id, served.parent_span_id} == {whole.span_id}
     assert [span.status.code for span in spans] == [2, 0, 0]
-    facts = {each.key: each.value for each in whole.attributes}
-    assert facts["gen_ai.usage.input_tokens"].int_value == turns[1].prompt_tokens
+    _, of_model, of_server = facts = [{a.key: a.value for a in span.attributes} for span in spans]
+    assert ["gen_ai.usage.input_tokens" in each for each in facts] == [False, True, False]
+    assert of_model["gen_ai.usage.input_tokens"].int_value == turns[1].prompt_tokens
+    assert (served.name, of_model["gen_ai.provider.name"].string_value) == ("chat sim", "vllm")
+    assert {"gen_ai.operation.name", "server.address", "server.port"} <= of_model.keys()
+    assert {"http.request.method", "url.path", "url.scheme"} <= of_server.keys()
+    assert of_server["http.response.status_code"].int_value == 200
+    assert facts[0]["error.type"].string_value == "error"
     sent = fleet.engines[reply.node].seen[-1].headers["traceparent"]
     assert (sent.split("-")[1:3], turns[1].trace_id) == ([TRACE, served.span_id.hex()], TRACE)
     assert b"hush" not in b"".join(exports)

@@ -75,3 +75,14 @@ def test_a_pool_out_of_reach_costs_no_session_its_carry_and_holds_up_no_drain(
             planner.finish(move, 200_000, 1.0 if reached else None, rig.now + seconds)
     report = rig.state.store.replicas["one"].drains["a"]
     assert (report.carried, report.closed) == (carried, True)
+
+
+@pytest.mark.parametrize("first_two", [None, 0.0])
+def test_loads_that_succeed_restore_trust_in_the_pool(first_two):
+    rig, planner, _ = draining(42)
+    found_shares = [first_two] * 2 + [1.0] * 40
+    while found_shares:
+        rig.now += 0.5
+        for move in planner.step(rig.now)[: len(found_shares)]:
+            planner.finish(move, 200_000, found_shares.pop(0), rig.now)
+    assert rig.state.rates.of("sim").pool_hit_share.value > (0.95 if first_two == 0 else 0.999)

@@ -30,7 +30,9 @@ class Queued(Rig):
     def __init__(self, replica="one", wait_seconds=120, **limits):
         super().__init__("a", replica=replica)
         self.nodes["a"].cache.capacity.stated_tokens = CACHE_TOKENS
-        self.scheduler = Scheduler(self.placer, Limits(wait_seconds=wait_seconds, **limits))
+        self.scheduler = Scheduler(
+            self.placer, Limits(wait_seconds=wait_seconds, **limits), lambda when: None
+        )
         self.chats, self.served, self.refused, self._tokens = [], [], {}, {}
 
     def ask(self, chat, tenant=NOBODY, body_bytes=0, **fields):
@@ -49,7 +51,8 @@ class Queued(Rig):
     def serve(self, attempt):
         self.now += attempt.decision.chosen.first_token_seconds
         self.scheduler.record_output(attempt, True, self.now)
-        attempt.usage, attempt.whole = Usage(self._tokens.pop(attempt.request), None, 1), True
+        attempt.count(Usage(self._tokens.pop(attempt.request), None, 1))
+        attempt.complete()
         self.scheduler.close(attempt.request, self.now)
         self.served.append(attempt.request)
 

@@ -3,8 +3,8 @@
 They are told only what a real one is: the request, the times of its first and last tokens, the
 engine's usage, and what a check of each engine shows.
 
-No other module of the simulation knows the router's scheduling or placement. The judge in
-benchmarks/ runs this same module on the last release's router too.
+Only this module and delivery.py know the router's scheduling or placement. The judge in
+benchmarks/ runs these same two on the last release's router too.
 """
 
 from collections.abc import Sequence
@@ -26,21 +26,24 @@ from kvhome.placement.prefix_map import BranchKey
 from kvhome.placement.reporter import COUNTS_SECONDS, Reporter
 from kvhome.placement.state import FleetState
 from kvhome.placement.store import Record
-from kvhome.placement.usage import Usage
 from kvhome.prompt.client_id import ClientId
 from kvhome.prompt.fingerprint import Key
 from kvhome.prompt.parsed import ParsedRequest
+from kvhome.request.handoffs import rules_of
 from kvhome.scheduling.admission import Limits
+from kvhome.scheduling.attempt import Attempt
 from kvhome.scheduling.deadlines import SWEEP_SECONDS
 from kvhome.scheduling.drains import DRAIN_SECONDS, STEP_SECONDS, DrainPlanner, Move
-from kvhome.scheduling.request import Attempt, Request, WaitReason
+from kvhome.scheduling.forwarding import NodeFailed, forward
+from kvhome.scheduling.request import Request
 from kvhome.scheduling.scheduler import Scheduler
 from kvhome.scheduling.tenant import Tenant
+from kvhome_loadtest.simulation import coroutines
 from kvhome_loadtest.simulation.clients import MODEL
 from kvhome_loadtest.simulation.clock import Clock
-from kvhome_loadtest.simulation.machine import ClientTurn, Machine, Watcher
+from kvhome_loadtest.simulation.delivery import Delivery
+from kvhome_loadtest.simulation.machine import ClientTurn, Machine
 from kvhome_loadtest.simulation.scenario import Scenario
-from kvhome_workers.simulated.job import Job
 
 KEY = Key()
 METRICS_FIELDS = {field.name for field in fields(EngineMetrics)}
@@ -53,7 +56,7 @@ class Replicas:
         self._clock, self._delay_seconds = clock, scenario.state_delay
         for replica in self.all:
             if len(self.all) > 1:
-                replica.state.store.publish = partial(self._publish, replica)
+                replica.state.store.written.subscribe(partial(self._publish, replica))
                 replica.share()
         for machine in machines:
             self.notice(machine)
@@ -85,11 +88,11 @@ class Replica:
 
     def __init__(self, name: str, scenario: Scenario, clock: Clock) -> None:
         self.state = FleetState(name)
-        self.scheduler = Scheduler(Placer(self.state, scenario.pool, scenario.handoff), Limits())
-        self.scheduler.set_alarm = self._set_alarm
+        placer = Placer(self.state, scenario.pool, rules_of(scenario.handoff))
+        self.scheduler = Scheduler(placer, Limits(), self._set_alarm)
         self._scenario, self._clock = scenario, clock
         self._machines: dict[str, Machine] = {}
-        self._open: dict[Request, ClientTurn] = {}
+        self._open: dict[Request, Delivery] = {}
         self._kept: dict[BranchKey, ClientTurn] = {}
         self._planner = DrainPlanner(self.state, self._kept if scenario.pool else None)
         self._reporter = Reporter(self.state)
@@ -99,7 +102,7 @@ class Replica:
 
     def share(self) -> None:
         self.state.store.write(self.state.own_replica(), self._clock.now)
-        self.state.load.on_news = self._report_soon
+        self.state.load.changed.subscribe(self._report_soon)
         self._clock.every(COUNTS_SECONDS, self._report_soon)
 
     def notice(self, machine: Machine) -> None:
@@ -112,7 +115,7 @@ class Replica:
             state.add_node(node)
             check = partial(self._check, node, Readings(state), count())
             node.health.joined_at = now
-            node.health.check_soon = partial(self._clock.after, FOLLOW_UP_SECONDS, check)
+            node.health.check_wanted.subscribe(partial(self._clock.after, FOLLOW_UP_SECONDS, check))
             self._clock.every(CHECK_SECONDS, check)
             check()
         if machine.draining:
@@ -133,121 +136,45 @@ class Replica:
             self.scheduler.admission.enter(request, self._clock.now)
         except Refusal as refusal:
             return turn.refused(refusal.retry_seconds)
-        self._open[request] = turn
-        return self._place(request)
+        return coroutines.run(self._serve(request, turn))
 
-    def _place(self, request: Request) -> None:
+    async def _serve(self, request: Request, turn: ClientTurn) -> None:
+        delivery = self._open[request] = Delivery(
+            self.scheduler, self._scenario, self._clock, self._machines, turn, self._keep
+        )
         try:
-            if attempt := self.scheduler.place(request, self._clock.now):
-                self._forward(attempt)
-            else:
-                self._open[request].is_held = True
+            await forward(self.scheduler, delivery, request)
+        except NodeFailed:
+            pass  # The client sees from the job, or from the lack of one, that its turn failed.
         except Refusal as refusal:
-            self._refuse(request, refusal)
+            self._close(request)
+            return turn.refused(refusal.retry_seconds)
+        self._close(request)
+        if delivery.job is None:
+            return turn.answer(None, None, None)
+        last = request.attempts[-1]
+        return turn.answer(delivery.job, last.node.name, last.reason)
+
+    def _close(self, request: Request) -> None:
+        self.scheduler.close(request, self._clock.now)
+        del self._open[request]
 
     def _set_alarm(self, when: float) -> None:
         self._alarms += 1
         self._clock.at(max(when, self._clock.now), partial(self._end_waits, self._alarms))
 
     def _end_waits(self, alarm: int) -> None:
-        for request, result in (
-            self.scheduler.step(self._clock.now) if alarm == self._alarms else ()
-        ):
-            turn = self._open[request]
-            turn.is_held = False
-            if request.wait_reason is WaitReason.ROOM:
-                turn.waited_for_room = True
-            if isinstance(result, Attempt):
-                self._forward(result)
-            else:
-                self._refuse(request, result)
+        if alarm == self._alarms:
+            for request, result in self.scheduler.step(self._clock.now):
+                self._open[request].placed.give(result)
 
-    def _forward(self, attempt: Attempt) -> None:
-        self._open[attempt.request].first_leg = None
-        try:
-            leg = self.scheduler.split(attempt, self._clock.now)
-        except Refusal as refusal:
-            return self._refuse(attempt.request, refusal)
-        return self._prefill(leg, attempt) if leg else self._decode(attempt)
-
-    def _prefill(self, leg: Attempt, attempt: Attempt) -> None:
-        machine, turn = self._machines[leg.node.name], self._open[leg.request]
-        if not machine.up:
-            self._record_fault(leg, Fault.UNREACHABLE)
-            return self._forward(attempt)
-        ended = partial(self._prefilled, leg, attempt)
-        job = machine.prefill(turn, ended, self._scenario.handoff)
-        self.scheduler.deadlines.watched[leg] = partial(machine.abort, job)
-        return None
-
-    def _prefilled(self, leg: Attempt, attempt: Attempt, job: Job) -> None:
-        self.scheduler.deadlines.watched.pop(leg, None)
-        if job.phase != "done":
-            self._record_fault(leg, Fault.ERROR)
-            return self._forward(attempt)
-        self._take_usage(leg, job)
-        self.scheduler.record_output(leg, True, self._clock.now)
-        self.scheduler.finish(leg, self._clock.now)
-        return self._decode(attempt)
-
-    def _decode(self, attempt: Attempt) -> None:
-        machine, turn = self._machines[attempt.node.name], self._open[attempt.request]
-        if not machine.up:
-            if turn.first_leg:
-                turn.first_leg.machine.free(turn.first_leg.job)
-            return self._fail(attempt, Fault.UNREACHABLE)
-        first_token = partial(self._output, attempt) if self._scenario.stream else lambda: None
-        watcher = Watcher(partial(self._ended, attempt), first_token)
-        job = machine.answer(turn, watcher)
-        self.scheduler.deadlines.watched[attempt] = partial(machine.abort, job)
-        return None
-
-    def _output(self, attempt: Attempt) -> None:
-        decision, attempt.request.responded = attempt.decision, True
+    def _keep(self, attempt: Attempt) -> None:
+        """For a drain to carry."""
+        decision = attempt.decision
         if self._scenario.pool and decision and not decision.lineage.side_call:
             self._kept.pop(key := decision.lineage[:2], None)
-            self._kept[key] = self._open[attempt.request]
+            self._kept[key] = self._open[attempt.request].turn
             self._planner.served(key, decision.node)
-        self.scheduler.record_output(attempt, self._scenario.stream, self._clock.now)
-
-    def _ended(self, attempt: Attempt, job: Job) -> None:
-        self.scheduler.deadlines.watched.pop(attempt, None)
-        if job.phase != "done":
-            return self._fail(attempt, Fault.ERROR, job)
-        if not attempt.has_output:
-            self._output(attempt)
-        self._take_usage(attempt, job)
-        return self._answer(attempt.request, job)
-
-    def _take_usage(self, attempt: Attempt, job: Job) -> None:
-        """After a transfer an engine repeats the prefill node's count of cached tokens."""
-        turn = self._open[attempt.request]
-        counted = turn.cached_tokens(job) if job.transferred else job.cached_tokens
-        cached_tokens = counted if self._scenario.report_cached else None
-        attempt.usage = Usage(job.prompt.tokens, cached_tokens, job.output_tokens)
-        attempt.whole = True
-
-    def _record_fault(self, attempt: Attempt, fault: Fault) -> None:
-        self.scheduler.record_fault(attempt, fault, "it has crashed", self._clock.now)
-        self.scheduler.finish(attempt, self._clock.now)
-
-    def _fail(self, attempt: Attempt, fault: Fault, job: Job | None = None) -> None:
-        self._record_fault(attempt, fault)
-        if self.scheduler.may_retry(attempt.request, self._clock.now):
-            self._place(attempt.request)
-        else:
-            self._answer(attempt.request, job)
-
-    def _answer(self, request: Request, job: Job | None = None) -> None:
-        self.scheduler.close(request, self._clock.now)
-        where = (
-            (request.attempts[-1].node.name, request.attempts[-1].reason) if job else (None, None)
-        )
-        self._open.pop(request).answer(job, *where)
-
-    def _refuse(self, request: Request, refusal: Refusal) -> None:
-        self.scheduler.close(request, self._clock.now)
-        self._open.pop(request).refused(refusal.retry_seconds)
 
     def _check(self, node: Node, readings: Readings, checks: "count[int]") -> None:
         machine, health, now = self._machines[node.name], node.health, self._clock.now
@@ -259,7 +186,7 @@ class Replica:
         health.record_check_passed(None, now)
         if health.needs_probe(bool(node.ledger.requests), now):
             health.record_probe(None, "", now, now)
-        self.state.on_news()
+        self.state.changed.emit()
 
     def _metrics(self, machine: Machine) -> EngineMetrics:
         """What vLLM would state. No label of its shows a sliding window."""
@@ -279,7 +206,8 @@ class Replica:
 
     def _tidy(self) -> None:
         for attempt in self.scheduler.deadlines.watched:
-            attempt.chunks += attempt.has_output  # the engine model does not send each token
+            if attempt.has_output:  # The engine model does not send each token.
+                attempt.progress.chunks += 1
         self.scheduler.tidy(self._clock.now)
 
     def _carry(self) -> None:

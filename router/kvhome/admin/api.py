@@ -91,7 +91,7 @@ class AdminApi:
             pool=self._pool,
             etcd_paused=sync.publisher.paused if sync else None,
             queues=view_queues(self._scheduler, clock.now()),
-            handoff=self._scheduler.placer.handoff,
+            handoff=self._scheduler.placer.handoff.name or None,
             traffic_address=str(address) if (address := self._traffic_address()) else None,
             dead_aliases={a: to for a, to in names.aliases.items() if to not in names.listed},
             reload_fault=self._reload_fault(),
@@ -127,8 +127,8 @@ class AdminApi:
         return await self._nodes(request)
 
     def _left_unserved(self, nodes: Collection[Node]) -> list[str]:
-        """The models that these are the last to serve. Only on SGLang is a prefill node needed."""
-        needs_prefill = self._scheduler.placer.handoff == "sglang"
+        """The models that these are the last to serve. A prefill node counts where it is needed."""
+        needs_prefill = self._scheduler.placer.handoff.is_mandatory
 
         def served(by: Iterable[Node]) -> set[tuple[str, bool]]:
             working = (

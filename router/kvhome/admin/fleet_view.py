@@ -6,7 +6,6 @@ import msgspec
 
 from kvhome.engines.signature import NO_COUNTER
 from kvhome.placement.crowding import ramp
-from kvhome.placement.decision import Handoff
 from kvhome.placement.health import State
 from kvhome.placement.isolation import ALL_TENANTS, AWAITS_RESTART
 from kvhome.placement.node import Node, Role
@@ -116,7 +115,7 @@ class FleetView(msgspec.Struct):
     # Why it writes no sessions to etcd at present, if it does not.
     etcd_paused: str | None = None
     queues: dict[str, QueueView] = {}
-    handoff: Handoff | None = None
+    handoff: str | None = None
     # The host and port on which this replica takes requests. None while it is starting.
     traffic_address: str | None = None
     # The aliases of models that no engine lists, each with that model.

@@ -1,6 +1,7 @@
 """Appends turn records to a file, behind the turns, so that a slow disk holds nothing up."""
 
 import asyncio
+import errno
 import logging
 import os
 import threading
@@ -54,6 +55,9 @@ class TurnLog:
                 self._append(b"".join(lines))
                 self._failing = False
             except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):  # Nothing has been written yet.
+                    self._waiting.extendleft(reversed(lines))
+                    return
                 self._dropped.inc(len(lines))
                 if not self._failing:
                     log.warning("cannot write the turn log %s: %s", self._path, error.strerror)

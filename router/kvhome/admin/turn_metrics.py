@@ -16,7 +16,7 @@ from kvhome.admin.exposition import metric
 from kvhome.insight.names import Variety
 from kvhome.insight.record import Kind, TurnRecord
 from kvhome.insight.totals import shares_of_reread
-from kvhome.scheduling.request import Outcome
+from kvhome.scheduling.attempt import Outcome
 
 MAX_MODELS = 100
 MAX_CLIENTS = 50

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from kvhome.app.settings import Settings
+from kvhome.app.settings import Settings, open_files
 from kvhome.edge.cors import Cors
 from kvhome.edge.grpc import GatewayGuard, router_server
 from kvhome.edge.grpc_server import GrpcServer
@@ -37,7 +37,7 @@ async def listening(
     # With --tenant-header, only the gateway may reach the router at all.
     is_private = Address.parse(settings.grpc_listen).is_loopback or bool(settings.tenant_header)
     guard = GatewayGuard(is_private, settings.admin_token)
-    http, servers = HttpServer(edge.handle), [router_server(router, guard)]
+    http, servers = HttpServer(edge.handle, open_files() // 2), [router_server(router, guard)]
     tls, grpc_tls = (certificate.for_http, certificate.for_grpc) if certificate else (None, None)
     try:
         http_address = await http.listen(Address.parse(settings.listen), tls)
@@ -65,6 +65,10 @@ async def _close(
         http.stop_listening()
         await asyncio.sleep(POLL_SECONDS)  # for requests on connections already accepted
         await until(lambda: not requests)
+        # A socket that has just been read from looks flushed until the loop has filled it again.
+        for _ in range(2):
+            await until(http.is_flushed)
+            await asyncio.sleep(POLL_SECONDS)
         await http.stop()
 
     for server in servers:

@@ -41,10 +41,13 @@ from kvhome.plumbing.tasks import Loops, set_within
 from kvhome.pools.carrier import Carrier
 from kvhome.prompt.client_id import session_hash
 from kvhome.prompt.fingerprint import Key
+from kvhome.request.attempts import Attempts
+from kvhome.request.handoffs import HANDOFFS, rules_of
 from kvhome.request.node_edits import NodeEdits
 from kvhome.request.parser import Parser
 from kvhome.request.router import Router
 from kvhome.request.tenants import Tenants
+from kvhome.request.waiting import Alarm, Waiters
 from kvhome.scheduling import deadlines
 from kvhome.scheduling.scheduler import Scheduler
 
@@ -91,7 +94,7 @@ class Replica:
         self._drain_file = DrainFile(state, settings.listen, clock.now()) if restartable else None
         if not access:
             load_weights(state.store, clock.now())
-            state.store.publish = self._save_locally
+            state.store.written.subscribe(self._save_locally)
         self.certificate = settings.certificate()
         self.membership = Membership(state, settings.pool != "none")
         self.router = self._build_router()
@@ -141,13 +144,8 @@ class Replica:
             self.loops.start(workers.run())
             self.loops.start(self._share_load())
 
-        new_examiner = partial(
-            Examiner, router.engines, self.state, router.node_edits.weights, self._first_tenant
-        )
-        health = HealthChecks(
-            router.engines, self.state, self.membership, settings.handoff, new_examiner
-        )
-        for part in (health, router.carrier, self.insights, self.reloader):
+        health = router.attempts.checks
+        for part in (health, router.attempts.carrier, self.insights, self.reloader):
             self.loops.start(part.run())
         self.loops.start(self._tidy())
         if self.certificate:
@@ -185,18 +183,31 @@ class Replica:
         pool = settings.pool_client(engines)
         weights = WeightsChecks(engines, state, settings.shares_kv)
         self._stack.callback(weights.close)
+        alarm, tracing = Alarm(), self._tracing()
+        placer = Placer(state, pool is not None, rules_of(settings.handoff))
+        scheduler = Scheduler(placer, settings.limits(), alarm.set)
+        new_examiner = partial(Examiner, engines, state, weights, self._first_tenant)
+        attempts = Attempts(
+            scheduler=scheduler,
+            waiters=Waiters(scheduler, alarm),
+            checks=HealthChecks(engines, state, self.membership, placer.handoff, new_examiner),
+            engines=engines,
+            node_edits=NodeEdits(weights, parser),
+            carrier=Carrier(state, pool, settings.carry_memory_mb * 2**20, scheduler.admission),
+            tracing=tracing,
+        )
+        handoff = None
+        if settings.handoff:
+            asked_pool = None if settings.pool == "warmup" else pool
+            handoff = HANDOFFS[settings.handoff](attempts, parser, asked_pool)
         return Router(
             tenants=self._tenants(settings, None),
             parser=parser,
-            node_edits=NodeEdits(weights, parser),
-            scheduler=Scheduler(
-                Placer(state, pool is not None, settings.handoff), settings.limits()
-            ),
-            engines=engines,
-            carrier=Carrier(state, pool, settings.carry_memory_mb * 2**20),
+            scheduler=scheduler,
+            attempts=attempts,
+            handoff=handoff,
             record=lambda request: self.insights.record(request),
-            asked_pool=None if settings.pool == "warmup" else pool,
-            tracing=self._tracing(),
+            tracing=tracing,
         )
 
     def _tracing(self) -> "Tracing | None":
@@ -204,7 +215,7 @@ class Replica:
             return None
         with needing_extra("tracing", "exporting traces, as the OTEL_* variables ask,"):
             from kvhome.request.tracing import Tracing
-        tracing = Tracing()
+        tracing = Tracing("https" if self.certificate else "http")
         self._stack.push_async_callback(asyncio.to_thread, tracing.close)
         return tracing
 
@@ -251,8 +262,9 @@ class Replica:
         return [session_hash(client_id, each.key) for each in self.router.tenants.known()]
 
     async def _share_load(self) -> None:
-        reporter, news = Reporter(self.state), asyncio.Event()
-        self.state.load.on_news = lambda: None if self.state.alone else news.set()
+        reporter = Reporter(self.state, self.router.scheduler.quotas.to_tell)
+        news = asyncio.Event()
+        self.state.load.changed.subscribe(lambda: None if self.state.alone else news.set())
         while True:
             await set_within(news, COUNTS_SECONDS)
             await asyncio.sleep(reporter.report(clock.now()))

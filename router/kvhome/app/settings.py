@@ -1,5 +1,7 @@
 """Every setting of `kvhome serve`, declared once: each is a flag, a variable and a YAML key."""
 
+import resource
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -14,7 +16,6 @@ from kvhome.cluster.settings import EtcdSettings, Secret
 from kvhome.engines.client import Engines
 from kvhome.errors import UserError
 from kvhome.fleet.membership import Member
-from kvhome.placement.decision import Handoff
 from kvhome.placement.node import Role
 from kvhome.plumbing.address import Address
 from kvhome.plumbing.tls import TlsSettings
@@ -24,8 +25,11 @@ from kvhome.pools.grpc import GrpcPool
 from kvhome.pools.lmcache import LMCache
 from kvhome.pools.warmup import Warmup
 from kvhome.prompt.rewrites import OptionalRewrite, Rewrites
+from kvhome.request.handoffs import HandoffName, rules_of
 from kvhome.scheduling.admission import Limits
 
+# A request has two sockets, or three if it is split. The rest are for idle connections and checks.
+FILES_PER_REQUEST = 5
 DEFAULT = Limits()
 # A pattern may hold spaces, on which a variable is otherwise split, and may start with a dash.
 ONE_A_LINE = Parameter(
@@ -53,13 +57,14 @@ class FleetSettings:
     """How a prefix gets onto another node."""
     pool_port: Annotated[int | None, Parameter(show_default=False)] = None
     """The HTTP port of the LMCache server on each engine's host, for nodes with no `pool`."""
-    handoff: Handoff | None = None
+    handoff: HandoffName | None = None
     """How KV passes from a prefill node to a decode node. Without it no turn is split."""
 
     @property
     def shares_kv(self) -> bool:
         """Whether the settings alone show that KV passes from one engine to another."""
-        return self.pool != "none" or self.handoff in ("nixl", "pool")
+        handoff = rules_of(self.handoff)
+        return self.pool != "none" or handoff.uses_pool or handoff.uses_connector
 
     def members(self) -> list[Member]:
         """Those that `node` names."""
@@ -158,7 +163,8 @@ class Settings(TlsSettings, EtcdSettings, RewriteSettings, FleetSettings):
 
     def limits(self) -> Limits:
         seconds = self.max_wait_seconds, self.first_token_seconds, self.idle_seconds
-        return Limits(self.max_requests, self.body_memory_mb * 2**20, *seconds)
+        requests = min(self.max_requests, open_files() // FILES_PER_REQUEST)
+        return Limits(requests, self.body_memory_mb * 2**20, *seconds)
 
     def aliases(self) -> dict[str, str]:
         aliases: dict[str, str] = {}
@@ -208,3 +214,9 @@ def traces_are_wanted(variables: Mapping[str, str]) -> bool:
     endpoints = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
     disabled = variables.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
     return not disabled and exporter != "none" and any([exporter, *map(variables.get, endpoints)])
+
+
+def open_files() -> int:
+    """How many files and sockets this process may have open."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if limit == resource.RLIM_INFINITY else limit

@@ -12,9 +12,9 @@ from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
 from kvhome.cli.request_file import api_at
-from kvhome.engines.client import HOP_HEADERS
 from kvhome.errors import UserError
 from kvhome.plumbing.address import Address, listen
+from kvhome.plumbing.headers import HOP_HEADERS
 from kvhome.prompt.api import Api
 from kvhome.prompt.body import MAX_BODY_BYTES
 

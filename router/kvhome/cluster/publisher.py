@@ -67,8 +67,16 @@ class _Entry(NamedTuple):
 
 
 class Publisher:
-    def __init__(self, root: bytes, on_pause: Callable[[], None] = lambda: None) -> None:
-        """`on_pause` is called when `paused` may have changed."""
+    def __init__(
+        self,
+        root: bytes,
+        on_pause: Callable[[], None] = lambda: None,
+        echoes: dict[bytes, bytes] | None = None,
+    ) -> None:
+        """`on_pause` is called when `paused` may have changed.
+
+        `echoes` is given the values that etcd's watch has yet to bring back, for a mirror to skip.
+        """
         self._root, self._on_pause = root, on_pause
         self._budget = Budget(self._budget_changed)
         # Drains and replicas' reports go first, and are written even when etcd is short of space.
@@ -84,8 +92,7 @@ class Publisher:
         self.dropped = False
         # How many times a record was too large, or etcd would not take it.
         self.rejected = 0
-        # The values that etcd's watch has yet to give back, by key, for a mirror to pass over.
-        self.echoes: dict[bytes, bytes] | None = None
+        self._echoes = echoes
         self._linger_seconds = LINGER_SECONDS
 
     @property
@@ -208,12 +215,12 @@ class Publisher:
                 self._set_aside[key] = record, reason
 
     def _expect_echoes(self, batch: list[_Entry]) -> None:
-        if self.echoes is not None:
-            if len(self.echoes) > MAX_ECHOES:  # a write that loses to a later one has none
-                self.echoes.clear()
+        if self._echoes is not None:
+            if len(self._echoes) > MAX_ECHOES:  # a write that loses to a later one has none
+                self._echoes.clear()
             for _, record, put in batch:
                 if isinstance(record, ExpiringRecord):
-                    self.echoes[put.key] = put.value
+                    self._echoes[put.key] = put.value
 
     def _count_rejection(self, record: Record, why: str) -> str:
         """Returns the reason in full. It leaves out the key, which may hold a client's text."""

@@ -31,13 +31,14 @@ class ClusterSync:
         self._state, self._connection = state, Connection(access, cluster, key)
         self._root = self._connection.root
         self.mirror = Mirror(state, self._root)
-        self.publisher = Publisher(self._root, self._note_pause)
+        self.publisher = Publisher(self._root, self._note_pause, self.mirror.echoes)
         # Set once the mirror is loaded, or every endpoint has failed to give it.
         self.ready = self._connection.settled
         # The revision that created the secret check. If it changes, etcd has lost its history.
         self._created_revision = 0
-        state.store.publish, state.cut_off = self.publisher.add, True
-        state.on_company, self.publisher.echoes = self._note_company, self.mirror.echoes
+        state.cut_off = True
+        state.store.written.subscribe(self.publisher.add)
+        state.replicas_changed.subscribe(self._note_company)
         self._note_company()
 
     @property

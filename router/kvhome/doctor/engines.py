@@ -14,9 +14,9 @@ from kvhome.engines.metrics import parse_metrics
 from kvhome.engines.models import about, dialect_of, list_models
 from kvhome.engines.sglang import SGLANG
 from kvhome.fleet.ranks import settle_numbering
-from kvhome.placement.decision import Handoff
 from kvhome.placement.learning import MIN_TELLING_TOKENS
 from kvhome.placement.node import Node, Role
+from kvhome.request.handoffs import HandoffName, rules_of
 
 ANSWER_SECONDS = 10
 # Assumed of an engine that does not say.
@@ -45,7 +45,7 @@ class Engine:
 
 
 async def meet(
-    client: Engines, node: Node, has_key: bool, handoff: Handoff | None
+    client: Engines, node: Node, has_key: bool, handoff: HandoffName | None
 ) -> Engine | Finding:
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
@@ -66,7 +66,7 @@ async def meet(
     with suppress(EngineError, TimeoutError):
         async with asyncio.timeout(ANSWER_SECONDS):
             metrics = parse_metrics(await client.read(f"{node.url}/metrics"))
-    if unavailable := metrics.why_unavailable(handoff):
+    if unavailable := metrics.why_unavailable(rules_of(handoff)):
         found, _, advice = unavailable.partition(": ")
         return Finding(
             "engines",

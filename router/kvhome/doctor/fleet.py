@@ -1,16 +1,16 @@
 """The nodes to examine: those that the settings name, or those that a running router knows."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from kvhome.admin.client import Admin
 from kvhome.admin.fleet_view import FleetView, NodeView
 from kvhome.app.settings import Settings
 from kvhome.doctor.finding import Finding
 from kvhome.fleet.workers import as_worker_of
-from kvhome.placement.decision import Handoff
 from kvhome.placement.node import Node
 from kvhome.pools import PoolKind
+from kvhome.request.handoffs import HandoffName
 from kvhome.v1.state_pb2 import NodeState, Worker
 
 
@@ -18,7 +18,7 @@ class Fleet(NamedTuple):
     # One for each engine, however many ranks it has.
     nodes: list[Node]
     pool: PoolKind
-    handoff: Handoff | None
+    handoff: HandoffName | None
     # Why the router that was asked cannot reach etcd, if it cannot.
     etcd_fault: str | None = None
     has_tenants: bool = False
@@ -47,7 +47,7 @@ async def routers_fleet(admin: Admin) -> Fleet:
     return Fleet(
         list(engines.values()),
         view.pool,
-        view.handoff,
+        cast(HandoffName | None, view.handoff),
         view.etcd_fault,
         has_tenants,
         view.reload_fault,

@@ -8,45 +8,33 @@ from kvhome.doctor.caching import Caching
 from kvhome.doctor.finding import Finding
 from kvhome.doctor.pool import prompt_for_both, what_it_took
 from kvhome.doctor.probe import Probe
-from kvhome.doctor.roles import can_hand_off
 from kvhome.engines.client import EngineError
-from kvhome.engines.handoff import nixl_fields, prefill_body
 from kvhome.insight.advice import duration
-from kvhome.placement.decision import Handoff
 from kvhome.placement.node import Role
 from kvhome.prompt.api import Call
 from kvhome.prompt.edits import with_fields
-from kvhome.request.legs import MAX_WRITE_SECONDS
+from kvhome.request.handoffs import HANDOFFS, HandoffName, nixl, pool, rules_of
+from kvhome.request.handoffs.sglang import SglangHandoff
 
-ADVICE: dict[Handoff, str] = {
-    "nixl": (
-        "Give both engines the NixlConnector in --kv-transfer-config, the same model and data "
-        "type, and a VLLM_NIXL_SIDE_CHANNEL_HOST that the other can reach."
-    ),
-    "pool": (
-        "Give both engines the same shared storage, model path and PYTHONHASHSEED. "
-        f"A router waits {MAX_WRITE_SECONDS:g} s at most for the pool's write."
-    ),
-    "sglang": (
-        "The decode engine must reach the prefill engine's bootstrap port, at the host in that "
-        "node's URL. Give both the same --disaggregation-transfer-backend and --page-size."
-    ),
-}
+KEEPING_ADVICE = (
+    "Set mamba_checkpoint_backoff on both engines, if this vLLM has it. Until then kvhome sends "
+    "each later turn of such a session through a prefill node again."
+)
 
 
 def pairs_of_roles(
-    measured: Sequence[Caching], handoff: Handoff | None
+    measured: Sequence[Caching], handoff: HandoffName
 ) -> list[tuple[Caching, Caching]]:
     """A source and a target for each pair of roles that can hand off. The earliest are taken."""
     pairs: dict[tuple[Role, Role], tuple[Caching, Caching]] = {}
     for source, target in permutations(measured, 2):
         roles = source.probe.engine.node.role, target.probe.engine.node.role
-        if can_hand_off(*roles, handoff):
+        if rules_of(handoff).can_pair_roles(*roles):
             pairs.setdefault(roles, (source, target))
     return list(pairs.values())
 
 
-async def check_handoff(source: Caching, target: Caching, handoff: Handoff) -> Finding:
+async def check_handoff(source: Caching, target: Caching, handoff: HandoffName) -> Finding:
     """Under `nixl` or `pool`, where a target that receives nothing computes the prompt itself."""
     pair, prompt = f"{source.probe.name} to {target.probe.name}", prompt_for_both(source, target)
     roles = f"{source.probe.engine.node.role} to {target.probe.engine.node.role}"
@@ -54,24 +42,35 @@ async def check_handoff(source: Caching, target: Caching, handoff: Handoff) -> F
     try:
         if by_nixl:  # the target counts as cached only what the source had cached before its leg
             await source.probe.ask(prompt)
-        first_leg = Call(prompt.api, prefill_body(prompt.api, prompt.body, by_nixl))
-        reply = await source.probe.read(first_leg)
+        prefill_body = nixl.prefill_body if by_nixl else pool.prefill_body
+        reply = await source.probe.read(Call(prompt.api, prefill_body(prompt.api, prompt.body)))
+        second_leg = prompt
         if by_nixl:
-            prompt = Call(prompt.api, with_fields(prompt.body, nixl_fields(reply)))
+            second_leg = Call(prompt.api, with_fields(prompt.body, nixl.transfer_fields(reply)))
         else:
-            await asyncio.sleep(MAX_WRITE_SECONDS)
+            await asyncio.sleep(pool.MAX_WRITE_SECONDS)
         failing = target.probe.name
-        sample = await target.probe.ask(prompt)
+        sample = await target.probe.ask(second_leg)
+        is_dropped = by_nixl and target.was_hit(sample) and await _drops(target, prompt)
     except EngineError as error:
         found = f"{roles}: the leg on {failing} failed: {error}"
-        return Finding("handoff", "fail", pair, found, ADVICE[handoff])
+        return Finding("handoff", "fail", pair, found, HANDOFFS[handoff].advice)
 
     found = f"{roles}: a prompt computed on one {what_it_took(sample, target)}"
+    if is_dropped:
+        found += ", but this hybrid model keeps no checkpoint of it for the next turn"
+        return Finding("handoff", "warn", pair, found, KEEPING_ADVICE)
     if target.was_hit(sample):
         return Finding("handoff", "ok", pair, found)
     if target.reports and (source.works or not by_nixl):
-        return Finding("handoff", "fail", pair, found, ADVICE[handoff])
+        return Finding("handoff", "fail", pair, found, HANDOFFS[handoff].advice)
     return Finding("handoff", "skip", pair, f"{found}; only cached-token counts would tell")
+
+
+async def _drops(target: Caching, prompt: Call) -> bool:
+    """Whether a hybrid has to compute a prompt again that it has just been handed."""
+    is_telling = target.probe.engine.metrics.checkpoints_only and target.reports and target.works
+    return bool(is_telling) and not target.was_hit(await target.probe.ask(prompt))
 
 
 async def check_sglang_handoff(pair: Probe) -> Finding:
@@ -79,7 +78,7 @@ async def check_sglang_handoff(pair: Probe) -> Finding:
     try:
         sample = await pair.ask(pair.usual_prompt())
     except EngineError as error:
-        return Finding("handoff", "fail", pair.name, str(error), ADVICE["sglang"])
+        return Finding("handoff", "fail", pair.name, str(error), SglangHandoff.advice)
     found = (
         f"{sample.prompt_tokens:,} tokens were computed and passed in {duration(sample.seconds)}"
     )

@@ -23,6 +23,7 @@ from kvhome.doctor.templates import (
 from kvhome.engines.client import EngineError, Engines
 from kvhome.placement.node import Role
 from kvhome.prompt.rewrites import Rewrites
+from kvhome.request.handoffs import rules_of
 
 
 @dataclass
@@ -83,7 +84,7 @@ class Measuring:
         ]
 
     async def _handoffs(self, measured: Sequence[Caching]) -> AsyncIterator[Finding]:
-        if (handoff := self.settings.handoff) in ("nixl", "pool"):
+        if (handoff := self.settings.handoff) and not rules_of(handoff).is_mandatory:
             for source, target in pairs_of_roles(measured, handoff):
                 pair = f"{source.probe.name} to {target.probe.name}"
                 self.progress.begin(f"handing a prompt from {pair}")

@@ -10,12 +10,13 @@ import msgspec
 
 from kvhome.doctor.engines import Engine
 from kvhome.engines.client import EngineError, Engines
-from kvhome.engines.handoff import sglang_fields
+from kvhome.engines.one_token import for_one_token
 from kvhome.engines.reading import ReplyReader
 from kvhome.engines.salt_test import WORDS
 from kvhome.placement.node import Node
 from kvhome.prompt.api import Api, Call
 from kvhome.prompt.edits import with_fields
+from kvhome.request.handoffs.sglang import room_fields
 
 # Several of the blocks of an engine or the chunks of a pool.
 USUAL_TOKENS = 4096
@@ -92,7 +93,7 @@ class Probe:
     async def _read_both_legs(self, call: Call, prefill: Engine) -> bytes:
         """If one leg fails the other is ended, since it would wait for minutes."""
         ranks = max(1, len(prefill.metrics.ranks))
-        body = with_fields(call.body, sglang_fields(prefill.node, ranks))
+        body = with_fields(call.body, room_fields(prefill.node, ranks))
         try:
             async with asyncio.TaskGroup() as legs:
                 legs.create_task(self._post(prefill.node, call.api, body))
@@ -105,7 +106,7 @@ class Probe:
         return await self.client.read(node.url + api.path, body, node=node)
 
     def completion(self, text: str) -> Call:
-        body = {"model": self.engine.model, "prompt": text, "max_tokens": 1}
+        body = for_one_token(Api.COMPLETIONS, {"model": self.engine.model, "prompt": text})
         return Call(Api.COMPLETIONS, msgspec.json.encode(body))
 
 

@@ -5,18 +5,18 @@ from itertools import permutations
 
 from kvhome.doctor.engines import Engine
 from kvhome.doctor.finding import Finding
-from kvhome.placement.decision import Handoff
 from kvhome.placement.node import Role
+from kvhome.request.handoffs import HandoffName, rules_of
 
 
-def settle_role(engine: Engine, handoff: Handoff | None) -> Finding | None:
+def settle_role(engine: Engine, handoff: HandoffName | None) -> Finding | None:
     """Gives its node the role that a router would. After a `fail`, it must get no prompt."""
     node, started_as = engine.node, engine.started_as
     given = node.role
-    if started_as and handoff != "sglang":
+    if started_as and not rules_of(handoff).is_mandatory:
         found = f"it does {started_as} only, and cannot answer a plain prompt"
         return Finding("roles", "fail", node.name, found, "Give kvhome --handoff sglang.")
-    if handoff != "sglang":
+    if not rules_of(handoff).is_mandatory:
         return None
     node.role = engine.metrics.role or given
     if started_as and node.role is not started_as:
@@ -33,18 +33,12 @@ def settle_role(engine: Engine, handoff: Handoff | None) -> Finding | None:
     return None
 
 
-def can_hand_off(source: Role, target: Role, handoff: Handoff | None) -> bool:
-    if handoff == "sglang":
-        return (source, target) == (Role.PREFILL, Role.DECODE)
-    return bool(handoff) and source is not Role.DECODE and target is not Role.PREFILL
-
-
-def check_roles(engines: Sequence[Engine], handoff: Handoff | None) -> Iterator[Finding]:
+def check_roles(engines: Sequence[Engine], handoff: HandoffName | None) -> Iterator[Finding]:
     """Of the engines that serve one model. Those that take no new session do not count."""
     roles = [each.node.role for each in engines if each.node.weight and not each.node.draining]
     if not roles or not (handoff or Role.PREFILL in roles):
         return
-    model = engines[0].model
+    model, rules = engines[0].model, rules_of(handoff)
     found = ", ".join(f"{roles.count(role)} {role}" for role in Role if role in roles)
     if set(roles) == {Role.PREFILL}:
         advice = "Add a node whose role is decode or both."
@@ -52,10 +46,10 @@ def check_roles(engines: Sequence[Engine], handoff: Handoff | None) -> Iterator[
     elif not handoff:
         found += ": with no hand-off, a prefill node is never used"
         yield Finding("roles", "warn", model, found, "Give kvhome --handoff nixl or pool.")
-    elif handoff == "sglang" and Role.DECODE in roles and Role.PREFILL not in roles:
+    elif rules.is_mandatory and Role.DECODE in roles and Role.PREFILL not in roles:
         advice = "Start an engine with --disaggregation-mode prefill."
         yield Finding("roles", "fail", model, f"{found}: no node computes their prompts", advice)
-    elif not any(can_hand_off(*pair, handoff) for pair in permutations(roles, 2)):
+    elif not any(rules.can_pair_roles(*pair) for pair in permutations(roles, 2)):
         advice = "It takes a prefill node and a decode node. Add one, or leave out --handoff."
         yield Finding("roles", "warn", model, f"{found}: no turn can be split", advice)
     else:

@@ -9,7 +9,7 @@ from kvhome.doctor.caching import Caching
 from kvhome.doctor.finding import Finding, Verdict
 from kvhome.doctor.probe import Probe
 from kvhome.engines.client import EngineError
-from kvhome.engines.models import PROBES
+from kvhome.engines.one_token import for_one_token
 from kvhome.placement.health import Fault
 from kvhome.prompt.api import Api, Call
 from kvhome.prompt.parts import BILLING_HEADER
@@ -123,5 +123,5 @@ def _call(probe: Probe, api: Api, messages: list[Message], system: object = SYST
         Api.MESSAGES: {"system": system, "messages": messages},
         Api.RESPONSES: {"instructions": system, "input": messages},
     }
-    body = PROBES[api.path] | {"model": probe.engine.model} | prompts[api]
+    body = for_one_token(api, {"model": probe.engine.model, **prompts[api]})
     return Call(api, msgspec.json.encode(body))

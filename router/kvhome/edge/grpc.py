@@ -20,10 +20,13 @@ from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
 from kvhome.prompt.body import MAX_BODY_BYTES
 from kvhome.prompt.client_id import GRPC_SESSION
-from kvhome.request.response import NodeFailed, ResponseStream
+from kvhome.request.response import ResponseStream
 from kvhome.request.router import Router
 from kvhome.request.routes import find_route
-from kvhome.scheduling.request import Attempt, Choice, Request, Sender
+from kvhome.scheduling.attempt import Attempt
+from kvhome.scheduling.billing import shown_usage
+from kvhome.scheduling.forwarding import NodeFailed
+from kvhome.scheduling.request import Choice, Request, Sender
 from kvhome.v1 import router_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -78,9 +81,7 @@ def router_server(router: Router, guard: GatewayGuard) -> GrpcServer:
     service = RouterService(router, reader, guard)
     name = pb.DESCRIPTOR.services_by_name["Router"].full_name
     methods = {"Generate": service.Generate, "Route": service.Route, "Locate": service.Locate}
-    server = GrpcServer(name, methods, reader, max_body_bytes=max_bytes)
-    server.on_stop = service.end_commits
-    return server
+    return GrpcServer(name, methods, reader, max_body_bytes=max_bytes, on_stop=service.end_commits)
 
 
 class RouterService:
@@ -93,52 +94,49 @@ class RouterService:
 
     async def Generate(self, _: object, context: Context) -> None:
         async with self._statuses(context) as headers:
-            with self._router.admit(headers) as request:
+            with self._router.admit(headers, rpc_method="Generate") as request:
                 options = await self._read(context, request)
-                async with self._router.forward(request) as stream:
-                    attempt = stream.attempt
-                    await context.send_initial_metadata(tuple(labels(request, attempt).items()))
-                    if stream.status != 200:
-                        raise await stream.as_refusal()
-                    await context.write(pb.GenerateResponse(decision=_for_customer(attempt)))
-                    finish_reason = await _send_answer(context, stream, options.as_json)
+                answer = _Answer(context, options.as_json)
+                await self._router.forward(request, answer.pass_on)
+                attempt = request.attempts[-1]
                 if attempt.fault:
-                    raise NodeFailed(attempt, attempt.fault)
-                usage = from_usage(attempt.shown_usage)
-            await context.write(pb.GenerateResponse(usage=usage, finish_reason=finish_reason))
+                    raise NodeFailed(attempt)
+                usage = from_usage(shown_usage(attempt))
+            await context.write(
+                pb.GenerateResponse(usage=usage, finish_reason=answer.finish_reason)
+            )
 
     async def Route(self, _: object, context: Context) -> None:
         router = self._router
         async with self._statuses(context) as headers, asyncio.timeout(ROUTE_SECONDS):
-            with router.admit(headers, Sender.CLIENT) as request:
+            with router.admit(headers, Sender.CLIENT, "Route") as request:
                 self._check_gateway(request)
                 await self._read(context, request, in_route=True)
-                with router.running(attempt := await router.place(request)):
-                    await router.prepare(attempt)
+                async with router.attempts.begin(request) as attempt:
                     await self._announce(context, request, attempt)
                     while (step := await _next_step(context)) and not step.HasField("outcome"):
                         if step.first_token and not attempt.has_output:
-                            router.record_output(attempt, streamed=True)
+                            router.attempts.record_output(attempt, streamed=True)
                     if not step:  # gRPC shows a cancellation as an end first, and only then as one
                         await asyncio.sleep(CANCELLATION_SECONDS)
                     if step and step.outcome.failed:
                         evidence = "a gateway reports that it failed"
                         router.scheduler.record_fault(attempt, Fault.ERROR, evidence, clock.now())
                     else:
-                        attempt.usage = to_usage(step.outcome.usage if step else pb.Usage())
+                        attempt.count(to_usage(step.outcome.usage if step else pb.Usage()))
                         self._complete(attempt)
 
     async def Locate(self, _: object, context: Context) -> None:
-        scheduler = self._router.scheduler
+        scheduler, attempts = self._router.scheduler, self._router.attempts
         async with self._statuses(context) as headers:
             with ExitStack() as stack:
-                request = stack.enter_context(self._router.admit(headers, Sender.CLIENT))
+                request = stack.enter_context(self._router.admit(headers, Sender.CLIENT, "Locate"))
                 self._check_gateway(request)
                 request.max_wait_seconds = 0
                 if not (await self._read(context, request)).commit:
-                    choice = scheduler.locate(request, clock.now())
+                    choice = await attempts.afresh(request, scheduler.locate)
                     return await self._announce(context, request, choice)
-                attempt = scheduler.place(request, clock.now())
+                attempt = await attempts.afresh(request, scheduler.place)
                 assert attempt and attempt.decision
                 self._complete(attempt)
                 # The request stays open, so that it counts against its tenant's cap meanwhile.
@@ -198,8 +196,8 @@ class RouterService:
 
     def _complete(self, attempt: Attempt) -> None:
         if not attempt.has_output:
-            self._router.record_output(attempt, streamed=False)
-        attempt.whole = True
+            self._router.attempts.record_output(attempt, streamed=False)
+        attempt.complete()
 
     def _check_gateway(self, request: Request) -> None:
         if request.tenant.name and not self._guard.admits(request.headers):
@@ -208,7 +206,7 @@ class RouterService:
 
     async def _announce(self, context: Context, request: Request, choice: Attempt | Choice) -> None:
         """Sends the labels and the decision for a client that forwards by itself."""
-        model, salt = await self._router.fields_for(request, choice.node)
+        model, salt = await self._router.attempts.fields_for(request, choice.node)
         await context.send_initial_metadata(tuple(labels(request, choice).items()))
         message = from_choice(choice)
         message.headers.update(added_headers(choice.node, choice.decision))
@@ -235,16 +233,31 @@ async def _next_step(context: Context) -> pb.RouteRequest | None:
     return decoded(data, pb.RouteRequest) if isinstance(data, bytes) else None
 
 
-async def _send_answer(context: Context, stream: ResponseStream, as_json: bool) -> str:
-    """Returns the finish reason of an answer that is sent as text."""
-    splitter, finish_reason = EventSplitter(), ""
-    async for chunk in stream.chunks():
-        if as_json:
-            await context.write(pb.GenerateResponse(data=chunk))
-            continue
-        choices = [choice for data in splitter.feed(chunk) for choice in parse_event(data).choices]
-        for choice in choices:
-            finish_reason = choice.finish_reason or finish_reason
-        if text := "".join(str(c.text or (c.delta or {}).get("content") or "") for c in choices):
-            await context.write(pb.GenerateResponse(text=text))
-    return finish_reason
+class _Answer:
+    """What `Generate` sends of a node's reply: its JSON as it comes, or else its text."""
+
+    def __init__(self, context: Context, as_json: bool) -> None:
+        self._context, self._as_json = context, as_json
+        self._splitter = EventSplitter()
+        # It is known only of an answer that is sent as text.
+        self.finish_reason = ""
+
+    async def pass_on(self, stream: ResponseStream) -> None:
+        context, attempt = self._context, stream.attempt
+        await context.send_initial_metadata(tuple(labels(attempt.request, attempt).items()))
+        if stream.status != 200:
+            raise await stream.as_refusal()
+        await context.write(pb.GenerateResponse(decision=_for_customer(attempt)))
+        async for chunk in stream.chunks():
+            if self._as_json:
+                await context.write(pb.GenerateResponse(data=chunk))
+            elif text := self._text_of(chunk):
+                await context.write(pb.GenerateResponse(text=text))
+
+    def _text_of(self, chunk: bytes) -> str:
+        text = ""
+        for data in self._splitter.feed(chunk):
+            for choice in parse_event(data).choices:
+                self.finish_reason = choice.finish_reason or self.finish_reason
+                text += str(choice.text or (choice.delta or {}).get("content") or "")
+        return text

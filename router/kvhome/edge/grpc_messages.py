@@ -7,7 +7,8 @@ from kvhome.errors import Refusal
 from kvhome.placement.usage import Usage
 from kvhome.prompt.api import Api
 from kvhome.prompt.limits import MAX_MESSAGES, MAX_VALUES
-from kvhome.scheduling.request import Attempt, Choice
+from kvhome.scheduling.attempt import Attempt
+from kvhome.scheduling.request import Choice
 from kvhome.v1 import router_pb2 as pb
 
 # On the wire, in any vocabulary of up to two million.

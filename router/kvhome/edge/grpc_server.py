@@ -38,6 +38,7 @@ class GrpcServer:
         reader: MessageReader,
         health_names: Sequence[str] = (),
         max_body_bytes: int = MAX_BODY_BYTES,
+        on_stop: Callable[[], None] = lambda: None,
     ) -> None:
         """Each method is served as a stream of bytes, so that it says when a message is read.
 
@@ -52,7 +53,7 @@ class GrpcServer:
         self.server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service, handlers)]
         )
-        self.on_stop: Callable[[], None] = lambda: None
+        self._on_stop = on_stop
         self.health = health.aio.HealthServicer()
         self._names = ["", service, *health_names]
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self.server)
@@ -81,4 +82,4 @@ class GrpcServer:
     async def stop(self, grace_seconds: float) -> None:
         await self.health.enter_graceful_shutdown()
         await self.server.stop(grace_seconds)
-        self.on_stop()
+        self._on_stop()

@@ -2,19 +2,20 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import AsyncIterator
 
-import msgspec
+from aiohttp import HttpVersion11, web
+from aiohttp.http_exceptions import HttpProcessingError
 
 from kvhome.edge.body import read_body
 from kvhome.edge.cors import Cors, is_preflight
-from kvhome.edge.http_errors import error_body
-from kvhome.edge.http_exchange import Exchange
-from kvhome.edge.http_reply import pass_on
+from kvhome.edge.http_reply import HttpReply
+from kvhome.edge.http_server import CONTINUE, MAX_HEAD_BYTES, NOT_HTTP
 from kvhome.edge.labels import REQUEST_ID, request_id
 from kvhome.errors import Refusal
+from kvhome.plumbing.headers import add_header
 from kvhome.request.router import Router
-from kvhome.request.routes import Goes, find_route
+from kvhome.request.routes import Goes, WrongMethod, find_route
 from kvhome.scheduling.request import Request
 
 log = logging.getLogger(__name__)
@@ -25,59 +26,83 @@ class HttpEdge:
         self._router, self._cors = router, cors
         self.ready = True
 
-    async def handle(self, http: Exchange) -> None:
-        http.headers[REQUEST_ID] = id = request_id(http.headers)
-        http.reply_headers = self._cors.headers(http.headers) | {REQUEST_ID: id}
-        http.keeps_alive &= self.ready
+    async def handle(self, http: web.BaseRequest, may_keep_alive: bool) -> web.StreamResponse:
+        headers = self._headers_of(http)
+        headers[REQUEST_ID] = id = request_id(headers)
+        own_headers = self._cors.headers(headers) | {REQUEST_ID: id}
+        reply = HttpReply(http, own_headers, may_keep_alive and self.ready)
         try:
-            await self._serve(http)
+            await self._serve(http, headers, reply)
         except Refusal as refusal:
-            _refuse(http, refusal)
+            await reply.refuse(refusal)
+        except ConnectionError:
+            reply.cut()  # The client has left.
         except asyncio.CancelledError:
-            http.cut()
+            reply.cut()
             raise
         except Exception:
             log.exception("a request failed", extra={"facts": {"request_id": id}})
-            _refuse(http, Refusal(500, "Internal error."))
+            await reply.refuse(Refusal(500, "Internal error."))
+        return reply.response
 
-    async def _serve(self, http: Exchange) -> None:
-        if http.fault:
-            raise Refusal(400, http.fault)
-        if http.method != "POST" and self._answers_itself(http):
-            return None
-        router, route = self._router, find_route(http.method, http.path)
-        with router.admit(http.headers) as request:
+    async def _serve(
+        self, http: web.BaseRequest, headers: dict[str, str], reply: HttpReply
+    ) -> None:
+        router, path = self._router, http.rel_url.raw_path
+        if sum(len(name) + len(value) for name, value in http.raw_headers) > MAX_HEAD_BYTES:
+            raise Refusal(400, NOT_HTTP)
+        if http.method == "OPTIONS" and is_preflight(headers):
+            return self._answer_preflight(headers, reply)
+        if path in ("/healthz", "/readyz"):
+            return self._answer_health(http.method, path, reply)
+
+        route = find_route(http.method, path)
+        with router.admit(headers) as request:
             if route.goes is Goes.NOWHERE:
-                return _answer(http, 200, router.models(request, route.name), {})
-            await router.read(request, route, await self._body(http, request), http.query)
-            return await pass_on(http, router, request)
+                request.status = 200
+                return reply.answer_json(200, router.models(request, route.name))
+            query = http.rel_url.raw_query_string
+            await router.read(request, route, await self._body(http, request), query)
+            return await reply.forward(router, request)
 
-    async def _body(self, http: Exchange, request: Request) -> bytes:
-        if (body := http.whole_body()) is None:
-            return await read_body(http.body(), self._router, request)
-        self._router.hold(request, len(body))
-        return body
+    def _headers_of(self, http: web.BaseRequest) -> dict[str, str]:
+        headers: dict[str, str] = {}
+        for name, value in http.headers.items():
+            add_header(headers, name.lower(), value)
+        # A gateway may add its own after a client's, so only the last is believed.
+        if (tenant_header := self._router.tenants.header) in headers:
+            headers[tenant_header] = http.headers.getall(tenant_header)[-1]
+        return headers
 
-    def _answers_itself(self, http: Exchange) -> bool:
-        if http.method == "OPTIONS" and is_preflight(http.headers):
-            if "access-control-allow-origin" not in http.reply_headers:
-                raise Refusal(403, "This origin is not among the router's --allow-origin.")
-            http.start(204, {})
-            http.end()
-        elif http.method in ("GET", "HEAD") and http.path in ("/healthz", "/readyz"):
-            if http.path == "/readyz" and not self.ready:
-                raise Refusal(503, "This replica is shutting down.")
-            http.answer(200, {"content-type": "text/plain; charset=utf-8"}, b"ok\n")
-        return http.ended
+    async def _body(self, http: web.BaseRequest, request: Request) -> bytes:
+        """Unlike `http.read`, this leaves no copy behind for as long as the stream lasts."""
+        content = http.content
+        try:
+            if content.is_eof() and "content-encoding" not in request.headers:
+                body = content.read_nowait()
+                self._router.hold(request, len(body))
+                return body
+            return await read_body(_chunks(http), self._router, request)
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise Refusal(400, NOT_HTTP) from None
+
+    def _answer_preflight(self, headers: dict[str, str], reply: HttpReply) -> None:
+        if "access-control-allow-origin" not in self._cors.headers(headers):
+            raise Refusal(403, "This origin is not among the router's --allow-origin.")
+        reply.answer(204, {}, b"")
+
+    def _answer_health(self, method: str, path: str, reply: HttpReply) -> None:
+        if method not in ("GET", "HEAD"):
+            raise WrongMethod(["GET", "HEAD"])
+        if path == "/readyz" and not self.ready:
+            raise Refusal(503, "This replica is shutting down.")
+        reply.answer(200, {"content-type": "text/plain; charset=utf-8"}, b"ok\n")
 
 
-def _refuse(http: Exchange, refusal: Refusal) -> None:
-    if http.started:
-        http.cut()
-    else:
-        _answer(http, refusal.status, error_body(http.path, refusal), refusal.headers)
-
-
-def _answer(http: Exchange, status: int, content: object, headers: Mapping[str, str]) -> None:
-    as_json = {"content-type": "application/json; charset=utf-8"}
-    http.answer(status, {**headers, **as_json}, msgspec.json.encode(content))
+async def _chunks(http: web.BaseRequest) -> AsyncIterator[bytes]:
+    """A client that asks whether to send its body is told to only once the body is wanted."""
+    is_asking = http.headers.get("expect", "").lower() == "100-continue"
+    if is_asking and http.transport and http.version >= HttpVersion11:
+        http.transport.write(CONTINUE)
+    async for chunk in http.content.iter_any():
+        yield chunk

@@ -24,8 +24,8 @@ def error_body(path: str, refusal: Refusal) -> dict[str, object]:
     return {"error": error | {"param": None, "code": refusal.status}}
 
 
-def error_event(path: str, refusal: Refusal) -> bytes:
-    """For a stream that has begun. It starts by ending any event that was cut short."""
+def error_event(path: str, refusal: Refusal, events: int = 0) -> bytes:
+    """For a stream that has had so many events. It first ends any event that was cut short."""
     body, message = error_body(path, refusal), refusal.message
     if path == Api.MESSAGES.path and isinstance(refusal, Full):
         body["error"] = {"type": "overloaded_error", "message": message}
@@ -35,8 +35,12 @@ def error_event(path: str, refusal: Refusal) -> bytes:
     # but neither an `invalid_prompt` nor a `server_is_overloaded`.
     code = "invalid_prompt" if refusal.status == 400 else "server_error"
     error = {"code": code, "message": message}
-    failed = {"type": "response.failed", "response": {"status": "failed", "error": error}}
-    return b"\n\n" + _event(body | error | {"type": "error", "param": None}) + _event(failed)
+    # The API puts an error's fields in the event itself, and clients also look for them in `error`.
+    inner = error | {"type": code, "param": None}
+    first = inner | {"type": "error", "sequence_number": events, "error": inner}
+    response = {"object": "response", "status": "failed", "error": error, "output": []}
+    second = {"type": "response.failed", "sequence_number": events + 1, "response": response}
+    return b"\n\n" + _event(first) + _event(second)
 
 
 def _event(data: Mapping[str, object]) -> bytes:

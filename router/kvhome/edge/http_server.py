@@ -1,231 +1,182 @@
-"""The traffic port's HTTP/1.1 server, on httptools.
-
-A general framework costs more for each request than all of routing does, and cannot let an engine's
-events go from one socket to the other without waking a task.
-"""
+"""The traffic port's connections, on aiohttp's low-level server."""
 
 import asyncio
+import select
+import socket
 import ssl
-from collections import deque
-from collections.abc import Callable, Coroutine
+import struct
+from collections.abc import Awaitable, Callable
 from typing import cast
 
-import httptools
+import msgspec
+from aiohttp import HttpVersion11, web
 
-from kvhome.edge.http_exchange import MAX_UNSENT_BYTES, Exchange
+from kvhome.edge.http_errors import error_body
+from kvhome.errors import Refusal
 from kvhome.plumbing.address import Address, naming_the_cause
 
-# Room for a large JWT.
+# This leaves room for a large JWT.
 MAX_HEADER_BYTES = 32 * 1024
 MAX_HEADERS = 128
-# All of them together. They are kept for as long as their request lasts.
+# All of a request's headers together. They are kept for as long as it lasts.
 MAX_HEAD_BYTES = 64 * 1024
-# Requests sent on one connection without waiting for answers. They are served with no pause.
-MAX_PIPELINED = 32
-# To send a request's headers, or to send none. Load balancers keep a connection for 60 s.
+# A usual body arrives whole, without pausing its socket.
+READ_BUFFER_BYTES = 2**19
+# A load balancer that reuses a connection as we close it gives a 502. Google's keeps one for 600 s.
+KEEP_ALIVE_SECONDS = 650
+# A new connection has this long to send its first request's headers.
 HEADER_SECONDS = 75
 # The rest of a refused body is thrown away for this long, so that its client gets to read why.
 LINGER_SECONDS = 10
+# How soon, and at the least how often, to look whether a client that sends no more is still there.
+FIRST_LOOK_SECONDS = 0.005
+MAX_LOOK_SECONDS = 1.0
+CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 NOT_HTTP = (
-    f"The request is not valid HTTP, or is behind {MAX_PIPELINED} others on its connection, "
-    f"or has over {MAX_HEADERS} headers, "
+    f"The request is not valid HTTP, or has no Host header, or has over {MAX_HEADERS} headers, "
     f"or one over {MAX_HEADER_BYTES // 1024} KiB, or over {MAX_HEAD_BYTES // 1024} KiB of them."
 )
 
-Handler = Callable[[Exchange], Coroutine[None, None, None]]
+# It is told whether the connection may be kept for another request.
+Handler = Callable[[web.BaseRequest, bool], Awaitable[web.StreamResponse]]
 
 
-class _Connection(asyncio.Protocol):
-    transport: asyncio.Transport
-
-    def __init__(self, handle: Handler, open_connections: "set[_Connection]") -> None:
-        self._handle, self._open, self._loop = handle, open_connections, asyncio.get_running_loop()
-        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._target, self._headers = b"", cast(list[tuple[bytes, bytes]], [])
-        # Received since the last piece of a body. httptools would keep any amount of them.
-        self._framing_bytes = 0
-        # The request whose body is arriving, and those not yet answered. The first has the task.
-        self._arriving: Exchange | None = None
-        self._unanswered: deque[Exchange] = deque()
-        # Received while one of those was waiting for another.
-        self._early_bytes = 0
-        self._writable = True
-        self.task: asyncio.Task[None] | None = None
+class _Connection(web.RequestHandler):
+    def __init__(self, server: web.Server, transports: set[asyncio.Transport]) -> None:
+        """Its transport is in `transports` for as long as it is open."""
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=KEEP_ALIVE_SECONDS,
+            lingering_time=LINGER_SECONDS,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            max_headers=MAX_HEADERS,
+            read_bufsize=READ_BUFFER_BYTES,
+            auto_decompress=False,
+            access_log=None,  # type: ignore[arg-type]
+        )
+        self._transports = transports
+        self.serving: web.BaseRequest | None = None
+        self._is_half_closed = False
+        # It ends a connection whose client sends no first request, or reads no reply.
+        self._limit: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-        self.transport.set_write_buffer_limits(MAX_UNSENT_BYTES)
-        self._open.add(self)
-        self._idle_until = self._loop.time() + HEADER_SECONDS
-        self._timer = self._loop.call_at(self._idle_until, self._end_if_idle)
+        super().connection_made(transport)
+        self._socket = cast(asyncio.Transport, transport)
+        self._transports.add(self._socket)
+        self.abort_after(HEADER_SECONDS)
 
-    def connection_lost(self, error: Exception | None) -> None:
-        self._open.discard(self)
-        self._timer.cancel()
-        self._parser = None
-        if self.task:
-            self.task.cancel()
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._transports.discard(self._socket)
+        self.abort_after(None)
+        super().connection_lost(exc)
 
     def pause_writing(self) -> None:
-        self._set_writable(False)
+        super().pause_writing()
+        self.abort_after(KEEP_ALIVE_SECONDS)
 
     def resume_writing(self) -> None:
-        self._set_writable(True)
+        super().resume_writing()
+        self.abort_after(None)
 
     def data_received(self, data: bytes) -> None:
-        if self._parser is None:
+        super().data_received(data)
+        self.fail_broken_body()
+
+    def fail_broken_body(self) -> None:
+        """aiohttp queues its parser's error as a next request, and leaves the body unfinished."""
+        if self._messages and self.serving and not self.serving.content.is_eof():
+            self.serving.content.set_exception(web.RequestPayloadError())
+            self.serving.content.feed_eof()
+
+    def abort_after(self, seconds: float | None) -> None:
+        if self._limit:
+            self._limit.cancel()
+        self._limit = None
+        if seconds is not None:
+            self._limit = asyncio.get_running_loop().call_later(seconds, self._socket.abort)
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        """For bytes that are not HTTP. aiohttp would quote them, in its answer and in the log."""
+        body = msgspec.json.encode(error_body("", Refusal(400, NOT_HTTP)))
+        response = web.Response(status=400, body=body, content_type="application/json")
+        response.force_close()
+        return response
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """Whether to keep the connection, for a client that has only closed its sending half.
+
+        Such a client does so along with its request, and TLS has no way to.
+        """
+        if self._is_half_closed:  # It is told again whenever reading resumes.
+            return True
+        if self.ssl_context or (self.serving and self.serving.writer.output_size):
+            return False
+        self._is_half_closed = True
+        self._look_for_client_after(FIRST_LOOK_SECONDS)
+        return True
+
+    def _look_for_client_after(self, seconds: float) -> None:
+        asyncio.get_running_loop().call_later(seconds, self._look_for_client, seconds)
+
+    def _look_for_client(self, waited_seconds: float) -> None:
+        """One that has left looks the same until it is sent something, and answers with a reset."""
+        transport, request = self._socket, self.serving
+        if transport.is_closing():
             return
-        self._framing_bytes += len(data)
-        try:
-            self._parser.feed_data(data)
-            if self._framing_bytes > MAX_HEAD_BYTES:
-                raise httptools.HttpParserError
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError:
-            self._refuse_the_rest()
-        # A socket that is not read does not show that its client has left, so a little is taken.
-        if len(self._unanswered) > 1:
-            self._early_bytes += len(data)
-            if self._early_bytes > MAX_HEAD_BYTES:
-                self.transport.pause_reading()
-
-    def on_message_begin(self) -> None:
-        self._target, self._headers = b"", []
-
-    def on_url(self, piece: bytes) -> None:
-        self._target += piece
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers.append((name, value))
-        if len(self._headers) > MAX_HEADERS or len(value) > MAX_HEADER_BYTES:
-            raise httptools.HttpParserError
-
-    def on_headers_complete(self) -> None:
-        parser = self._parser
-        if parser is None or parser.should_upgrade():
+        was_reset = transport.get_extra_info("socket").getsockopt(
+            socket.SOL_SOCKET, socket.SO_ERROR
+        )
+        # HTTP/1.0 has no interim response to send, so its client is taken to have left.
+        if request is None or was_reset or request.version < HttpVersion11:
+            transport.close()
             return
-        if self._framing_bytes > MAX_HEAD_BYTES and self._head_bytes() > MAX_HEAD_BYTES:
-            raise httptools.HttpParserError
-        if len(self._unanswered) >= MAX_PIPELINED:
-            raise httptools.HttpParserError
-        headers = {
-            name.decode().lower(): value.decode(errors="surrogateescape").rstrip(" \t")
-            for name, value in self._headers
-        }
-        exchange = Exchange(self.transport, headers)
-        exchange.set_line(parser.get_method(), self._target, parser.get_http_version())
-        exchange.keeps_alive &= parser.should_keep_alive()
-        self._framing_bytes, self._arriving = 0, exchange
-        self._enqueue(exchange)
+        if waited_seconds == FIRST_LOOK_SECONDS and not request.writer.output_size:
+            transport.write(CONTINUE)
+        self._look_for_client_after(min(2 * waited_seconds, MAX_LOOK_SECONDS))
 
-    def on_body(self, piece: bytes) -> None:
-        self._framing_bytes = 0
-        if self._arriving:
-            self._arriving.receive(piece)
 
-    def on_message_complete(self) -> None:
-        self._framing_bytes = 0
-        if arrived := self._arriving:
-            self._arriving = None
-            arrived.end_body()
-            if arrived.ended and not arrived.keeps_alive:
-                self.transport.close()
-            elif arrived.ended:
-                self._idle_until = self._loop.time() + HEADER_SECONDS
+def cut(transport: asyncio.Transport, is_framed: bool) -> None:
+    """Ends a response so that no client can take it for whole.
 
-    def _set_writable(self, writable: bool) -> None:
-        self._writable = writable
-        if self._unanswered:
-            self._unanswered[0].set_writable(writable)
-
-    def _head_bytes(self) -> int:
-        return len(self._target) + sum(len(name) + len(value) for name, value in self._headers)
-
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """The parser stops at an offer such as Java's h2c. It is read again as a plain request."""
-        assert self._parser is not None
-        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
-        if method == b"CONNECT":
-            return self._refuse_the_rest()
-        lines = [b"%b: %b\r\n" % each for each in self._headers if each[0].lower() != b"upgrade"]
-        head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._target, version, b"".join(lines))
-        self._parser = httptools.HttpRequestParser(self)
-        # Not at once, or a stream of such requests would nest these calls without end.
-        self.transport.pause_reading()
-        self._loop.call_soon(self._read_again, head + rest)
-        return None
-
-    def _read_again(self, data: bytes) -> None:
-        if not self.transport.is_closing():
-            self.transport.resume_reading()
-            self.data_received(data)
-
-    def _refuse_the_rest(self) -> None:
-        self._parser, broken, self._arriving = None, self._arriving, None
-        if broken is None:
-            self._enqueue(broken := Exchange(self.transport, {}))
-        broken.end_body(NOT_HTTP)
-        if broken.ended:
-            self.transport.close()
-
-    def _enqueue(self, exchange: Exchange) -> None:
-        self._unanswered.append(exchange)
-        if self.task is None:
-            self.task = self._loop.create_task(self._serve())
-
-    async def _serve(self) -> None:
-        try:
-            while self._unanswered and not self.transport.is_closing():
-                exchange = self._unanswered[0]
-                if not self._writable:  # the client has yet to read the last answer
-                    exchange.set_writable(False)
-                    limit = self._loop.call_later(HEADER_SECONDS, self.transport.abort)
-                    try:
-                        await exchange.until_writable()
-                    finally:
-                        limit.cancel()
-                await self._handle(exchange)
-                self._unanswered.popleft()
-                if self.transport.is_closing():
-                    break
-                if not exchange.keeps_alive and exchange is not self._arriving:
-                    self.transport.close()
-                elif len(self._unanswered) < 2:
-                    self._early_bytes = 0
-                    self.transport.resume_reading()
-        finally:
-            self.task = None
-            seconds = LINGER_SECONDS if self._arriving else HEADER_SECONDS
-            self._idle_until = self._loop.time() + seconds
-            if self._arriving and self in self._open:
-                self._timer.cancel()
-                self._end_if_idle()
-
-    def _end_if_idle(self) -> None:
-        """One timer serves all of a connection's requests, and is moved only when it rings."""
-        now = self._loop.time()
-        if self.task is None and now >= self._idle_until:
-            self.transport.abort()
-        else:
-            seconds = HEADER_SECONDS if self.task else self._idle_until - now
-            self._timer = self._loop.call_later(seconds, self._end_if_idle)
+    One that has chunks or a length shows by itself that its end is missing. Others need a reset.
+    """
+    if transport.is_closing():
+        return
+    if not is_framed:
+        no_linger = struct.pack("ii", 1, 0)
+        transport.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, socket.SO_LINGER, no_linger
+        )
+    if is_framed and not transport.get_write_buffer_size():
+        transport.close()
+    else:
+        transport.abort()
 
 
 class HttpServer:
-    def __init__(self, handle: Handler) -> None:
-        """`handle` must end the exchange, or cut it. It is cancelled if the client leaves."""
-        self._handle = handle
-        self._connections: set[_Connection] = set()
+    def __init__(self, handle: Handler, max_kept_alive: int) -> None:
+        """`handle` raises nothing, and is cancelled if its client leaves.
+
+        While more connections than `max_kept_alive` are open, each is closed after its request.
+        """
+        self._handle, self._max_kept_alive = handle, max_kept_alive
+        self._server = web.Server(self._serve, handler_cancellation=True)
+        self._transports: set[asyncio.Transport] = set()
         self._listener: asyncio.Server | None = None
 
     async def listen(self, address: Address, tls: ssl.SSLContext | None) -> Address:
         with naming_the_cause(address):
             self._listener = await asyncio.get_running_loop().create_server(
-                lambda: _Connection(self._handle, self._connections),
-                *address,
-                ssl=tls,
-                backlog=4096,
+                lambda: _Connection(self._server, self._transports), *address, ssl=tls, backlog=4096
             )
         return Address(address.host, self._listener.sockets[0].getsockname()[1])
 
@@ -233,15 +184,36 @@ class HttpServer:
         if self._listener:
             self._listener.close()
 
+    def is_flushed(self) -> bool:
+        """Whether the kernel has all that was written, after which an exit cuts nothing short.
+
+        Under TLS a transport does not count all that it holds, but it holds bytes only while its
+        socket is full.
+        """
+        sockets = select.poll()
+        transports = [each for each in self._transports if not each.is_closing()]
+        for transport in transports:
+            sockets.register(transport.get_extra_info("socket").fileno(), select.POLLOUT)
+        is_buffered = any(each.get_write_buffer_size() for each in self._transports)
+        return not is_buffered and len(sockets.poll(0)) == len(transports)
+
     async def stop(self) -> None:
         """Requests have had their time by now."""
-        tasks = [each.task for each in self._connections if each.task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        for connection in list(self._connections):
-            connection.transport.close()
-        await asyncio.sleep(0)  # for the last of their replies
-        for connection in list(self._connections):
-            connection.transport.abort()
-        await asyncio.sleep(0)
+        for connection in self._server.connections:
+            request = cast(_Connection, connection).serving
+            if request and request.transport:
+                cut(request.transport, is_framed=request.version >= HttpVersion11)
+        for transport in list(self._transports):
+            transport.abort()
+        await self._server.shutdown()
+
+    async def _serve(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = cast(_Connection, request.protocol)
+        if not connection.writing_paused:
+            connection.abort_after(None)
+        connection.serving = request
+        connection.fail_broken_body()
+        try:
+            return await self._handle(request, len(self._transports) <= self._max_kept_alive)
+        finally:
+            connection.serving = None

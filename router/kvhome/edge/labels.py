@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 
 from kvhome.placement.node import Node
-from kvhome.scheduling.request import Attempt, Choice, Request
+from kvhome.scheduling.attempt import Attempt
+from kvhome.scheduling.request import Choice, Request
 
 REQUEST_ID = "x-request-id"
 _USABLE_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)

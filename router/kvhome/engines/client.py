@@ -20,15 +20,10 @@ from kvhome.engines.reading import fault_of
 from kvhome.placement.decision import Decision
 from kvhome.placement.health import Fault
 from kvhome.placement.node import Node
+from kvhome.plumbing.headers import hop_headers
 
 __all__ = ["EngineError", "Engines"]
 
-HOP_HEADERS = frozenset(
-    {
-        *("connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "te"),
-        *("trailer", "transfer-encoding", "upgrade", "expect", "host", "date", "server"),
-    }
-)
 # These describe a body as it was before the server decoded it.
 BODY_HEADERS = frozenset({"content-length", "content-type", "content-encoding", "accept-encoding"})
 JSON_TYPE = {"content-type": "application/json"}
@@ -43,17 +38,17 @@ CONTROL_HEADERS = (
 )
 # llm-d's sidecar dials the host in each of its headers, whose names all end like this.
 HOST_HEADERS = ("-host-port", "-hosts-ports")
-_NOT_PASSED = HOP_HEADERS | BODY_HEADERS
 # The metrics of an engine with many ranks, or the token ids of the longest prompt, are far less.
 MAX_READ_BYTES = 16 * 2**20
 
 
 def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
     """Those of a client's that an engine may see. Names are in lower case."""
+    not_passed = hop_headers(headers) | BODY_HEADERS
     passed = {
         name: value
         for name, value in headers.items()
-        if name not in _NOT_PASSED
+        if name not in not_passed
         and not name.startswith(CONTROL_HEADERS)
         and not name.endswith(HOST_HEADERS)
     }

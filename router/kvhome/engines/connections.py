@@ -1,10 +1,11 @@
 """HTTP/1.1 towards the engines, on httptools.
 
 An answer is hundreds of small events, and waking a task for each costs more than all the rest of
-a turn. So a reader may leave a `shortcut`, which takes events straight from the socket's callback.
+a turn. So a reader may `divert` events from the socket's callback, as request/relay.py does.
 """
 
 import asyncio
+import errno
 import math
 import ssl
 import time
@@ -18,6 +19,8 @@ from yarl import URL
 
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
+from kvhome.plumbing.headers import add_header
+from kvhome.plumbing.recent import Recent
 from kvhome.plumbing.tasks import fair_timeout
 
 CONNECT_SECONDS = 3
@@ -32,6 +35,8 @@ MAX_UNREAD_BYTES = 64 * 1024
 MAX_HEAD_BYTES = 64 * 1024
 # More engines and pools than a fleet has.
 MAX_ORIGINS = 4096
+# A connection that fails with one of these says nothing of the engine.
+OWN_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
 
 
 class EngineError(Exception):
@@ -47,6 +52,13 @@ class Unreachable(EngineError):
 
     def __init__(self, message: str) -> None:
         super().__init__(message, fault=Fault.UNREACHABLE)
+
+
+class OutOfSockets(EngineError):
+    """The router itself could not open a connection, which is no fault of the engine's."""
+
+    def __init__(self) -> None:
+        super().__init__("the router is short of open files or memory", fault=Fault.BUSY)
 
 
 class ConnectionLost(EngineError):
@@ -77,8 +89,7 @@ class Reply:
         self.status = 0
         # With lower-case names.
         self.headers: dict[str, str] = {}
-        # Called in place of a waiting `read`. False leaves the chunk to `read` after all.
-        self.shortcut: Callable[[bytes], bool] | None = None
+        self._take: Callable[[bytes], bool] | None = None
         self._paused, self._head_bytes = False, 0
         self._connection = connection
         self._stale_until = time.monotonic() + STALE_SECONDS if reused else 0.0
@@ -89,10 +100,6 @@ class Reply:
         self._parsed: list[bytes] = []
         self.on_body = self._parsed.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-
-    @property
-    def is_all_read(self) -> bool:
-        return self._ended and not self._unread
 
     @property
     def is_awaited(self) -> bool:
@@ -122,6 +129,10 @@ class Reply:
         self._paused = False
         return chunk
 
+    def divert(self, take: Callable[[bytes], bool]) -> None:
+        """`take` is offered each chunk that a `read` is waiting for. False leaves it to `read`."""
+        self._take = take
+
     def fail(self, error: EngineError) -> None:
         """Hangs up. What has arrived can still be read."""
         if not (self._ended or self._error):
@@ -136,7 +147,7 @@ class Reply:
         self.hang_up()
 
     def hang_up(self) -> None:
-        self.shortcut = None
+        self._take = None
         if not self._ended:
             self.fail(EngineError("the reply was not read to its end"))
 
@@ -155,7 +166,7 @@ class Reply:
         if parsed := self._parsed:
             chunk = b"".join(parsed)
             parsed.clear()
-            if not (self._waiter and self.shortcut and self.shortcut(chunk)):
+            if not (self._waiter and self._take and self._take(chunk)):
                 self._hold(chunk)
         if self._ended:
             self._wake()
@@ -174,7 +185,7 @@ class Reply:
             raise EngineError("a second reply to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+        add_header(self.headers, name.decode("latin-1").lower(), value.decode("latin-1"))
 
     def on_headers_complete(self) -> None:
         if self._parser and (status := self._parser.get_status_code()) >= 200:
@@ -265,8 +276,7 @@ class ConnectionPool:
     def __init__(self, tls: ssl.SSLContext) -> None:
         self._tls = tls
         self.idle: dict[_Origin, dict[_Connection, None]] = {}
-        # The latest last.
-        self._hang_ups: dict[_Origin, _HangUp] = {}
+        self._hang_ups = Recent[_Origin, _HangUp](MAX_ORIGINS)
 
     def hung_up_at(self, base_url: str) -> float:
         """When the engine last ended or refused a connection, as it does when it stops."""
@@ -274,13 +284,11 @@ class ConnectionPool:
 
     def note_hang_up(self, origin: _Origin, idle_seconds: float = 0.0) -> None:
         """A server that ends connections after the same idle time is only timing them out."""
-        last = self._hang_ups.pop(origin, _HangUp())
+        last = self._hang_ups.get(origin, _HangUp())
         is_timeout = idle_seconds > MIN_TIMEOUT_SECONDS and math.isclose(
             idle_seconds, last.idle_seconds, abs_tol=STALE_SECONDS
         )
-        self._hang_ups[origin] = last if is_timeout else _HangUp(clock.now(), idle_seconds)
-        if len(self._hang_ups) > MAX_ORIGINS:
-            del self._hang_ups[next(iter(self._hang_ups))]
+        self._hang_ups.put(origin, last if is_timeout else _HangUp(clock.now(), idle_seconds))
 
     async def send(
         self, method: str, url: str, headers: Mapping[str, str], body: bytes, reuse: bool = True
@@ -327,7 +335,9 @@ class ConnectionPool:
                 )
         except ssl.SSLCertVerificationError:
             raise Unreachable("its certificate is not trusted: see --tls-ca") from None
-        except OSError:
+        except OSError as error:
+            if error.errno in OWN_SHORTAGES:
+                raise OutOfSockets from None
             self.note_hang_up(origin)
             raise Unreachable("cannot connect") from None
         return connection

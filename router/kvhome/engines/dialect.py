@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvhome.placement.habits import Habits
+from kvhome.placement.handoff import HandoffRules
 from kvhome.placement.node import Role
 
 # The samples of a metric, by its name without the engine's prefix: each one's labels and value.
@@ -46,11 +48,12 @@ class EngineMetrics:
     unavailable: str | None = None
     # If it was started to do only one of the two.
     role: Role | None = None
-    # A path and a field of its answer that count the ranks, if these metrics may not show them all.
-    rank_count_at: tuple[str, str] | None = None
+    # If these metrics may not show all its ranks: a path, and the fields of its answer whose
+    # product counts them.
+    rank_count_at: tuple[str, tuple[str, ...]] | None = None
 
-    def why_unavailable(self, handoff: str | None) -> str | None:
-        if self.role and handoff != "sglang":
+    def why_unavailable(self, handoff: HandoffRules) -> str | None:
+        if self.role and not handoff.is_mandatory:
             return f"it does {self.role} only: give kvhome --handoff sglang"
         return self.unavailable
 
@@ -80,6 +83,8 @@ class Dialect(NamedTuple):
     # Found in the text of an error: that its queue is full, and that a prompt is too long for it.
     says_busy: re.Pattern[bytes]
     says_too_long: re.Pattern[bytes]
+    # The finish reasons with which it gives up on a request, though its status is 200.
+    failed_finishes: tuple[str, ...]
     # Fields of a request that are refused, since they replace the prompt, run code, dial a host or
     # use another request's state; and fields that an honest client may send, which are removed.
     refused_fields: tuple[str, ...]
@@ -89,8 +94,11 @@ class Dialect(NamedTuple):
     control_headers: tuple[str, ...]
     # Where it states its version.
     info_path: str
-    # The settings there that, when set, make its KV outlive it.
+    habits: Habits
+    # The settings at `info_path` that, when set, make its KV outlive it.
     kv_sharing_settings: tuple[str, ...] = ()
+    # The start of an error that is its own fault, though its status is 400.
+    says_failed: re.Pattern[bytes] | None = None
     # The `model` that makes it apply an adapter, from the adapter's `id` and `parent`.
     adapter_name: str = "{id}"
 

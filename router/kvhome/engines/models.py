@@ -10,7 +10,9 @@ from kvhome.engines.client import Engines
 from kvhome.engines.connections import EngineError
 from kvhome.engines.dialect import Dialect
 from kvhome.engines.dialects import DIALECTS
+from kvhome.engines.one_token import for_one_token
 from kvhome.engines.reading import ReplyReader
+from kvhome.placement.habits import UNKNOWN_HABITS, Habits
 from kvhome.placement.node import Node
 from kvhome.prompt.api import Api
 
@@ -20,12 +22,12 @@ MAX_MODELS = 10_000
 # A field of an entry is left out if it is longer, which also bounds how deeply it is nested.
 MAX_VALUE_BYTES = 1024
 
-_HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
-PROBES: dict[str, dict[str, object]] = {
-    Api.CHAT.path: _HELLO,
-    Api.MESSAGES.path: _HELLO,
-    Api.COMPLETIONS.path: {"prompt": "Hello", "max_tokens": 1},
-    Api.RESPONSES.path: {"input": "Hello", "max_output_tokens": 16, "store": False},
+_HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+PROBES: dict[str, Mapping[str, object]] = {
+    Api.CHAT.path: for_one_token(Api.CHAT, _HELLO),
+    Api.MESSAGES.path: for_one_token(Api.MESSAGES, _HELLO),
+    Api.COMPLETIONS.path: for_one_token(Api.COMPLETIONS, {"prompt": "Hello"}),
+    Api.RESPONSES.path: for_one_token(Api.RESPONSES, {"input": "Hello"}),
     "/v1/embeddings": {"input": "Hello"},
 }
 
@@ -62,6 +64,10 @@ def dialect_of(model: Mapping[str, Any]) -> Dialect:
     return next((each for each in DIALECTS if each.name == model.get("owned_by")), DIALECTS[0])
 
 
+def habits_of(engine: str | None) -> Habits:
+    return next((each.habits for each in DIALECTS if each.name == engine), UNKNOWN_HABITS)
+
+
 class About(NamedTuple):
     version: str | None = None
     bootstrap_port: int | None = None
@@ -93,8 +99,8 @@ def _bounded(entry: dict[str, msgspec.Raw]) -> dict[str, Any]:
 async def probe(engines: Engines, node: Node, path: str) -> None:
     """Asks for one token, on this path if it can. Raises `EngineError` unless it comes."""
     path = path if path in PROBES else Api.COMPLETIONS.path
-    body = msgspec.json.encode({"model": next(iter(node.models or ()), "")} | PROBES[path])
-    reader = ReplyReader(streamed=False)
+    body = msgspec.json.encode({"model": next(iter(node.models or ()), ""), **PROBES[path]})
+    reader = ReplyReader(streamed=False, path=path)
     reader.feed(await engines.read(node.url + path, body, node=node))
     reader.finish()
     if reader.fault:

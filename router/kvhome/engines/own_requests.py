@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from kvhome.engines.client import EngineError, Engines
+from kvhome.engines.one_token import for_one_token
 from kvhome.placement.health import Fault
 from kvhome.placement.node import Node
 from kvhome.prompt.api import Api
@@ -29,9 +30,7 @@ async def ask_for_token(
     """Raises `EngineError`."""
     if not node.answers_alone:
         raise EngineError("it does only one half of a turn", 400, Fault.INVALID)
-    # Responses allows no lower limit.
-    limit = {"max_output_tokens": 16, "store": False} if api is Api.RESPONSES else {"max_tokens": 1}
-    body = msgspec.json.encode({**fields, **limit, "temperature": 0})
+    body = msgspec.json.encode(for_one_token(api, fields) | {"temperature": 0})
     for _ in range(BUSY_TRIES - 1):
         try:
             return await engines.read(node.url + api.path, body, node=node)

@@ -10,14 +10,18 @@ import msgspec
 from kvhome.engines.dialects import DIALECTS
 from kvhome.placement.health import Fault
 from kvhome.placement.usage import NO_USAGE, Usage
+from kvhome.prompt.api import Api
 
 # Usage is in the last event, or in the one before a closing event.
 TAIL_EVENTS = 3
+# The kept end of a stream is cut down after this many chunks, or after one of this size.
 TRIM_EVERY_CHUNKS = 64
+TRIM_ABOVE_BYTES = 4096
 # Of one event, or of a reply that is not streamed. A longer one passes unread, but for the usage
 # near the end of such a reply.
 MAX_KEPT_BYTES, USAGE_WITHIN_BYTES = 16 * 2**20, 4096
 USAGE = re.compile(rb'"usage": ?\{(?:[^{}]|\{[^{}]*\})*\}')
+JSON_OBJECT = re.compile(rb"\s*\{")
 # Engines put an event's data on one line. JSON's readers pass over a carriage return at its end.
 EVENT_DATA = re.compile(rb"\ndata:[ \t]*(.*)")
 # These can be sent before prefill has ended.
@@ -28,8 +32,16 @@ EVENT_TYPE = re.compile(rb'"type": ?"((?:response\.|message_|content_block_|erro
 TYPE_WITHIN_BYTES = 100
 # A proxy or an engine that is set up wrongly says these too, so another node may not.
 DENIALS = (401, 403, 404, 405, 407)
-# On Responses, SGLang gives a failed hand-off the status of a bad request.
-FAILED_TRANSFER = re.compile(rb'\{"error": ?\{"message": ?"500: Decode transfer failed')
+FAILED_FINISHES = frozenset(reason for each in DIALECTS for reason in each.failed_finishes)
+# By path, what is in each event that can say that the engine has given up, and in few others.
+ENDING_MARKS = {
+    Api.CHAT.path: re.compile(rb'finish_reason": ?"'),
+    Api.COMPLETIONS.path: re.compile(rb'finish_reason": ?"'),
+    Api.MESSAGES.path: re.compile(rb'message_delta"'),
+    Api.RESPONSES.path: re.compile(rb'cancelled"'),
+}
+# An engine may send these while its core hangs.
+KEEP_ALIVE_STARTS = b":", b"event: ping"
 # An error event names its HTTP status on chat and completions.
 ERROR_CODE = re.compile(rb'"code": ?([345]\d\d)\b')
 
@@ -41,7 +53,7 @@ def fault_of(status: int | None, text: bytes) -> Fault:
     # From its very start, since the rest of a 400 may quote the request.
     if status == 400 and any(each.says_busy.match(text) for each in DIALECTS):
         return Fault.BUSY
-    if status == 400 and FAILED_TRANSFER.match(text):
+    if status == 400 and any(d.says_failed and d.says_failed.match(text) for d in DIALECTS):
         return Fault.ERROR
     if status in (None, 400) and any(each.says_too_long.search(text) for each in DIALECTS):
         return Fault.TOO_LONG
@@ -50,6 +62,10 @@ def fault_of(status: int | None, text: bytes) -> Fault:
     if status in DENIALS or status < 400:
         return Fault.DENIED
     return Fault.INVALID if status < 500 else Fault.ERROR
+
+
+def is_progress(chunk: bytes) -> bool:
+    return not (chunk.startswith(KEEP_ALIVE_STARTS) or chunk.isspace())
 
 
 class _Details(msgspec.Struct):
@@ -101,6 +117,7 @@ def _first(*counts: int | None) -> int | None:
 class _Whole(msgspec.Struct):
     id: str | None = None
     error: object = None
+    status: object = None
     usage: _Counts | None = None
 
 
@@ -117,6 +134,8 @@ class Event(_Whole):
     choices: list[_Choice] = []
     response: _Whole | None = None
     message: _Whole | str | None = None
+    delta: object = None
+    stop_reason: object = msgspec.UNSET
 
     @property
     def whole(self) -> _Whole:
@@ -126,6 +145,13 @@ class Event(_Whole):
     @property
     def failed(self) -> bool:
         return self.error is not None or self.type in ("error", "response.failed")
+
+    @property
+    def message_stop_reason(self) -> object:
+        """On Messages, where it is None if the answer was aborted."""
+        if self.type == "message_delta" and isinstance(self.delta, dict):
+            return self.delta.get("stop_reason", msgspec.UNSET)
+        return self.stop_reason if self.type == "message" else msgspec.UNSET
 
     @property
     def ends_answer(self) -> bool:
@@ -174,8 +200,13 @@ class EventSplitter:
 
 
 class ReplyReader:
-    def __init__(self, streamed: bool) -> None:
-        self.streamed = streamed
+    def __init__(self, streamed: bool, path: str = "", is_cancellable: bool = False) -> None:
+        """`is_cancellable` says that the client can end the answer by a request of its own."""
+        self.streamed, self._is_cancellable = streamed, is_cancellable
+        # None unless it is the reply to a prompt.
+        self.ending_mark = ENDING_MARKS.get(path)
+        # Whether the engine has failed, in a reply that a client would take for an answer.
+        self.gave_up = False
         self.has_output = False
         # What the first error in it means.
         self.fault: Fault | None = None
@@ -184,8 +215,8 @@ class ReplyReader:
         self.response_id: str | None = None
         self.usage = NO_USAGE
         self._splitter = EventSplitter()
-        # Its latest chunks. Once a stream has output, `feed` only adds to these and trims them.
-        self.tail: list[bytes] = []
+        # Its latest chunks.
+        self._tail: list[bytes] = []
         self._unparsed_bytes = 0
         # Known after `finish`: about how many events it had.
         self.events = 0
@@ -193,33 +224,40 @@ class ReplyReader:
     def feed(self, chunk: bytes) -> None:
         if not self.streamed:
             self._unparsed_bytes += len(chunk)
-            self.tail.append(chunk)
+            self._tail.append(chunk)
             if self._unparsed_bytes > MAX_KEPT_BYTES:
-                self.tail = [b"".join(self.tail)[-USAGE_WITHIN_BYTES:]]
+                self._tail = [b"".join(self._tail)[-USAGE_WITHIN_BYTES:]]
             return
-        self.tail.append(chunk)
-        if len(self.tail) > TRIM_EVERY_CHUNKS:
-            self.trim()
+        self.keep(chunk)
         for data in () if self.has_output else self._splitter.feed(chunk):
             self._note(event := parse_event(data))
             if event.has_output and not self.fault:
                 self.has_output = True
-                return
+                break
+        if self.has_output and self.ending_mark and self.ending_mark.search(chunk):
+            for data in EVENT_DATA.findall(b"\n" + chunk):
+                self._note_giving_up(parse_event(data))
 
-    def trim(self) -> None:
+    def keep(self, chunk: bytes) -> None:
+        """In place of `feed`, for a chunk after the first output that has no `ending_mark`."""
+        self._tail.append(chunk)
+        if len(self._tail) > TRIM_EVERY_CHUNKS or len(chunk) > TRIM_ABOVE_BYTES:
+            self._trim()
+
+    def _trim(self) -> None:
         tail = self._last_events()
         self.events -= tail.count(b"data:")
         # The middle of what is too long goes, so that its events still have their starts.
         half = MAX_KEPT_BYTES // 2
-        self.tail[:] = [tail if len(tail) <= 2 * half else tail[:half] + tail[-half:]]
+        self._tail[:] = [tail if len(tail) <= 2 * half else tail[:half] + tail[-half:]]
 
     def finish(self) -> None:
         if self.streamed:
             events = EVENT_DATA.findall(b"\n" + self._last_events())
         elif self._unparsed_bytes > MAX_KEPT_BYTES:
-            events = [b"{%b}" % found for found in USAGE.findall(b"".join(self.tail))[-1:]]
+            events = [b"{%b}" % found for found in USAGE.findall(b"".join(self._tail))[-1:]]
         else:
-            events = [b"".join(self.tail)]
+            events = [b"".join(self._tail)]
         for data in events:
             if data.startswith(b"[DONE]"):
                 self.ended = True
@@ -229,9 +267,31 @@ class ReplyReader:
             for choice in event.choices:
                 self.finished |= bool(choice.finish_reason)
         self.ended |= self._unparsed_bytes > 0
+        if self.ending_mark and not self.fault and self._is_empty(events):
+            self.gave_up, self.fault = True, Fault.ERROR
+
+    def _is_empty(self, events: list[bytes]) -> bool:
+        """Whether it has ended in good order with no answer, not even an empty one."""
+        if self.streamed:
+            return self.ended and not self.has_output
+        is_whole = self._unparsed_bytes <= MAX_KEPT_BYTES
+        return is_whole and not JSON_OBJECT.match(events[0])
+
+    def _note_giving_up(self, event: Event) -> None:
+        stop_reason = event.message_stop_reason
+        # An answer that ends by itself has at least the token that ends it.
+        has_no_tokens = event.usage is not None and event.usage.output_tokens == 0
+        gave_up = (
+            any(choice.finish_reason in FAILED_FINISHES for choice in event.choices)
+            or (event.whole.status == "cancelled" and not self._is_cancellable)
+            or stop_reason is None
+            or (stop_reason == "end_turn" and has_no_tokens and not self.has_output)
+        )
+        if gave_up and not self.fault:
+            self.gave_up, self.fault = True, Fault.ERROR
 
     def _last_events(self) -> bytes:
-        tail = b"".join(self.tail)
+        tail = b"".join(self._tail)
         start, self.events = len(tail), self.events + tail.count(b"data:")
         for _ in range(TAIL_EVENTS):
             if (start := tail.rfind(b"\ndata:", 0, start)) < 0:
@@ -244,6 +304,7 @@ class ReplyReader:
             text = msgspec.json.encode(event.error or event.whole.error or event.message)
             code = ERROR_CODE.search(text)
             self.fault = fault_of(int(code[1]) if code else None, text)
+        self._note_giving_up(event)
         whole = event.whole
         self.response_id = self.response_id or whole.id
         if whole.usage:

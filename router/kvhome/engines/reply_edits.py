@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import msgspec
 
@@ -13,8 +14,12 @@ EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\n\r\n)")
 CACHED_COUNT = re.compile(rb'"(cached|cache_read_input)_tokens"')
 BOOTSTRAP_FIELD = re.compile(r"""(, )?['"]?bootstrap_\w+['"]?[:=] ?[^,} ]+""")
 
-# Changes an event or a whole reply in place, and says whether the client is to get it.
-Edit = Callable[[Json], bool]
+
+class Edit(NamedTuple):
+    # Only JSON with this in it is changed. It has a quote, so escaped text cannot hold it.
+    marker: bytes
+    # Takes the JSON of an event or of a whole reply. It gives nothing to drop the event.
+    change: Callable[[bytes], bytes]
 
 
 def hide_usage(event: Json) -> bool:
@@ -38,11 +43,29 @@ def limit_cached(event: Json, most_tokens: float) -> bool:
     return True
 
 
-def rename_model(event: Json, path: str, name: str) -> bool:
-    for part in (event, event.get("message"), event.get("response")):
-        if isinstance(part, dict) and part.get("model") == path:
-            part["model"] = name
-    return True
+def rename_model(name: str, only: str | None, event: bytes) -> bytes:
+    """Names this model in place of any, or of `only`. The rest of the event is not parsed."""
+    fields = msgspec.json.decode(event, type=dict[str, msgspec.Raw])
+    if "model" in fields and (only is None or msgspec.json.decode(fields["model"]) == only):
+        fields["model"] = msgspec.Raw(msgspec.json.encode(name))
+    for part in fields.keys() & {"message", "response"}:
+        if (inner := bytes(fields[part])).startswith(b"{"):
+            fields[part] = msgspec.Raw(rename_model(name, only, inner))
+    return msgspec.json.encode(fields)
+
+
+def parsed(edit: Callable[[Json], bool]) -> Callable[[bytes], bytes]:
+    """For an edit that changes the parsed event, and says whether the client is to get it."""
+
+    def change(text: bytes) -> bytes:
+        event = msgspec.json.decode(text, type=Json)
+        before = msgspec.json.encode(event)
+        if not edit(event):
+            return b""
+        after = msgspec.json.encode(event)
+        return text if after == before else after
+
+    return change
 
 
 def hide_handoff(error: Json) -> bool:
@@ -56,22 +79,20 @@ def hide_handoff(error: Json) -> bool:
 
 
 class ReplyEditor:
-    """Parses only events that have a marker in them, which quoted text cannot, being escaped."""
-
-    def __init__(self, streamed: bool, markers: Sequence[bytes], *edits: Edit) -> None:
-        self._streamed, self._markers, self._edits = streamed, markers, edits
+    def __init__(self, streamed: bool, edits: Sequence[Edit]) -> None:
+        self._streamed, self._edits = streamed, edits
+        self._markers = {edit.marker for edit in edits}
         # The start of an event, or of a reply that is not streamed.
         self._held = bytearray()
-
-    def passes(self, chunk: bytes) -> bool:
-        """Whether the chunk is whole events that need no edit, and so need not be fed."""
-        return not self._held and chunk.endswith(b"\n\n") and not self._is_marked(chunk)
 
     def _is_marked(self, text: bytes) -> bool:
         return any(map(text.__contains__, self._markers))
 
     def feed(self, chunk: bytes) -> bytes:
         """What the client is to get now. An empty chunk is the end."""
+        is_whole_events = self._streamed and not self._held and chunk.endswith(b"\n\n")
+        if is_whole_events and not self._is_marked(chunk):
+            return chunk
         self._held += chunk
         if not chunk:
             ready = [bytes(self._held)]
@@ -89,14 +110,12 @@ class ReplyEditor:
     def _edited(self, part: bytes) -> bytes:
         start = part.find(b"{")
         end = part.rfind(b"}") + 1
-        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            event = msgspec.json.decode(memoryview(part)[start:end], type=Json)
-            before = msgspec.json.encode(event)
-            if not all(edit(event) for edit in self._edits):
-                return b""
-            if (after := msgspec.json.encode(event)) != before:
-                return part[:start] + after + part[end:]
-        return part
+        text = part[start:end]
+        for marker, change in self._edits:
+            with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                if marker in text and not (text := change(text)):
+                    return b""
+        return part[:start] + text + part[end:] if 0 <= start < end else part
 
 
 class WholeReplyEditor:
@@ -104,9 +123,6 @@ class WholeReplyEditor:
 
     def __init__(self, edit: Callable[[bytes], bytes]) -> None:
         self._edit, self._held = edit, bytearray()
-
-    def passes(self, chunk: bytes) -> bool:
-        return False
 
     def feed(self, chunk: bytes) -> bytes:
         """An empty chunk is the end."""

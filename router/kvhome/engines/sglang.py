@@ -3,7 +3,9 @@
 import re
 
 from kvhome.engines.dialect import Dialect, EngineMetrics, Samples, total
+from kvhome.placement.habits import Habits
 from kvhome.placement.node import Role
+from kvhome.prompt.api import Api
 
 
 def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
@@ -13,7 +15,7 @@ def _read_metrics(samples: Samples, metrics: EngineMetrics) -> None:
         metrics.cache_tokens = metrics.context_tokens = int(value) or None
     for _, value in samples["hicache_host_total_tokens"]:
         metrics.host_cache_tokens = int(value) or None
-    metrics.rank_count_at = "/server_info", "dp_size"
+    metrics.rank_count_at = "/server_info", ("dp_size", "attn_dp_size")
     for _, value in samples["page_size"]:
         metrics.block_tokens = int(value) or None
     for labels, _ in samples["num_running_reqs"] + samples["max_total_num_tokens"]:
@@ -37,6 +39,7 @@ SGLANG = Dialect(
         rb'|\{"error": ?\{"message": ?"503: '
     ),
     says_too_long=re.compile(rb"(model's|maximum) (context|allowed) length|prompt is too long"),
+    failed_finishes=("abort", "server_interrupted"),
     refused_fields=(
         *("bootstrap_host", "bootstrap_port", "bootstrap_room"),
         *("routed_dp_rank", "disagg_prefill_dp_rank", "session_params", "lora_path"),
@@ -48,6 +51,12 @@ SGLANG = Dialect(
     removed_fields=("rid", "priority", "session_id", "custom_labels"),
     control_headers=("x-override-", "x-sgl-", "x-sglang-", "x-custom-labels", "x-body-compressed"),
     info_path="/server_info",
+    # Responses counts cached tokens without any flag.
+    habits=Habits(
+        counted_together=(Api.CHAT, Api.COMPLETIONS, Api.MESSAGES), renders_billing_line=True
+    ),
+    # This is how a failed hand-off looks on Responses.
+    says_failed=re.compile(rb'\{"error": ?\{"message": ?"500: Decode transfer failed'),
     kv_sharing_settings=(
         *("hicache_storage_backend", "enable_lmcache", "enable_flexkv"),
         "enable_unified_cache_external_linker",

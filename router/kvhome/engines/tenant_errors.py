@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from kvhome.engines.reading import ERROR_CODE, fault_of
+from kvhome.errors import ENGINE_FAILED
 from kvhome.placement.health import Fault
 from kvhome.prompt.body import Json
 
@@ -15,7 +16,6 @@ SHOWN_HEADERS = frozenset(
     {"content-type", "content-length", "content-encoding", "cache-control"}
     | {"retry-after", "x-accel-buffering"}
 )
-ENGINE_FAILED = "The engine could not serve the request."
 HIDDEN = "[hidden]"
 # These are the client's to mend, so it needs their words.
 CLIENTS_FAULTS = Fault.INVALID, Fault.TOO_LONG, Fault.DENIED

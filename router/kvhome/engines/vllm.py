@@ -3,6 +3,7 @@
 import re
 
 from kvhome.engines.dialect import Dialect, EngineMetrics, Samples, total
+from kvhome.placement.habits import Habits
 
 CACHED = "prompt_tokens_cached_total"
 # Older versions count the hits in the cache and in the pool apart.
@@ -46,6 +47,8 @@ VLLM = Dialect(
     read_metrics=_read_metrics,
     says_busy=re.compile(rb"try again later or on a different instance"),
     says_too_long=re.compile(rb"maximum (context|model) length"),
+    # It aborts requests when it is paused or put to sleep.
+    failed_finishes=("abort", "error"),
     refused_fields=(
         *("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "data_parallel_rank"),
         *("prompt_embeds", "previous_input_messages"),
@@ -57,4 +60,6 @@ VLLM = Dialect(
     removed_fields=("priority", "session_id", "request_id", "stream_interval"),
     control_headers=("x-vllm-",),
     info_path="/version",
+    # Older releases leave a zero out.
+    habits=Habits(states_zero=True, renders_billing_line=False),
 )

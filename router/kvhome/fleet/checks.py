@@ -8,21 +8,29 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from kvhome.engines.client import Engines
-from kvhome.engines.connections import EngineError
+from kvhome.engines.connections import EngineError, OutOfSockets
 from kvhome.engines.metrics import parse_metrics
-from kvhome.engines.models import About, Models, about, list_models, names_in_requests, probe
+from kvhome.engines.models import (
+    About,
+    Models,
+    about,
+    habits_of,
+    list_models,
+    names_in_requests,
+    probe,
+)
 from kvhome.engines.salt_test import TEST_SECONDS
 from kvhome.engines.signature import hides_connector
 from kvhome.fleet.examination import Examiner
 from kvhome.fleet.membership import Member, Membership
 from kvhome.fleet.ranks import find_ranks, settle_numbering
 from kvhome.fleet.readings import Readings
-from kvhome.placement.decision import Handoff
+from kvhome.placement.handoff import HandoffRules
 from kvhome.placement.health import NO_ANSWER, STUCK, UNCHECKED, Fault, State
 from kvhome.placement.node import Node, Role
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
-from kvhome.plumbing.tasks import fair_timeout, set_within
+from kvhome.plumbing.tasks import fair_timeout, set_within, until
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +41,11 @@ PROBE_SECONDS = 20
 FOLLOW_UP_SECONDS = 0.1
 # Models and metrics cost more to fetch.
 INSPECT_EVERY_CHECKS = 3
+# Requests that are about to be refused have the engines looked at again, this often at most. An
+# engine that takes as long to answer is not waited for.
+LOOK_AGAIN_SECONDS = 0.5
+# A larger fleet is looked at again less often, in proportion.
+ENGINES_PER_LOOK = 50
 UNREADABLE = "its answers to health checks cannot be read"
 
 
@@ -42,20 +55,45 @@ class HealthChecks:
         engines: Engines,
         state: FleetState,
         membership: Membership,
-        handoff: Handoff | None,
+        handoff: HandoffRules,
         new_examiner: Callable[[], Examiner],
     ) -> None:
         self.engines, self.state, self.membership = engines, state, membership
         self.handoff, self.new_examiner = handoff, new_examiner
-        self.examiners: set[Examiner] = set()
         self.checked = asyncio.Event()
+        self.members: set[_EngineChecks] = set()
+        # The look that requests are waiting for and that has not begun, and when the last began.
+        self._next_look: asyncio.Task[None] | None = None
+        self._looked_at = 0.0
+
+    async def look_again(self) -> None:
+        """Returns once the engines have been inspected, by checks that began after this call."""
+        if self._next_look is None:
+            self._next_look = asyncio.create_task(self._look())
+        await asyncio.shield(self._next_look)
+
+    async def _look(self) -> None:
+        gap_seconds = LOOK_AGAIN_SECONDS * max(1.0, len(self.members) / ENGINES_PER_LOOK)
+        rest_seconds = self._looked_at + gap_seconds - clock.now()
+        await asyncio.sleep(min(rest_seconds, LOOK_AGAIN_SECONDS))
+        self._next_look = None
+        if rest_seconds > LOOK_AGAIN_SECONDS:
+            return
+        began_at = self._looked_at = clock.now()
+        for each in self.members:
+            each.inspect_now()
+
+        def is_done() -> bool:
+            return all(each.inspected_at >= began_at for each in self.members)
+
+        await until(is_done, self.state.changed, LOOK_AGAIN_SECONDS)
 
     async def first_round(self) -> None:
         nodes = self.state.nodes.values()
         while any(node.health.evidence == UNCHECKED for node in nodes):
             self.checked.clear()
             await self.checked.wait()
-        if examinations := [each.task for each in self.examiners if each.task]:
+        if examinations := [each.examiner.task for each in self.members if each.examiner.task]:
             # Requests wait for an engine's weights by themselves, but not for its test of salts.
             seconds = TEST_SECONDS if self.state.has_tenants else ANSWER_SECONDS
             await asyncio.wait(examinations, timeout=seconds)
@@ -74,13 +112,13 @@ class HealthChecks:
                     running[name] = tasks.create_task(_EngineChecks(self, member).run())
                 self.checked.set()
 
-            self.membership.on_change = follow
+            self.membership.changed.subscribe(follow)
             for name, member in self.membership.members.items():
                 follow(name, member)
             try:
                 await asyncio.Future()
             finally:
-                self.membership.on_change = lambda name, member: None
+                self.membership.changed.unsubscribe(follow)
 
 
 class _EngineChecks:
@@ -88,6 +126,8 @@ class _EngineChecks:
         self._checks, self._engines, self._state = checks, checks.engines, checks.state
         self._name, self._url = member.name, member.url
         self._soon = asyncio.Event()
+        # When its last inspection began, and whether a request is waiting for another.
+        self.inspected_at, self._is_awaited = 0.0, False
         self._models: Models | None = None
         self._model_names: dict[str, str] = {}
         # None until it has been asked, since it last started.
@@ -98,25 +138,30 @@ class _EngineChecks:
         self._readings = Readings(checks.state)
         # By node, its state as last logged.
         self._logged: dict[str, State] = {}
-        self._examiner = checks.new_examiner()
+        self.examiner = checks.new_examiner()
 
     @property
     def _nodes(self) -> list[Node]:
         return self._checks.membership.nodes[self._name]
 
     async def run(self) -> None:
-        self._checks.examiners.add(self._examiner)
+        self._checks.members.add(self)
         try:
             await self._keep_checking()
         finally:
-            self._checks.examiners.remove(self._examiner)
-            if self._examiner.task:
-                self._examiner.task.cancel()
+            self._checks.members.remove(self)
+            if self.examiner.task:
+                self.examiner.task.cancel()
+
+    def inspect_now(self) -> None:
+        self._is_awaited = True
+        self._soon.set()
 
     async def _keep_checking(self) -> None:
         asked = False
         for count in itertools.count():
-            inspect = count % INSPECT_EVERY_CHECKS == 0
+            inspect = self._is_awaited or count % INSPECT_EVERY_CHECKS == 0
+            began_at, self._is_awaited = clock.now(), False
             out = not all(node.health.usable for node in self._nodes)
             try:
                 if inspect or asked or not all(map(_is_seen_to_work, self._nodes)):
@@ -125,12 +170,15 @@ class _EngineChecks:
                 log.exception("the check of node %s failed", self._name)
                 for node in self._nodes:
                     node.health.record_check_failed(Fault.ERROR, UNREADABLE, 0, clock.now())
+            if inspect:
+                self.inspected_at = began_at
             self._tell()
             for node in self._nodes:
                 if node.health.needs_probe(bool(node.ledger.requests), clock.now()):
                     await self._probe(node)
                     self._tell()
-            if asked := await set_within(self._soon, CHECK_SECONDS * random.uniform(0.75, 1.25)):
+            asked = await set_within(self._soon, CHECK_SECONDS * random.uniform(0.75, 1.25))
+            if asked and not self._is_awaited:
                 await asyncio.sleep(FOLLOW_UP_SECONDS)
 
     async def _check(self, inspect: bool) -> None:
@@ -144,11 +192,13 @@ class _EngineChecks:
             if inspect or slow:
                 async with fair_timeout(ANSWER_SECONDS):
                     await self._list_models()
+        except OutOfSockets:
+            return
         except (EngineError, TimeoutError) as error:
             self._about = None
             fault = error.fault if isinstance(error, EngineError) else Fault.TIMEOUT
             if fault is Fault.UNREACHABLE:
-                self._examiner.note_stopped(self._nodes)
+                self.examiner.note_stopped(self._nodes)
             for node in self._nodes:
                 node.health.record_check_failed(
                     fault, str(error) or NO_ANSWER, sent_at, clock.now()
@@ -171,20 +221,21 @@ class _EngineChecks:
                 node.health.record_check_passed(unavailable, clock.now())
         self._checks.membership.hold_drain(self._name)
         if not unavailable:
-            self._examiner.note_up(self._nodes, metrics)
+            self.examiner.note_up(self._nodes, metrics)
 
     def _describe(self, node: Node) -> None:
         if node.has_connector:
             node.weights.shares_kv = True
         has_changed = _roots(node.models) != _roots(self._models)
         node.models, node.model_names = self._models, self._model_names
+        node.habits = habits_of(node.engine)
         node.weights.hides_connector = hides_connector(node, self._readings.latest)
         if has_changed:
             node.forget_unlisted_weights()
             self._state.describe_again()
         if self._about:
             node.version, node.bootstrap_port = self._about
-        if self._checks.handoff == "sglang":  # whose engines say what they do
+        if self._checks.handoff.is_mandatory:  # Such engines say which half they do.
             node.role = (
                 self._readings.latest.role or self._checks.membership.members[self._name].role
             )
@@ -225,6 +276,8 @@ class _EngineChecks:
         try:
             async with fair_timeout(PROBE_SECONDS):
                 await probe(self._engines, node, node.health.failed_path)
+        except OutOfSockets:
+            return
         except TimeoutError:
             fault, evidence = Fault.TIMEOUT, STUCK
         except EngineError as error:
@@ -234,14 +287,14 @@ class _EngineChecks:
     def _tell(self) -> None:
         for node in self._nodes:
             health = node.health
-            health.check_soon = self._soon.set
+            health.check_wanted.subscribe(self._soon.set)
             if self._logged.get(node.name, State.UP) is not health.state:
                 self._logged[node.name] = health.state
                 level = logging.INFO if health.usable else logging.WARNING
                 why = f": {health.evidence}" if health.evidence else ""
                 log.log(level, "node %s is %s%s", node.name, health.state, why)
         self._checks.checked.set()
-        self._state.on_news()
+        self._state.changed.emit()
 
 
 def _is_seen_to_work(node: Node) -> bool:

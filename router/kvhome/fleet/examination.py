@@ -111,4 +111,4 @@ class Examiner:
             node.isolation = isolation
         self._assign(nodes)
         self._state.describe_again()
-        self._state.on_news()
+        self._state.changed.emit()

@@ -1,7 +1,7 @@
 """Which engines make up the fleet: those that the settings, Kubernetes and the workers name."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from xxhash import xxh3_64_intdigest
@@ -11,6 +11,7 @@ from kvhome.placement.node import Node, Role
 from kvhome.placement.state import FleetState
 from kvhome.placement.weights import EngineWeights
 from kvhome.plumbing import clock
+from kvhome.plumbing.signal import Signal
 from kvhome.scheduling.drains import DRAIN_SECONDS
 
 log = logging.getLogger(__name__)
@@ -53,8 +54,8 @@ class Membership:
         self.offers: dict[Source, list[Member]] = {"workers": [], "kubernetes": [], "settings": []}
         self.members: dict[str, Member] = {}
         self.nodes: dict[str, list[Node]] = {}
-        # Called with each member that joins, and with None for each that leaves.
-        self.on_change: Callable[[str, Member | None], None] = lambda name, member: None
+        # It gives each member that joins, and None for each that leaves, by name.
+        self.changed = Signal[str, Member | None]()
 
     def offer(self, source: Source, members: Iterable[Member]) -> None:
         """Replaces all that this source named before."""
@@ -94,7 +95,7 @@ class Membership:
     def _admit(self, member: Member) -> None:
         if member.name not in self.members:
             self._add_nodes(member, [None])
-            self.on_change(member.name, member)
+            self.changed.emit(member.name, member)
         self.members[member.name] = member
         for node in self.nodes[member.name]:
             node.pool_url, known = member.pool_url, node.state
@@ -135,7 +136,7 @@ class Membership:
             if for_good and member.uid and node.state.uid == member.uid and not node.state.left_at:
                 self._change(node, left_at=clock.now())
             self._state.remove_node(node)
-        self.on_change(member.name, None)
+        self.changed.emit(member.name, None)
 
     def _change(self, node: Node, **fields: float | str) -> None:
         self._state.change_node(node, clock.now(), **fields)

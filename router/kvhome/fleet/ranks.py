@@ -1,5 +1,6 @@
 """An engine's data-parallel ranks: which it has, and how a request names one."""
 
+import math
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,10 +15,11 @@ from kvhome.placement.node import Node
 async def find_ranks(engines: Engines, url: str, metrics: EngineMetrics) -> list[int]:
     """An engine on several hosts may show only the first one's ranks in its metrics."""
     if metrics.rank_count_at:
-        path, field = metrics.rank_count_at
+        path, fields = metrics.rank_count_at
         with suppress(EngineError):
-            count = (await engines.read_json(url + path, dict[str, object])).get(field)
-            if isinstance(count, int) and len(metrics.ranks) < count <= MAX_RANKS:
+            info = await engines.read_json(url + path, dict[str, object])
+            count = math.prod(size for size in map(info.get, fields) if isinstance(size, int))
+            if len(metrics.ranks) < count <= MAX_RANKS:
                 return list(range(count))
     return sorted(metrics.ranks)
 

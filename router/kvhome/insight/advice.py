@@ -88,7 +88,7 @@ ADVICE = {
         "Unknown",
         "unknown",
         "{unknown}",
-        "To tell, give vLLM --enable-prompt-tokens-details or SGLang --enable-cache-report, run "
+        "To tell, give each engine --enable-prompt-tokens-details or --enable-cache-report, run "
         "kvhome worker beside each engine to see its evictions, and give every replica --etcd.",
     ),
 }

@@ -1,9 +1,8 @@
 """Finds the turn before one that has no id, and no reply in common with any request."""
 
-from collections import OrderedDict
-
 from kvhome.placement.lineage import Lineage
 from kvhome.placement.prefix_map import BranchKey, PrefixMap
+from kvhome.plumbing.recent import Recent
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.v1.state_pb2 import Branch
 
@@ -15,13 +14,11 @@ class Endings:
     """The latest requests, by their opening and their last message, which the next one answers."""
 
     def __init__(self) -> None:
-        self._branches: OrderedDict[tuple[int, int], BranchKey] = OrderedDict()
+        self._branches = Recent[tuple[int, int], BranchKey](MAX_ENDINGS)
 
     def note(self, prompt: Fingerprint, lineage: Lineage) -> None:
         if not lineage.side_call:
-            self._branches[prompt.opening, prompt.last_message] = lineage[:2]
-            if len(self._branches) > MAX_ENDINGS:
-                self._branches.popitem(last=False)
+            self._branches.put((prompt.opening, prompt.last_message), lineage[:2])
 
     def answered_by(self, prompt: Fingerprint, known: PrefixMap) -> Branch | None:
         key = self._branches.get((prompt.opening, prompt.answered))

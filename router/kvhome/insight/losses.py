@@ -1,6 +1,6 @@
 """What the engine's count says a turn lost, and whose doing that was. A cause needs evidence."""
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from typing import NamedTuple
 
 from kvhome.insight.changes import PromptChange, repairs_for
@@ -12,6 +12,7 @@ from kvhome.placement.head_spoilers import HeadSpoilers, spoilers_in
 from kvhome.placement.node import Node, Role
 from kvhome.placement.prefix_map import BranchKey
 from kvhome.placement.state import FleetState
+from kvhome.plumbing.recent import Recent
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.prompt.rewrites import Rewrite
 from kvhome.v1.state_pb2 import Branch, Copy
@@ -47,7 +48,7 @@ class Losses:
         self._state = state
         self._spoilers: defaultdict[str, HeadSpoilers] = defaultdict(HeadSpoilers)
         # By branch, the turn and the cached tokens of its last loss on an idle node.
-        self._idle_losses: OrderedDict[BranchKey, tuple[int, int]] = OrderedDict()
+        self._idle_losses = Recent[BranchKey, tuple[int, int]](MAX_IDLE_LOSSES)
 
     def forget(self, node: str) -> None:
         self._spoilers.pop(node, None)
@@ -97,7 +98,7 @@ class Losses:
         prompt, known = short.decision.prompt, self._spoilers[node.name]
         at_head = computed_here and _is_at_head(prompt, short.counted)
         present = spoilers_in(prompt, short.before) if at_head else ()
-        spoils = {each: known.spoils(prompt.api, each, node.engine) for each in present}
+        spoils = {each: known.spoils(prompt.api, each, node.habits) for each in present}
         # Such a prefix is lost however much room there is, so this comes ahead of any eviction.
         if proven := tuple(each for each in present if spoils[each]):
             return Cause.ENGINE, proven
@@ -134,10 +135,8 @@ class Losses:
     def _repeats(self, short: _Shortfall) -> bool:
         """Whether the branch's last such loss was at the same token, or also short of its end."""
         key, turn = short.decision.lineage[:2], short.decision.turn
-        cached, last = short.counted.cached_tokens, self._idle_losses.pop(key, None)
-        self._idle_losses[key] = turn, cached
-        if len(self._idle_losses) > MAX_IDLE_LOSSES:
-            self._idle_losses.popitem(last=False)
+        cached, last = short.counted.cached_tokens, self._idle_losses.get(key)
+        self._idle_losses.put(key, (turn, cached))
         if last is None:
             return False
         last_turn, last_cached = last

@@ -5,7 +5,8 @@ from enum import StrEnum
 from msgspec import Struct
 
 from kvhome.prompt.rewrites import Rewrite
-from kvhome.scheduling.request import Outcome, WaitReason
+from kvhome.scheduling.attempt import Outcome
+from kvhome.scheduling.request import WaitReason
 
 # Of the turn log. It goes up only when a field changes its meaning or goes away.
 FORMAT_VERSION = 2

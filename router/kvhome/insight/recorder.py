@@ -15,7 +15,9 @@ from kvhome.placement.learning import with_zero
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
 from kvhome.placement.usage import Usage
-from kvhome.scheduling.request import Attempt, Outcome, Sender
+from kvhome.scheduling.attempt import Attempt, Outcome
+from kvhome.scheduling.billing import billed
+from kvhome.scheduling.request import Sender
 
 NO_SESSION: dict[str, Any] = {"session": "", "turn": 0, "kind": Kind.OTHER}
 
@@ -33,7 +35,7 @@ class Recorder:
     def record(self, attempt: Attempt, now: float) -> TurnRecord:
         """From a request's last attempt."""
         request, node, outcome = attempt.request, attempt.node, attempt.outcome
-        usage, estimated = attempt.billed()
+        usage, estimated = billed(attempt)
         if estimated or attempt.decision is None:
             count, cached = None, usage.cached_tokens
             if attempt.decision is None and usage.prompt_tokens is not None:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from kvhome.insight.record import EarlierAttempt, Spent, TurnRecord
 from kvhome.placement.rates import Rates
-from kvhome.scheduling.request import Attempt
+from kvhome.scheduling.attempt import Attempt
 
 # The router's own work on a request is listed only if it took this long.
 NOTABLE_SECONDS = 0.0005
@@ -32,7 +32,7 @@ def phases(turn: TurnRecord) -> list[Phase]:
     left = max(0.0, turn.total_seconds - sum(phase.seconds for phase in found + last))
     for attempt in turn.earlier_attempts:
         name = f"{'Prefill' if attempt.prefill else 'Attempt'} on {attempt.node}: {attempt.outcome}"
-        # SGLang's two legs run at once, and time that they share is counted once.
+        # Two legs may run at once, and time that they share is counted once.
         seconds = min(left, attempt.seconds)
         found.append(Phase(f"{name} ({attempt.evidence})" if attempt.evidence else name, seconds))
         left -= seconds

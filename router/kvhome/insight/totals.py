@@ -10,7 +10,7 @@ from kvhome.insight.accounts import Account, AccountKey
 from kvhome.insight.record import Cause, Money, TurnRecord
 from kvhome.insight.tally import Tally, add_counts, add_money, count_seconds
 from kvhome.prompt.rewrites import Rewrite
-from kvhome.scheduling.request import Outcome
+from kvhome.scheduling.attempt import Outcome
 
 # How deep in its session a turn is, by the last turn of each band but the final one.
 DEPTH_LIMITS = (5, 20, 100)

@@ -113,6 +113,8 @@ class CacheEstimate:
         self.block_tokens: int | None = None
         # Whether the engine says that it can resume a prompt only where an earlier one ended.
         self.checkpoints_only = False
+        # Whether it has been seen to keep no checkpoint of a prompt that another node computed.
+        self.drops_transfers = False
         # Whether what its GPUs drop comes back from a pool, so that a hit does not show it kept.
         self.has_pool = False
         # Whether it is the cache in which other nodes' sessions stay warm.
@@ -150,6 +152,7 @@ class CacheEstimate:
         for key in list(self.entries):
             self.remove(key)
         self._leftovers.clear()
+        self.drops_transfers = False
         self.capacity.forget()
 
     def is_active(self, entry: Entry) -> bool:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from kvhome.errors import Refusal
+from kvhome.errors import NoNode
 from kvhome.placement.models import unknown_model
 from kvhome.placement.node import Node, Role
 from kvhome.placement.state import FleetState
@@ -39,10 +39,11 @@ def eligible(state: FleetState, needs: Needs) -> Sequence[Node]:
     model = needs.model
     allowed = [node for node in state.nodes.values() if node.serves(model) and needs.allow(node)]
     if not allowed:
-        if state.nodes and not any(node.serves(model) for node in state.nodes.values()):
+        if state.is_unknown(model):
             raise unknown_model(state.model_names.listed)
-        raise Refusal(
-            503, "No node can take the request: each is down, asleep, draining or of weight 0."
+        raise NoNode(
+            503,
+            "No node can take the request: each is gone, down, asleep, draining or of weight 0.",
         )
     # If all look unhealthy, the health checks are as likely at fault as the engines.
     nodes = [node for node in allowed if node.health.usable] or allowed

@@ -3,7 +3,6 @@
 import random
 from collections.abc import Collection, Sequence
 from enum import StrEnum
-from typing import Literal
 
 from msgspec import Struct
 
@@ -15,6 +14,7 @@ from kvhome.placement.cost import (
     Demand,
 )
 from kvhome.placement.crowding import spread
+from kvhome.placement.handoff import NO_HANDOFF, HandoffRules
 from kvhome.placement.lineage import Lineage, identify
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_match import PrefixMatch
@@ -26,9 +26,6 @@ from kvhome.v1.state_pb2 import Branch, StoredResponse
 
 # A short prompt's count can be mostly template, and a client's own report can be a lie.
 MAX_TOKENS_PER_BYTE = 2
-
-# How KV passes from a prefill node to a decode node.
-Handoff = Literal["nixl", "pool", "sglang"]
 
 
 class Reason(StrEnum):
@@ -78,7 +75,9 @@ class Decision(Struct, frozen=True):
 
 
 class Placer:
-    def __init__(self, state: FleetState, has_pool: bool, handoff: Handoff | None = None) -> None:
+    def __init__(
+        self, state: FleetState, has_pool: bool, handoff: HandoffRules = NO_HANDOFF
+    ) -> None:
         self.state, self.has_pool, self.handoff = state, has_pool, handoff
 
     def decide(

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterable
 
+from kvhome.placement.habits import Habits
 from kvhome.prompt.api import Api
 from kvhome.prompt.fingerprint import Fingerprint
 from kvhome.prompt.rewrites import Rewrite
 from kvhome.v1.state_pb2 import Branch
-
-# Whether an engine renders the billing line. With system messages it depends on the template.
-RENDERS_BILLING_LINE: dict[str | None, bool] = {"sglang": True, "vllm": False}
 
 
 def spoilers_in(prompt: Fingerprint, before: Branch) -> tuple[Rewrite, ...]:
@@ -29,7 +27,7 @@ class HeadSpoilers:
         for each in spoilers:
             self._spoils[api, each] = spoils
 
-    def spoils(self, api: Api, spoiler: Rewrite, engine: str | None) -> bool | None:
-        """None if that is not known."""
-        usual = RENDERS_BILLING_LINE.get(engine) if spoiler is Rewrite.BILLING_LINE else None
+    def spoils(self, api: Api, spoiler: Rewrite, habits: Habits) -> bool | None:
+        """None if that is not known, as for system messages, where it depends on the template."""
+        usual = habits.renders_billing_line if spoiler is Rewrite.BILLING_LINE else None
         return self._spoils.get((api, spoiler), usual)

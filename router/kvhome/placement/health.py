@@ -1,12 +1,13 @@
 """One node's health: the state that it is in, and the evidence for it."""
 
 import math
-from collections.abc import Callable
 from enum import Enum, StrEnum, auto
+
+from kvhome.plumbing.signal import Signal
 
 # A busy engine can miss a check or two. A refused connection takes it out at once.
 MISSES_ALLOWED = 2
-# SGLang's /health waits behind a compile or a long prefill. One that lasts longer is a hang.
+# Some engines' /health waits behind a compile or a long prefill. One that lasts longer is a hang.
 SLOW_CHECK_SECONDS = 60
 # A full queue is left alone for the first time, doubling to the second while it stays full.
 FIRST_PAUSE_SECONDS, MAX_PAUSE_SECONDS = 0.05, 2.0
@@ -67,8 +68,8 @@ class NodeHealth:
         self.suspicions = 0
         # The path of the last request that it did not serve, for a probe to ask the same.
         self.failed_path = ""
-        # Asks for the next check to be made at once.
-        self.check_soon: Callable[[], None] = lambda: None
+        # The next check should be made at once.
+        self.check_wanted = Signal[()]()
 
         gravest_first = "checks", "engine", "requests", "queue", "latency"
         self._findings: dict[str, Finding | None] = dict.fromkeys(gravest_first)
@@ -117,7 +118,7 @@ class NodeHealth:
         elif fault in (Fault.ERROR, Fault.TIMEOUT):
             self.suspicions += 1
         if fault not in (Fault.INVALID, Fault.TOO_LONG, Fault.DENIED, Fault.PREFILL):
-            self.check_soon()
+            self.check_wanted.emit()
 
     def record_strike(self, finding: Finding, sent_at: float, failed_at: float, now: float) -> None:
         """Another node has served what this one did not. Requests lost together count once."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvhome.placement.cache import Entry
+from kvhome.placement.cache import Entry, Pressure
 from kvhome.placement.decision import Decision
 from kvhome.placement.head_spoilers import spoilers_in
 from kvhome.placement.rate_table import RateTable
@@ -75,6 +75,8 @@ def learn_from(
     was_quick = decision.warm_home is None and timing.seconds < QUICK_SHARE * chosen.prefill_seconds
     if timing.handed_off:
         pass  # neither its count nor its time shows what its own cache had
+    elif telling and _has_dropped_transfer(decision, cached / scale, timing):
+        decision.node.cache.drops_transfers = True
     elif telling:
         _learn_capacity(decision, cached / scale, timing)
     elif usage.cached_tokens is None and not has_pool and was_quick:
@@ -106,7 +108,7 @@ def with_zero(usage: Usage, decision: Decision) -> Usage:
     """An engine's own counts, with the zero that it has left out, if it is known to do that."""
     node, api = decision.node, decision.prompt.api
     if usage.cached_tokens is not None:
-        node.reporting.note(api, usage.cached_tokens, node.engine, node.state.epoch)
+        node.reporting.note(api, usage.cached_tokens, node.habits, node.state.epoch)
     elif usage.prompt_tokens and node.reporting.silence_is_zero(
         api, node.state.epoch, expects_hit=decision.chosen.cached_tokens > 0
     ):
@@ -139,6 +141,20 @@ def _learn_capacity(decision: Decision, cached_tokens: float, timing: Timing) ->
         cache.record_miss(entry, timing.traffic_tokens)
     elif previous.branch == decision.lineage.branch:
         cache.record_leftover(lost_tokens, timing.started_at)
+
+
+def _has_dropped_transfer(decision: Decision, cached_tokens: float, timing: Timing) -> bool:
+    """Whether a hybrid has lost a prompt that it was handed, though it had room to keep it."""
+    previous, node = decision.lineage.previous, decision.node
+    if not (previous and previous.handed_off and node.cache.checkpoints_only):
+        return False
+    if previous.copies[0].node != node.name or not _should_have_hit(decision, previous):
+        return False
+    lost_tokens = previous.expected_tokens - cached_tokens
+    if lost_tokens < max(cached_tokens, MIN_TELLING_TOKENS, 2 * (node.cache.block_tokens or 0)):
+        return False
+    pressure = node.cache.pressure(timing.traffic_tokens, cached_tokens, lost_tokens)
+    return pressure is not Pressure.FULL
 
 
 def _should_have_hit(decision: Decision, previous: Branch) -> bool:

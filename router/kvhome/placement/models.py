@@ -8,7 +8,7 @@ from typing import Any
 
 from xxhash import xxh32_hexdigest
 
-from kvhome.errors import Refusal
+from kvhome.errors import NoNode
 from kvhome.placement.node import Node
 from kvhome.prompt.model_names import ModelNames
 
@@ -46,8 +46,8 @@ def _short_names(listed: Collection[str], aliases: Mapping[str, str]) -> dict[st
     return short
 
 
-def unknown_model(known: Collection[str]) -> Refusal:
-    return Refusal(404, f"The model does not exist. Known models: {', '.join(sorted(known))}.")
+def unknown_model(known: Collection[str]) -> NoNode:
+    return NoNode(404, f"The model does not exist. Known models: {', '.join(sorted(known))}.")
 
 
 def listing(

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from kvhome.placement.cache import CacheEstimate
+from kvhome.placement.habits import UNKNOWN_HABITS, Habits
 from kvhome.placement.health import NodeHealth
 from kvhome.placement.isolation import ALL_TENANTS, Isolation
 from kvhome.placement.ledger import Ledger
@@ -36,7 +37,7 @@ class Node:
     answers_alone: bool = True
     # Its share of new sessions, beside the other nodes' weights.
     weight: float = 1.0
-    # As the engine states them. The port is that of an SGLang prefill node.
+    # As the engine states them. The port is where decode nodes find a prefill node.
     version: str | None = None
     bootstrap_port: int | None = None
     # Which of the engine's data-parallel ranks it is. Each has a cache and a queue of its own.
@@ -56,6 +57,7 @@ class Node:
     models: Mapping[str, Mapping[str, Any]] | None = None
     # The models that it serves only when asked for by another name.
     model_names: Mapping[str, str] = field(default_factory=dict)
+    habits: Habits = UNKNOWN_HABITS
     weights: EngineWeights = field(default_factory=EngineWeights)
     # The tenant that the operator has given it to, or ALL_TENANTS. Empty if a test is to decide.
     given_tenants: str = ""
@@ -77,7 +79,7 @@ class Node:
 
     @property
     def engine(self) -> str | None:
-        """Such as `vllm` or `sglang`, as its list of models says."""
+        """The kind of engine that it is, as its list of models says."""
         for entry in (self.models or {}).values():
             return entry.get("owned_by")
         return None
@@ -125,7 +127,7 @@ class Node:
         path = str(entry.get("root") or name)
         if not entry.get("parent"):
             return {Origin(path): name}
-        # vLLM lets the operator give an adapter any parent, even one that it does not list.
+        # The operator may give an adapter any parent, even one that the engine does not list.
         candidates = chain([str(entry["parent"])], models)
         bases = (id for id in candidates if id in models and not models[id].get("parent"))
         base = self.origins(next(bases, ""))

@@ -103,6 +103,8 @@ class PrefixMatch:
         yield from islice(deepest, MAX_HOLDERS)
 
     def size_on(self, node: Node) -> int:
+        if self._has_dropped_transfer(node):
+            return 0
         size, anchored_at, now = 0, 0.0, self._now
         for anchor_size, holders in self._anchors:
             held = holders.get(node.name)
@@ -115,6 +117,12 @@ class PrefixMatch:
         if copy is None or copy.epoch != node.state.epoch:
             return size
         return self._with_copy(node, copy, size, anchored_at)
+
+    def _has_dropped_transfer(self, node: Node) -> bool:
+        previous = self._previous
+        if previous is None or not (node.cache.drops_transfers and previous.handed_off):
+            return False
+        return previous.copies[0].node == node.name
 
     def _keeps(self, node: Node, previous: Branch) -> bool:
         """A worker's report of an eviction takes the branch out of the node's entries."""

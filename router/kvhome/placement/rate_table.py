@@ -10,7 +10,8 @@ FLEET = ""
 # A record is written again this often, or sooner if a rate is new or has changed by this factor.
 REFRESH_SECONDS = 900
 NOTABLE_CHANGE = 2
-# SGLang answers to any name, so clients could make up models without end. Later ones go unlearned.
+# Some engines answer to any name, so clients could make up models without end. Later ones than
+# these go unlearned.
 MAX_MODELS = 1000
 
 

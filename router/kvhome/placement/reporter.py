@@ -1,8 +1,10 @@
 """When a replica writes its load and its rates for the others."""
 
+from collections.abc import Callable, Mapping
 from typing import Final
 
 from kvhome.placement.state import FleetState
+from kvhome.v1.state_pb2 import Quota
 
 # Big prefills go out at once, in records no closer together than this,
 MIN_GAP_SECONDS = 0.005
@@ -25,8 +27,9 @@ LOAD_FIELDS: Final = (
 class Reporter:
     """Call `report` on news and every COUNTS_SECONDS, and rest for as long as it returns."""
 
-    def __init__(self, state: FleetState) -> None:
-        self._state = state
+    def __init__(self, state: FleetState, quotas: Callable[[], Mapping[int, Quota]] = dict) -> None:
+        """`quotas` gives what this replica has counted against tenants' limits."""
+        self._state, self._quotas = state, quotas
         self._rates_at = 0.0
 
     def report(self, now: float) -> float:
@@ -46,7 +49,7 @@ class Reporter:
             record.in_flight.update(load.in_flight())
             record.waiting.update(load.waiting)
             record.waiting_bytes.update(load.waiting_bytes)
-            for name, quota in load.quotas().items():
+            for name, quota in self._quotas().items():
                 record.quotas[name].CopyFrom(quota)
             for base in load.first_waiters.keys() & load.waiting.keys():
                 owner, model, asked_at = load.first_waiters[base]

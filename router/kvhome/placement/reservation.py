@@ -50,7 +50,7 @@ class Reservation:
         self.sent_at = now
         self.first_token_at: float | None = None
         self._handed_off = self._is_slight = False
-        self._counts_own_cache = placer.handoff == "pool"
+        self._counts_own_cache = placer.handoff.uses_pool
         self._state, self._has_pool, self._ended = placer.state, placer.has_pool, False
         if decision is None:
             self._work = Work(0.0, streamed)
@@ -88,7 +88,7 @@ class Reservation:
         if record := self._amendment():
             home, *others = (copy for copy in record.copies if copy.node != source.name)
             made = Copy(node=source.name, epoch=source.state.epoch, size=self.decision.prompt.size)
-            record.running = True
+            record.running, record.handed_off = True, True
             del record.copies[:]
             record.copies.extend([home, made, *others][:MAX_COPIES])
             self._state.store.write(record, now)

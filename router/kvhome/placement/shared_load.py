@@ -1,14 +1,15 @@
 """One view of load: what this replica tells the others, and what it hears from them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import count
 from typing import NamedTuple
 
 from kvhome.placement.cache import Owner
 from kvhome.placement.ledger import Work
 from kvhome.placement.node import Node
-from kvhome.v1.state_pb2 import Prefill, Quota, Replica
+from kvhome.plumbing.signal import Signal
+from kvhome.v1.state_pb2 import Prefill, Replica
 
 # About 20 KB. A replica with more under way than this announces the latest.
 MAX_ANNOUNCED = 500
@@ -36,18 +37,16 @@ class SharedLoad:
         self.waiting_bytes: Counter[str] = Counter()
         # The interactive one of them that is first in the queue.
         self.first_waiters: dict[str, FirstWaiter] = {}
-        # What this replica has counted against tenants' limits.
-        self.quotas: Callable[[], Mapping[int, Quota]] = dict
-        # Called when there is news that should not wait.
-        self.on_news: Callable[[], None] = lambda: None
+        # There is news that the other replicas should not wait for.
+        self.changed = Signal[()]()
 
     def announce(self, work: Work, node: Node) -> None:
         self._announced[work] = next(self._ids), node
-        self.on_news()
+        self.changed.emit()
 
     def withdraw(self, work: Work) -> None:
         if self._announced.pop(work, None):
-            self.on_news()
+            self.changed.emit()
 
     def prefills(self) -> list[Prefill]:
         return [

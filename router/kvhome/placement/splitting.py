@@ -9,8 +9,8 @@ from kvhome.placement.decision import Decision, Placer
 from kvhome.placement.node import Node, Role
 from kvhome.placement.prefix_match import PrefixMatch
 
-# The turns that a prefill holds up on a node that answers are mostly warm, and would have started at
-# once. So a second of their waiting counts for this many, beside one of a cold prompt's.
+# The turns that a prefill holds up on a node that answers are mostly warm, and would have started
+# at once. So a second of their waiting counts for this many, beside one of a cold prompt's.
 WARM_WAIT_WEIGHT = 3
 
 
@@ -24,25 +24,27 @@ class Splitter:
     def __init__(self, placer: Placer) -> None:
         self._placer, self._rates = placer, placer.state.rates
 
+    def can_help(self, node: Node, decision: Decision) -> bool:
+        """Whether the node could compute the decision's prompt, and hand it over."""
+        model, handoff = decision.prompt.model, self._placer.handoff
+        # Where there is no other way, it is for the engine to say that a prompt is too long.
+        fits = handoff.is_mandatory or node.context_tokens(model) > decision.prompt_tokens
+        is_able = node.in_service and node.serves(model) and fits
+        return is_able and handoff.can_pair(node, decision.node, model)
+
     def plan(self, decision: Decision, nodes: Iterable[Node], now: float) -> Split | None:
         """With the best of these nodes, if that costs less than the decision as it stands."""
         prompt, home, whole = decision.prompt, decision.node, decision.chosen
-        tokens, sglang = decision.prompt_tokens, self._placer.handoff == "sglang"
+        handoff = self._placer.handoff
         rates = self._rates.of(prompt.model, home.name)
         # A split leaves a second copy behind, as a move does, and is charged the same.
         copy_seconds = rates.prefill_seconds(0, MOVE_TOKENS)
-        forced = sglang and home.role is Role.DECODE
+        forced = handoff.must_split(home)
         # Only its own node has a stored response's history, and a hand-off serves one answer.
-        allowed = not (sglang or prompt.previous_response) and prompt.single
+        allowed = not (handoff.is_mandatory or prompt.previous_response) and prompt.single
         if not (forced or (allowed and whole.prefill_seconds > copy_seconds)):
             return None
-        roles = (Role.PREFILL,) if forced else (Role.PREFILL, Role.BOTH)
-        able = [
-            node
-            for node in nodes
-            if node.role in roles and node is not home and node.in_service
-            if node.serves(prompt.model) and (forced or node.context_tokens(prompt.model) > tokens)
-        ]
+        able = [node for node in nodes if self.can_help(node, decision)]
         if not able:
             return None
 
@@ -76,7 +78,7 @@ class Splitter:
     def _second_leg(self, decision: Decision, first_leg_seconds: float) -> CostEstimate:
         """The node fetches what it lacks, and computes whatever does not arrive."""
         whole, tokens, model = decision.chosen, decision.prompt_tokens, decision.prompt.model
-        rates, by_pool = self._rates.of(model, whole.node.name), self._placer.handoff == "pool"
+        rates, by_pool = self._rates.of(model, whole.node.name), self._placer.handoff.uses_pool
         lacking = max(0.0, tokens - whole.local_tokens)
         arriving = lacking * (self._rates.of(model).pool_hit_share.value if by_pool else 1.0)
         cached = whole.local_tokens + arriving

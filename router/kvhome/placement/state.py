@@ -1,6 +1,6 @@
 """A replica's live view of the fleet: its nodes, their load and rates, and who holds what."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Literal
 
@@ -8,10 +8,12 @@ from kvhome.placement.cache import Owner
 from kvhome.placement.models import names_of
 from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import LIVE_SECONDS, PrefixMap
-from kvhome.placement.rate_table import RateTable
+from kvhome.placement.rate_table import MAX_MODELS, RateTable
 from kvhome.placement.shared_load import FirstWaiter, SharedLoad
 from kvhome.placement.store import Record, Store, next_version
 from kvhome.placement.weights import match, signature_of
+from kvhome.plumbing.recent import Recent
+from kvhome.plumbing.signal import Signal
 from kvhome.prompt.model_names import ModelNames
 from kvhome.v1.state_pb2 import (
     Branch,
@@ -45,18 +47,26 @@ class FleetState:
         self.has_tenants = False
         # Whether what this replica writes fails to reach the others.
         self.cut_off = False
-        # Called when a node joins or its record changes, and when anything happens that a request
-        # may be waiting for.
-        self.on_node_change: Callable[[], None] = lambda: None
-        self.on_news: Callable[[], None] = lambda: None
-        # Called when another replica is heard of, or has gone.
-        self.on_company: Callable[[], None] = lambda: None
+        # A node has joined, or its record has changed.
+        self.node_changed = Signal[()]()
+        # Another replica has been heard of, or has gone.
+        self.replicas_changed = Signal[()]()
+        # Anything has happened that a request may be waiting for.
+        self.changed = Signal[()]()
+        # The models of nodes that have left. Another node is likely to bring them back.
+        self.departed_models = Recent[str, None](MAX_MODELS)
         for node in nodes:
             self.add_node(node)
 
     @cached_property
     def model_names(self) -> ModelNames:
         return names_of(self.nodes.values(), self.aliases)
+
+    def is_unknown(self, model: str | None) -> bool:
+        """Whether no node has the model, and none that has left had it."""
+        if not self.nodes or model in self.departed_models:
+            return False
+        return not any(node.serves(model) for node in self.nodes.values())
 
     def base_of(self, model: str) -> str:
         """Adapters share their base model's nodes, and so its queue and its rates."""
@@ -95,13 +105,15 @@ class FleetState:
         node.state = self.store.nodes.get(node.name, node.state)
         self.nodes[node.name], node.cache = node, self.prefixes.caches[node.name]
         self.describe_again()
-        self.on_node_change()
+        self.node_changed.emit()
 
     def remove_node(self, node: Node) -> None:
         del self.nodes[node.name]
+        for model in node.models or ():
+            self.departed_models.put(model, None)
         self.describe_again()
         self.rates.forget(node.name)
-        self.on_news()
+        self.changed.emit()
 
     def change_node(self, node: Node, now: float, **fields: float | str) -> None:
         state = next_version(node.state)
@@ -165,7 +177,7 @@ class FleetState:
                     if node.draining and not record.drain:  # it fills from now, like a new one
                         node.health.joined_at = now or node.health.joined_at
                     node.state = NodeState() if dropped else record
-                self.on_node_change()
+                self.node_changed.emit()
             case Eviction() if not dropped and record.node in self.nodes:
                 cache = self.nodes[record.node].cache
                 entry = cache.entries.get((record.session, record.branch))
@@ -176,8 +188,8 @@ class FleetState:
                 self._adopt_older_weights(record)
             case Replica() if record.id != self.replica:
                 self.load.hear(Replica(id=record.id) if dropped else record, now)
-                self.on_company()
-        self.on_news()
+                self.replicas_changed.emit()
+        self.changed.emit()
 
     def _adopt_older_weights(self, record: Weights) -> None:
         """Another replica may have recorded the same new weights a moment before this one did."""

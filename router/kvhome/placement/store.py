@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from kvhome.placement.anchor_map import KEEP_SECONDS
 from kvhome.placement.prefix_map import PrefixMap
+from kvhome.plumbing.signal import Signal
 from kvhome.v1 import state_pb2 as pb
 
 ExpiringRecord = (
@@ -116,14 +117,17 @@ class Store:
         ]
         self._tables = dict(zip(KINDS, in_order_of_kinds, strict=True))
         self._on_change = on_change
-        # Carries a record to the other replicas, if there can be any.
-        self.publish: Callable[[Record], None] = lambda record: None
+        # This replica has written a record, which the others or a later start must hear of.
+        self.written = Signal[Record]()
 
     def write(self, record: Record, now: float) -> None:
         """Makes a change here at once, and has it published behind."""
         self._tables[type(record)].put(record, now)
         self._on_change(record, now)
         self.publish(record)
+
+    def publish(self, record: Record) -> None:
+        self.written.emit(record)
 
     def merge(self, record: Record, now: float, just_written: bool = True) -> None:
         """Takes a record from elsewhere, and restates its time by this replica's clock."""

@@ -1,8 +1,9 @@
 """When to look for garbage that is in cycles.
 
 A full collection visits the objects of every open stream and every remembered session, and stalls
-all streams meanwhile. A request that ends well leaves no cycles behind, and none leaves its body in
-one. So what has survived for some seconds is frozen, and collections pass it over.
+all streams meanwhile: for about 150 ms at 100,000 sessions. So what has survived for some seconds
+is frozen, and collections pass it over. A request leaves no cycles behind, however it ends. Any
+that a library leaves among the frozen objects are found while there is no stream to stall.
 """
 
 import asyncio
@@ -12,10 +13,11 @@ from collections.abc import Sized
 # Young objects are looked at after so many allocations, the older ones every third time, and the
 # oldest only as below.
 THRESHOLDS = 5000, 2, 2**31 - 1
+FREEZE_SECONDS = 10
 # With more requests open than this, the oldest objects are frozen without being looked at.
 QUIET_REQUESTS = 300
-# Objects are frozen this often. After so many times, which is an hour, all are looked at again.
-FREEZE_SECONDS, MAX_FREEZES = 10, 360
+# The frozen objects are looked at again after this many freezes, which is an hour, at the soonest.
+MIN_FREEZES = 360
 
 
 def collect_and_freeze(generation: int = 2) -> None:
@@ -24,9 +26,12 @@ def collect_and_freeze(generation: int = 2) -> None:
 
 
 async def collect_when_quiet(open_requests: Sized) -> None:
+    collect_and_freeze()
+    freezes = 0
     while True:
-        collect_and_freeze()
-        for _ in range(MAX_FREEZES):
-            await asyncio.sleep(FREEZE_SECONDS)
-            collect_and_freeze(2 if len(open_requests) <= QUIET_REQUESTS else 1)
-        gc.unfreeze()
+        await asyncio.sleep(FREEZE_SECONDS)
+        freezes += 1
+        if freezes >= MIN_FREEZES and not open_requests:
+            gc.unfreeze()
+            freezes = 0
+        collect_and_freeze(2 if len(open_requests) <= QUIET_REQUESTS else 1)

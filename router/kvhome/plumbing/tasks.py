@@ -1,11 +1,15 @@
 """Running loops side by side."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Self, cast
+from typing import Any
+
+from kvhome.plumbing.signal import Signal
 
 TICK_SECONDS = 0.1
+
+_detached: set[asyncio.Task[None]] = set()
 
 
 async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
@@ -42,23 +46,30 @@ async def fair_timeout(seconds: float) -> AsyncIterator[None]:
             timer.cancel()
 
 
-class Interruptible:
-    """A block that another task can end with `TimeoutError`, at a third of a timeout's cost."""
+def detach(work: Coroutine[Any, Any, None]) -> None:
+    """Runs short work that nobody waits for. The loop alone would not keep its task alive."""
+    task = asyncio.create_task(work)
+    _detached.add(task)
+    task.add_done_callback(_detached.discard)
 
-    def __enter__(self) -> Self:
-        self._task, self._interrupted = cast("asyncio.Task[Any]", asyncio.current_task()), False
-        self._cancellations = self._task.cancelling()
-        return self
 
-    def interrupt(self) -> None:
-        if not self._interrupted:
-            self._interrupted = True
-            self._task.cancel()
+def expire(timeout: asyncio.Timeout) -> None:
+    """Ends the timeout's block now, from another task."""
+    if not timeout.expired():
+        timeout.reschedule(0)
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        only_ours = self._interrupted and self._task.uncancel() <= self._cancellations
-        if only_ours and kind is asyncio.CancelledError:
-            raise TimeoutError
+
+async def until(condition: Callable[[], bool], changed: Signal[()], seconds: float) -> None:
+    """Waits that long at most. The condition is looked at whenever the signal is given."""
+    news = asyncio.Event()
+    changed.subscribe(news.set)
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    await set_within(news, None)
+    finally:
+        changed.unsubscribe(news.set)
 
 
 async def set_within(event: asyncio.Event, seconds: float | None) -> bool:

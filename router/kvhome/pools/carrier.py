@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple
@@ -15,15 +14,19 @@ from kvhome.placement.node import Node
 from kvhome.placement.prefix_map import BranchKey
 from kvhome.placement.state import FleetState
 from kvhome.plumbing import clock
+from kvhome.plumbing.recent import Recent
 from kvhome.plumbing.tasks import set_within
 from kvhome.pools import Pool
 from kvhome.prompt.api import Api, Call
+from kvhome.scheduling.admission import Admission
 from kvhome.scheduling.drains import STEP_SECONDS, DrainPlanner, Move
 
 log = logging.getLogger(__name__)
 
 # A warm-up that misses the pool computes the whole prompt.
 LOAD_SECONDS = 120
+# A hint can outlast its request, so it is sent only while this share of bodies' memory is free.
+HINTS_SHARE = 0.5
 
 
 # Edits a body for another node, whose weights or name for the model may differ.
@@ -39,37 +42,35 @@ class Kept(NamedTuple):
 class Carrier:
     """Keeps the requests and asks the pool. `DrainPlanner` says what goes where, and when."""
 
-    def __init__(self, state: FleetState, pool: Pool | None, budget_bytes: int) -> None:
-        self._state, self._pool = state, pool
-        # Oldest first. Their bodies add up to the budget less `_free_bytes`.
-        self._kept: OrderedDict[BranchKey, Kept] = OrderedDict()
-        self._free_bytes = budget_bytes
+    def __init__(
+        self, state: FleetState, pool: Pool | None, budget_bytes: int, admission: Admission
+    ) -> None:
+        self._state, self._pool, self._admission = state, pool, admission
+        self._kept = Recent[BranchKey, Kept](budget_bytes, size_of=lambda kept: len(kept.call.body))
         self._planner = DrainPlanner(state, self._kept if pool else None)
         self._tasks: set[asyncio.Task[None]] = set()
         self._wake = asyncio.Event()
-        state.on_node_change = self._wake.set
+        state.node_changed.subscribe(self._wake.set)
 
     def keep(self, decision: Decision, path: str, body: bytes, moved: Moved) -> None:
         """Remembers, in memory only, a request that an engine has accepted."""
         if self._pool is None or decision.lineage.side_call:
             return
-        if old := self._kept.pop(key := decision.lineage[:2], None):
-            self._free_bytes += len(old.call.body)
-        self._kept[key] = Kept(Call(Api(path), body), decision.prompt.size, moved)
+        key = decision.lineage[:2]
+        self._kept.put(key, Kept(Call(Api(path), body), decision.prompt.size, moved))
         self._planner.served(key, decision.node)
-        self._free_bytes -= len(body)
-        while self._free_bytes < 0:
-            self._free_bytes += len(self._kept.popitem(last=False)[1].call.body)
 
     def hint(self, node: Node, api: Api, body: bytes) -> None:
         """Asks the pool for a turn that is moving now. The turn does not wait."""
+        if self._pool and self._admission.try_hold(len(body), 1 - HINTS_SHARE):
+            self._own(asyncio.create_task(self._hint(self._pool, node, Call(api, body))))
 
-        async def ask(pool: Pool) -> None:
+    async def _hint(self, pool: Pool, node: Node, call: Call) -> None:
+        try:
             async with _loading(node):
-                await pool.hint(node, Call(api, body))
-
-        if self._pool is not None:
-            self._own(asyncio.create_task(ask(self._pool)))
+                await pool.hint(node, call)
+        finally:
+            self._admission.release(len(call.body))
 
     async def run(self) -> None:
         try:

@@ -3,7 +3,7 @@
 import msgspec
 
 from kvhome.engines.client import EngineError, Engines
-from kvhome.engines.handoff import NOT_REPEATED
+from kvhome.engines.one_token import for_one_token
 from kvhome.engines.reading import ReplyReader
 from kvhome.placement.node import Node
 from kvhome.prompt.api import Api, Call
@@ -11,12 +11,10 @@ from kvhome.prompt.api import Api, Call
 
 def warmup_body(call: Call) -> bytes:
     fields = msgspec.json.decode(call.body, type=dict[str, msgspec.Raw])
-    body: dict[str, object] = {k: v for k, v in fields.items() if k not in NOT_REPEATED}
-    body["stream"] = True
-    if call.api is Api.RESPONSES:
-        body["store"] = False
-    elif "thinking" not in body or call.api is not Api.MESSAGES:  # the limit must exceed the budget
-        body["max_tokens"] = 1
+    body = for_one_token(call.api, fields) | {"stream": True}
+    # The limit must exceed the thinking budget. The load hangs up at the first token anyway.
+    if call.api is Api.MESSAGES and "thinking" in fields and "max_tokens" in fields:
+        body["max_tokens"] = fields["max_tokens"]
     return msgspec.json.encode(body)
 
 

@@ -6,7 +6,9 @@ import msgspec
 
 
 def with_fields(data: bytes, added: Mapping[str, object]) -> bytes:
-    """For fields that are absent or null. They go last, since of two equal keys the last counts."""
+    """For fields that are likely to be absent, which are added without reading the body."""
+    if any(msgspec.json.encode(name) in data for name in added):
+        return edited(data, added)
     end = data.rindex(b"}")
     comma = b"," if data.find(b'"', 0, end) >= 0 else b""
     return b"".join([memoryview(data)[:end], comma, msgspec.json.encode(added)[1:]])

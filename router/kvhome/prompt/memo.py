@@ -1,12 +1,13 @@
 """How far earlier requests were read, so that a turn costs in proportion to what is new in it."""
 
-from collections import OrderedDict
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Generic, TypeVar, cast
 
 from msgspec import Raw
 from xxhash import xxh3_128, xxh3_128_digest
 
+from kvhome.plumbing.recent import Recent
 from kvhome.prompt.parts import Outline
 
 # A few thousand sessions of 100k tokens. Any other is read whole, which takes a few milliseconds.
@@ -34,30 +35,22 @@ def bookmarks(scope: bytes, parts: Outline) -> dict[int, bytes]:
 
 class Memo(Generic[T]):
     def __init__(self) -> None:
-        # Oldest first, each with its size. The sizes add up to the budget less `_free_bytes`.
-        self._entries: OrderedDict[bytes, tuple[T, int]] = OrderedDict()
-        self._free_bytes = BUDGET_BYTES
+        # Each with its size in bytes.
+        self._entries = Recent[bytes, tuple[T, int]](BUDGET_BYTES, size_of=itemgetter(1))
 
     def recall(self, marks: Mapping[int, bytes]) -> tuple[int, T | None]:
         """Takes out the deepest that is known. A head stays, since many sessions share it."""
         for count in sorted(marks, reverse=True):
-            if entry := self._entries.get(marks[count]):
+            if marks[count] in self._entries:
+                progress, _ = self._entries[marks[count]]
                 if count:
-                    self._drop(marks[count])
-                return count, entry[0]
+                    self._entries.take(marks[count])
+                return count, progress
         return 0, None
 
     def keep(self, mark: bytes, progress: T, size_bytes: int) -> None:
-        self._drop(mark)
-        self._entries[mark] = progress, size_bytes
-        self._free_bytes -= size_bytes
-        while self._free_bytes < 0:
-            self._drop(next(iter(self._entries)))
+        self._entries.put(mark, (progress, size_bytes))
 
     def take_from(self, other: "Memo[T]") -> None:
-        for mark, (progress, size_bytes) in other._entries.items():
-            self.keep(mark, progress, size_bytes)
-
-    def _drop(self, mark: bytes) -> None:
-        if entry := self._entries.pop(mark, None):
-            self._free_bytes += entry[1]
+        for mark, entry in other._entries.items():
+            self._entries.put(mark, entry)

@@ -1,23 +1,19 @@
 """Which models and nodes a request may use."""
 
-import asyncio
 from collections.abc import Collection
 from itertools import chain
 
 from kvhome.engines.salt_test import TEST_SECONDS
-from kvhome.errors import Refusal
+from kvhome.errors import NoNode, Refusal
 from kvhome.placement.health import UNCHECKED
 from kvhome.placement.isolation import AWAITS_RESTART, SHARING_ADVICE, Isolation
 from kvhome.placement.models import listing, unknown_model
 from kvhome.placement.node import Node
 from kvhome.placement.state import FleetState
-from kvhome.plumbing import clock
+from kvhome.plumbing.tasks import until
 from kvhome.prompt.api import Api
 from kvhome.scheduling.request import Request
 from kvhome.scheduling.tenant import Tenant
-
-# How often a request looks whether an engine's test of salts has ended.
-POLL_SECONDS = 0.05
 
 
 def models_of(tenant: Tenant, state: FleetState, name: str = "") -> object:
@@ -31,17 +27,21 @@ def models_of(tenant: Tenant, state: FleetState, name: str = "") -> object:
     return listing(nodes, state.model_names, allowed, name, for_tenant=bool(tenant.name))
 
 
-async def restrict(request: Request, api: Api | None, state: FleetState) -> None:
+async def until_tested(request: Request, state: FleetState) -> None:
+    """A tenant's request may have to wait for the test of an engine that has just come up."""
+    if request.tenant.name and _awaits_test(request, state):
+        await until(lambda: not _awaits_test(request, state), state.changed, TEST_SECONDS)
+
+
+def restrict(request: Request, api: Api | None, state: FleetState) -> None:
     """Raises `Refusal` if no node may serve the request, and else rules out those that may not."""
     tenant = request.tenant
     if tenant.name:
-        while _awaits_test(request, state) and clock.now() < request.arrived_at + TEST_SECONDS:
-            await asyncio.sleep(POLL_SECONDS)
         _check_model(request, state)
         _check_isolation(request, state)
     unable = _without_adapter(request, state) if api is Api.RESPONSES else []
     if unable or tenant.name:
-        request.out_of_reach = lambda: unable + _barred_nodes(tenant, state)
+        request.rule_out(lambda: unable + _barred_nodes(tenant, state))
 
 
 def _names_of(asked: str | None, state: FleetState) -> list[str]:
@@ -73,14 +73,12 @@ def _may_use(tenant: Tenant, asked: str, state: FleetState) -> bool:
 def _check_model(request: Request, state: FleetState) -> None:
     """Another tenant's adapter gets the same answer as a model that does not exist."""
     tenant, names = request.tenant, _names_of(request.edited.asked_model, state)
-    nodes = state.nodes.values()
-    is_unknown = bool(nodes) and not any(node.serves(request.model) for node in nodes)
     is_hidden = _is_hidden(tenant, request.edited.asked_model, state)
     without_owners = tenant._replace(private_adapters=()) if is_hidden else tenant
     if not without_owners.may_use(*names):
         allowed = ", ".join(tenant.models + tenant.adapters)
         raise Refusal(403, f"This tenant may use only these models: {allowed}.")
-    if is_unknown or is_hidden:
+    if is_hidden or state.is_unknown(request.model):
         public = map(state.model_names.public, state.model_names.listed)
         raise unknown_model([id for id in public if _may_use(tenant, id, state)])
 
@@ -103,7 +101,7 @@ def _check_isolation(request: Request, state: FleetState) -> None:
     if not barred:
         return
     serving = [node for node in state.nodes.values() if node.serves(request.model)]
-    if not set(serving) <= set(barred):
+    if not serving or not set(serving) <= set(barred):
         return
     if all(node.given_tenants for node in serving):
         if any(node.given_tenants == request.tenant.name for node in serving):
@@ -113,7 +111,7 @@ def _check_isolation(request: Request, state: FleetState) -> None:
     if all(node.isolation.bars_sharing for node in tested):
         why = f"Tenants do not share the engine that has this model: {tested[0].isolation}."
         raise Refusal(403, f"{why} The operator can change that. {SHARING_ADVICE}")
-    raise Refusal(503, "The engines that have this model are down or starting.")
+    raise NoNode(503, "The engines that have this model are down or starting.")
 
 
 def _barred_nodes(tenant: Tenant, state: FleetState) -> list[Node]:

@@ -12,11 +12,13 @@ from kvhome.engines.reply_edits import (
     hide_handoff,
     hide_usage,
     limit_cached,
+    parsed,
     rename_model,
 )
 from kvhome.engines.tenant_errors import ErrorFilter
 from kvhome.prompt.model_names import ModelNames
-from kvhome.scheduling.request import Attempt
+from kvhome.scheduling.attempt import Attempt
+from kvhome.scheduling.billing import most_cached_tokens
 
 Editor = ReplyEditor | WholeReplyEditor
 
@@ -30,24 +32,28 @@ def editor_for(attempt: Attempt, streamed: bool, status: int, names: ModelNames)
     if status >= 300 and errors:
         return WholeReplyEditor(partial(errors.edit_reply, status))
     if status >= 300:
-        return ReplyEditor(streamed, [b"bootstrap_"], hide_handoff) if attempt.prefill else None
+        hiding = Edit(b"bootstrap_", parsed(hide_handoff))
+        return ReplyEditor(streamed, [hiding]) if attempt.prefill else None
 
     edits: list[Edit] = []
     if request.edited.added_usage and streamed:
-        edits.append(hide_usage)
+        edits.append(Edit(b'_tokens"', parsed(hide_usage)))
     if attempt.prefill:
-        edits.append(lambda event: limit_cached(event, attempt.most_cached_tokens))
-    markers = [b'_tokens"'] if edits else []
+        limit = parsed(lambda event: limit_cached(event, most_cached_tokens(attempt)))
+        edits.append(Edit(b'_tokens"', limit))
     # An answer that has failed may still have the status 200.
     if errors and (request.parsed or request.stored_response):
-        edits.append(errors.edit_event)
-        markers.append(b'"error"')
+        edits.append(Edit(b'"error"', parsed(errors.edit_event)))
+    # A client gets back the name that it asked for, if the engine was given another.
+    asked_model = request.edited.asked_model
+    if asked_model and asked_model != request.node_fields.model:
+        edits.append(Edit(b'"model"', partial(rename_model, asked_model, None)))
     # An engine that knows its model by a path puts that in its replies.
     if errors:
         for path in names.short.keys() & (attempt.node.models or {}).keys():
-            edits.append(partial(rename_model, path=path, name=names.short[path]))
-            markers.append(msgspec.json.encode(path))
-    return ReplyEditor(streamed, markers, *edits) if edits else None
+            renaming = partial(rename_model, names.short[path], path)
+            edits.append(Edit(msgspec.json.encode(path), renaming))
+    return ReplyEditor(streamed, edits) if edits else None
 
 
 def _private_words(attempt: Attempt) -> set[str]:

@@ -1,44 +1,35 @@
 """An engine's reply on its way to the client, and what it shows of its attempt."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol, Self
 
-from kvhome.engines.connections import ConnectionLost, EngineError
-from kvhome.engines.reading import TRIM_EVERY_CHUNKS, ReplyReader, fault_of
+from kvhome.engines.connections import ConnectionLost, EngineError, Reply
+from kvhome.engines.reading import MAX_KEPT_BYTES, ReplyReader, fault_of, is_progress
 from kvhome.engines.reply_edits import CACHED_COUNT
-from kvhome.engines.tenant_errors import ENGINE_FAILED, shown_headers
+from kvhome.engines.tenant_errors import shown_headers
 from kvhome.errors import EngineRefusal, Refusal
 from kvhome.placement.health import Fault
 from kvhome.plumbing import clock
-from kvhome.request.reply_editors import Editor, editor_for
-from kvhome.scheduling.request import Attempt
+from kvhome.request.relay import Relay
+from kvhome.request.reply_editors import editor_for
+from kvhome.scheduling.attempt import Attempt
 from kvhome.scheduling.scheduler import Scheduler
 
-# SGLang starts a stream, and only then says that its queue is full. So a stream's opening events
-# are held back until its first output, within these limits, to leave the request free to go again.
-HOLD_SECONDS, MAX_HELD_BYTES = 1.0, 2**20
+# An engine may start a stream, and only then say that its queue is full. So a stream's opening
+# events are held back until its first output, for this long at most, to leave it free to go again.
+HOLD_SECONDS = 1.0
+# No more than this is held back. A reply that is not streamed is held to its end, which may fail.
+MAX_HELD_BYTES = 2**20
+# A longer reply that is not streamed counts against the memory for bodies.
+FREE_REPLY_BYTES = 64 * 1024
 MAX_ERROR_BYTES = 1000
+GAVE_UP = "it gave up on the request, under a status of 200"
 
-# Writes a chunk to the client at once, or returns False if it would have to wait.
-Shortcut = Callable[[bytes], bool]
-
-STATUS_OF_FAULT = {Fault.UNREACHABLE: 503, Fault.BUSY: 503, Fault.TIMEOUT: 504}
-STATUS_OF_FAULT |= {Fault.INVALID: 400, Fault.TOO_LONG: 400}
-
-
-class NodeFailed(Refusal):
-    """An attempt has ended with no reply to pass on, or with half of one."""
-
-    def __init__(self, attempt: Attempt, fault: Fault) -> None:
-        self._cause = f"Node {attempt.node.name} failed: {attempt.evidence}."
-        shown = ENGINE_FAILED if attempt.request.tenant.name else self._cause
-        super().__init__(STATUS_OF_FAULT.get(fault, 502), shown)
-
-    @property
-    def loggable(self) -> str:
-        return self._cause
+# Waits until the first leg of a split turn has given its counts.
+Counted = Callable[[], Awaitable[None]]
 
 
 class Upstream(Protocol):
@@ -46,11 +37,6 @@ class Upstream(Protocol):
 
     status: int
     headers: dict[str, str]
-    shortcut: Shortcut | None
-
-    @property
-    def is_all_read(self) -> bool:
-        """Whether it is known that `read` has no more to give."""
 
     async def read(self) -> bytes:
         """What has arrived, or nothing at the end."""
@@ -63,51 +49,62 @@ class ResponseStream:
         upstream: Upstream,
         scheduler: Scheduler,
         on_output: Callable[[Attempt, bool], None],
-        prefill_counted: Callable[[Attempt], Awaitable[None]],
+        prefill_counted: Counted | None,
     ) -> None:
+        """`on_output` is told when the prompt has been computed, and whether a stream showed it."""
         self.attempt, self.status, self.headers = attempt, upstream.status, upstream.headers
         self.streamed = self.headers.get("content-type", "").startswith("text/event-stream")
-        self._upstream, self._scheduler, self._on_output = upstream, scheduler, on_output
-        self._prefill_counted = prefill_counted
-        is_read = attempt.request.computes and self._is_ok
-        self._reader = ReplyReader(self.streamed) if is_read else None
+        self._upstream, self._scheduler = upstream, scheduler
+        self._on_output, self._prefill_counted = on_output, prefill_counted
+
+        request, parsed = attempt.request, attempt.request.parsed
+        self._reader = None
+        if request.computes and self._is_ok:
+            is_cancellable = bool(parsed and parsed.in_background)
+            self._reader = ReplyReader(self.streamed, request.path, is_cancellable)
         self._editor = editor_for(attempt, self.streamed, self.status, scheduler.state.model_names)
-        self.is_edited = self._editor is not None
-        if attempt.request.tenant.name:
+        if request.tenant.name:
             self.headers = shown_headers(self.headers)
-        if self.is_edited:
+        if self._editor:
             self.headers = {k: v for k, v in self.headers.items() if k != "content-length"}
-        parsed = attempt.request.parsed
         self._may_store = bool(parsed and parsed.stored and not attempt.is_prefill)
-        self._held, self._ended = b"", False
+        self._held, self._read_bytes = b"", 0
+        self.has_ended = False
 
     async def begin(self) -> None:
         """Reads ahead until it is known whether the node has taken the request."""
         self._held = await self._read()
-        if self._is_undecided:
-            # A hand-off that is going to fail takes seconds to do so.
-            with suppress(TimeoutError):
-                async with asyncio.timeout(None if self.attempt.prefill else HOLD_SECONDS):
-                    while self._is_undecided and len(self._held) < MAX_HELD_BYTES:
-                        self._held += await self._read()
+        if not self._is_undecided:
+            return
+        # A hand-off that is going to fail takes seconds to do so.
+        seconds = HOLD_SECONDS if self.streamed and not self.attempt.prefill else None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._is_undecided and len(self._held) < MAX_HELD_BYTES:
+                    self._held += await self._read()
 
-    async def chunks(self, shortcut: Shortcut | None = None) -> AsyncIterator[bytes]:
-        """The engine's bytes as they arrive, less those that went by the shortcut.
+    async def chunks(self, client: asyncio.WriteTransport | None = None) -> AsyncIterator[bytes]:
+        """The reply as it arrives. Raises `EngineError` if that is not the whole answer.
 
-        Raises `EngineError` if they are not the whole answer.
+        Given the socket of a `client` whose response is in HTTP's chunks, a `Relay` writes most
+        events there, and they are not yielded.
         """
         attempt, chunk, self._held = self.attempt, self._held, b""
-        while chunk or (not self._ended and (chunk := await self._read())):
-            if shortcut and attempt.has_output and self.streamed and self._reader:
-                noting = _noting(shortcut, self._reader, self._editor, attempt)
-                self._upstream.shortcut, shortcut = noting, None
-            if attempt.prefill and CACHED_COUNT.search(chunk):
-                await self._prefill_counted(attempt)
-            if chunk := self._editor.feed(chunk) if self._editor else chunk:
-                attempt.awaiting_client = True
+        while chunk or (not self.has_ended and (chunk := await self._read())):
+            if client and attempt.has_output:
+                self._relay_to(client)
+                client = None
+            if self._prefill_counted and CACHED_COUNT.search(chunk):
+                await self._prefill_counted()
+            if self._editor:
+                chunk = self._editor.feed(chunk)
+            if chunk:
+                attempt.progress.awaits_client = True
                 yield chunk
-                attempt.awaiting_client, chunk = False, b""
+                attempt.progress.awaits_client = False
+                chunk = b""
         if self._editor and (rest := self._editor.feed(b"")):
+            attempt.progress.awaits_client = True
             yield rest
 
     async def as_refusal(self) -> Refusal:
@@ -122,12 +119,8 @@ class ResponseStream:
 
     def __exit__(self, *_: object) -> None:
         """A client may hang up as soon as it has the last event, before the reply's end is read."""
-        if not self._ended and self.streamed:
+        if not self.has_ended and self.streamed:
             self._end(cut=True)
-
-    @property
-    def is_all_read(self) -> bool:
-        return self._upstream.is_all_read
 
     @property
     def _is_ok(self) -> bool:
@@ -135,7 +128,16 @@ class ResponseStream:
 
     @property
     def _is_undecided(self) -> bool:
-        return not (self.attempt.has_output or self.attempt.fault or self._ended)
+        return not (self.attempt.has_output or self.attempt.fault or self.has_ended)
+
+    def _relay_to(self, client: asyncio.WriteTransport) -> None:
+        reader, upstream = self._reader, self._upstream
+        if not (self.streamed and reader and reader.ending_mark and isinstance(upstream, Reply)):
+            return
+        leaves = reader.ending_mark
+        if self._prefill_counted:
+            leaves = re.compile(leaves.pattern + b"|" + CACHED_COUNT.pattern)
+        upstream.divert(Relay(client, reader, self._editor, self.attempt.progress, leaves).take)
 
     async def _read(self) -> bytes:
         try:
@@ -144,42 +146,62 @@ class ResponseStream:
             if self.streamed and self._end(cut=True):
                 return b""
             raise
-        self.attempt.chunks += 1
-        if self._reader:
-            self._reader.feed(chunk)
+        self._note(chunk)
+        is_whole = self._end(cut=False) if not chunk else None
+        if self._reader and self._reader.gave_up:
+            raise EngineError(GAVE_UP)
+        if is_whole is False:
+            raise ConnectionLost("the stream ended before the answer did")
         if self._is_undecided:
             self._judge_start(chunk)
-        if not chunk and not self._end(cut=False):
-            raise ConnectionLost("the stream ended before the answer did")
         return chunk
+
+    def _note(self, chunk: bytes) -> None:
+        if is_progress(chunk):
+            self.attempt.progress.chunks += 1
+        self._read_bytes += len(chunk)
+        is_kept = not self.streamed and (self._reader or self._editor)
+        if is_kept and FREE_REPLY_BYTES < self._read_bytes <= MAX_KEPT_BYTES:
+            self._scheduler.admission.hold_reply(self.attempt.request, len(chunk))
+        if self._reader:
+            self._reader.feed(chunk)
 
     def _judge_start(self, chunk: bytes) -> None:
         reader = self._reader
         if not self._is_ok:
             self._fail(fault_of(self.status, chunk), f"it answered {self.status}")
-        elif reader is None or not self.streamed:
-            self._on_output(self.attempt, False)
+        elif reader is None or (not self.streamed and self._read_bytes >= MAX_HELD_BYTES):
+            self._begin_output(streamed=False)
         elif reader.has_output:
-            self._on_output(self.attempt, True)
+            self._begin_output(streamed=True)
         elif reader.fault:
             self._fail(reader.fault, "its stream began with an error")
         self._note_stored_response()
 
     def _end(self, cut: bool) -> bool:
-        """Whether the answer is whole. If `cut`, one finished choice may have had others."""
-        attempt, reader, self._ended = self.attempt, self._reader, True
-        if reader is None:
-            attempt.whole = not cut
-            return attempt.whole
-        reader.finish()
-        self._note_stored_response()
-        attempt.usage, attempt.events = reader.usage, reader.events
-        attempt.whole = not self.streamed or reader.ended or (reader.finished and not cut)
-        if reader.fault:
-            self._fail(reader.fault, "its answer ended with an error")
-        elif attempt.whole and not attempt.has_output:
-            self._on_output(attempt, False)
-        return attempt.whole
+        """Whether the reply is whole. If `cut`, one finished choice may have had others."""
+        attempt, reader = self.attempt, self._reader
+        if reader is None and self._is_undecided and not cut:
+            self._judge_start(b"")
+        self.has_ended, is_whole = True, not cut
+        if reader:
+            reader.finish()
+            self._note_stored_response()
+            attempt.count(reader.usage, reader.events)
+            is_whole = not self.streamed or reader.ended or (reader.finished and not cut)
+            if reader.fault:
+                evidence = GAVE_UP if reader.gave_up else "its answer ended with an error"
+                self._fail(reader.fault, evidence)
+        if is_whole and not attempt.fault and not attempt.is_prefill:
+            if not attempt.has_output:
+                self._begin_output(streamed=False)
+            attempt.complete()
+        return is_whole
+
+    def _begin_output(self, streamed: bool) -> None:
+        """A first leg's hand-off has yet to judge its reply."""
+        if not self.attempt.is_prefill:
+            self._on_output(self.attempt, streamed)
 
     def _fail(self, fault: Fault, evidence: str) -> None:
         self._scheduler.record_fault(self.attempt, fault, evidence, clock.now())
@@ -189,20 +211,3 @@ class ResponseStream:
             response = self.attempt.request.tenant.key.hash("response", self._reader.response_id)
             self.attempt.reservation.stored_as(response, clock.now())
             self._may_store = False
-
-
-def _noting(
-    shortcut: Shortcut, reader: ReplyReader, editor: Editor | None, attempt: Attempt
-) -> Shortcut:
-    """Nearly every event of a stream goes this way, so it does no more than it must."""
-    tail = reader.tail
-
-    def pass_on(chunk: bytes) -> bool:
-        if sent := (editor is None or editor.passes(chunk)) and shortcut(chunk):
-            attempt.chunks += 1
-            tail.append(chunk)
-            if len(tail) > TRIM_EVERY_CHUNKS:
-                reader.trim()
-        return sent
-
-    return pass_on

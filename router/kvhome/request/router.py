@@ -1,8 +1,7 @@
-"""The one path of a request: admit, read, then attempts until one answers, and record.
+"""The one path of a request: admit, read, forward, and record.
 
 An edge calls `admit` and `read`, and then `forward`. If somebody else is to take the request to the
-engine, the edge calls `place`, `running` and `prepare` in place of `forward`, and reports how that
-went.
+engine, the edge calls `attempts.begin` in place of `forward`, and reports how that went.
 """
 
 import asyncio
@@ -11,35 +10,28 @@ import re
 import traceback
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from kvhome.engines.client import Engines, added_headers, passed_headers
-from kvhome.engines.connections import EngineError, Reply
 from kvhome.engines.dialects import control_fields
 from kvhome.errors import Full, Refusal
 from kvhome.insight.names import client_of
-from kvhome.placement.decision import Reason
-from kvhome.placement.health import Fault
-from kvhome.placement.node import Node
 from kvhome.plumbing import clock
-from kvhome.plumbing.tasks import Interruptible
-from kvhome.pools import Pool
-from kvhome.pools.carrier import Carrier
-from kvhome.prompt.api import Api
-from kvhome.prompt.parsed import AS_SENT, NodeFields, Terms
-from kvhome.request.access import models_of, restrict
-from kvhome.request.legs import Legs
-from kvhome.request.node_edits import NodeEdits
+from kvhome.plumbing.tasks import expire
+from kvhome.prompt.parsed import AS_SENT, Terms
+from kvhome.request.access import models_of, restrict, until_tested
+from kvhome.request.attempts import Attempts
+from kvhome.request.delivery import Delivery, PassOn
+from kvhome.request.handoffs.base import Handoff
 from kvhome.request.parser import Parser
-from kvhome.request.response import NodeFailed, ResponseStream, Upstream
 from kvhome.request.routes import Goes, Route
 from kvhome.request.tenants import Tenants
-from kvhome.scheduling.request import Attempt, Request, Sender
+from kvhome.scheduling.forwarding import forward
+from kvhome.scheduling.request import Request, Sender
 from kvhome.scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:  # it needs an extra
@@ -53,40 +45,32 @@ TRACEPARENT = re.compile(r"[0-9a-f]{2}-([0-9a-f]{32})-")
 BODY_SECONDS = 120
 # The picker's protocol keeps 503 for when there is no endpoint at all.
 GATEWAY_FULL_STATUS = 429
-LOGGED_FAULTS = Fault.ERROR, Fault.TIMEOUT, Fault.UNREACHABLE, Fault.PREFILL
 
 
 @dataclass(kw_only=True)
 class Router:
     tenants: Tenants
     parser: Parser
-    node_edits: NodeEdits
     scheduler: Scheduler
-    engines: Engines
-    carrier: Carrier
-    # Called once for each request that has had an attempt, when it ends.
+    attempts: Attempts
+    handoff: Handoff | None
+    # It is called once for each request that has had an attempt, when the request ends.
     record: Callable[[Request], None]
-    # A pool that can tell when a prefix has reached a node.
-    asked_pool: Pool | None = None
-    tracing: "Tracing | None" = None
+    tracing: "Tracing | None"
     refusals_by_status: Counter[int] = field(default_factory=Counter)
 
-    def __post_init__(self) -> None:
-        self._waiters: dict[Request, asyncio.Future[Attempt]] = {}
-        self._legs = Legs(self, self.asked_pool)
-        self._alarm: asyncio.TimerHandle | None = None
-        self.scheduler.set_alarm = self._set_alarm
-
     @contextmanager
-    def admit(self, headers: dict[str, str], sender: Sender = Sender.ROUTER) -> Iterator[Request]:
+    def admit(
+        self, headers: dict[str, str], sender: Sender = Sender.ROUTER, rpc_method: str = ""
+    ) -> Iterator[Request]:
         """Lasts as long as the request. However the block ends, all that it held is freed."""
         try:
             tenant = self.tenants.identify(headers)
         except Refusal as unknown:
-            self.count_refusal(unknown, Request(self.tenants.named(""), headers, clock.now()))
+            self._count_refusal(unknown, Request(self.tenants.named(""), headers, clock.now()))
             raise
         request = Request(tenant, self.tenants.for_engines(headers), clock.now(), sender)
-        refusal = None
+        request.rpc_method, refusal = rpc_method, None
         if self.tracing:
             self.tracing.begin(request)
         elif parent := headers.get("traceparent"):
@@ -105,13 +89,14 @@ class Router:
             self.scheduler.close(request, clock.now())
             if request.attempts:
                 self.record(request)
-            if refusal:
-                self.count_refusal(refusal, request)
+            was_answered = request.responded and request.attempts[-1].has_output
+            if refusal and not was_answered:
+                self._count_refusal(refusal, request)
             if self.tracing:
                 self.tracing.end(request, refusal)
             request.attempts, refusal = [], None  # cycles would be left for the garbage collector
 
-    def count_refusal(self, refusal: Refusal, request: Request) -> None:
+    def _count_refusal(self, refusal: Refusal, request: Request) -> None:
         self.refusals_by_status[refusal.status] += 1
         is_known = request.model in self.scheduler.state.model_names.listed
         facts = request.log_facts() | {
@@ -136,10 +121,9 @@ class Router:
         if request.tenant.per_minute:
             self.scheduler.quotas.check(request.tenant, clock.now())
         try:
-            async with asyncio.timeout(BODY_SECONDS):
-                with Interruptible() as block:
-                    admission.uploading[request] = block.interrupt
-                    yield
+            async with asyncio.timeout(BODY_SECONDS) as timeout:
+                admission.uploading[request] = partial(expire, timeout)
+                yield
         except TimeoutError:
             if request in admission.open:
                 raise Refusal(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
@@ -155,14 +139,14 @@ class Router:
         """Finds what the request is to be placed by, and what the engine is to get."""
         request.method, request.path, request.query = route.method, route.path, query
         request.route, request.computes = route.pattern or route.path, route.computes
-        tenant = request.tenant
+        tenant, state = request.tenant, self.scheduler.state
         if route.goes is Goes.TO_STORED_RESPONSE:
             request.stored_response = tenant.key.hash("response", route.name)
             return
         forwarded = request.sender is not Sender.CLIENT
         terms = Terms(
             control_fields(route.api),
-            self.scheduler.state.model_names,
+            state.model_names,
             tenant.rewrites if forwarded else AS_SENT.rewrites,
             needs_usage=forwarded,
         )
@@ -178,139 +162,18 @@ class Router:
             edited = await self.parser.address(route.api, body, tenant.key, terms)
         request.body, request.edited = edited.body or body, replace(edited, body=None)
         request.model, request.node_fields = edited.model, edited.node_fields
-        await restrict(request, route.api, self.scheduler.state)
+        await until_tested(request, state)
+        await self.attempts.afresh(request, lambda request, _: restrict(request, route.api, state))
 
-    @asynccontextmanager
-    async def forward(self, request: Request) -> AsyncIterator[ResponseStream]:
-        """Tries nodes until one answers, or until a node's refusal is to be the answer."""
-        while True:
-            try:
-                with self.running(attempt := await self.place(request)):
-                    await self.prepare(attempt)
-                    async with self._prefilled(attempt) as body:
-                        with (
-                            await self.send(attempt, body) as reply,
-                            self.reading(attempt, reply) as stream,
-                        ):
-                            del body  # which is freed at the first token
-                            await stream.begin()
-                            if self._is_answer(attempt):
-                                request.responded = True
-                                yield stream
-                                return
-            except NodeFailed:
-                if not self.scheduler.may_retry(request, clock.now()):
-                    raise
+    async def forward(
+        self, request: Request, pass_on: PassOn, on_wait: Callable[[], None] | None = None
+    ) -> None:
+        """Tries nodes until one answers, and has `pass_on` give that reply to the client.
 
-    async def place(self, request: Request, now: float | None = None) -> Attempt:
-        """Waits for a node."""
-        return self.scheduler.place(request, now or clock.now()) or await self._wait(request)
-
-    @contextmanager
-    def running(self, attempt: Attempt) -> Iterator[None]:
-        """Holds the attempt's load and its time limits while it lasts."""
-        scheduler, watched = self.scheduler, self.scheduler.deadlines.watched
-        if self.tracing:
-            self.tracing.begin_attempt(attempt)
-        try:
-            with Interruptible() as block:
-                if attempt.request.sender is not Sender.CLIENT:  # which need not tell of progress
-                    watched[attempt] = block.interrupt
-                yield
-        except EngineError as error:
-            scheduler.record_fault(attempt, error.fault, str(error), clock.now())
-            raise NodeFailed(attempt, error.fault) from None
-        except TimeoutError:
-            if attempt.fault:
-                raise NodeFailed(attempt, attempt.fault) from None
-            raise Refusal(408, "The client has stopped reading the answer.") from None
-        finally:
-            watched.pop(attempt, None)
-            scheduler.finish(attempt, clock.now())
-            if attempt.fault in LOGGED_FAULTS:
-                facts = {"facts": attempt.request.log_facts()}
-                log.warning("node %s failed: %s", attempt.node.name, attempt.evidence, extra=facts)
-
-    async def prepare(self, attempt: Attempt) -> None:
-        """Gets the request ready for the attempt's node, and the node for the request."""
-        request = attempt.request
-        await self._edit_for_node(attempt)
-        if attempt.reason.moved and self.engines.may_act_for(request.headers):
-            self.carrier.hint(attempt.node, Api(request.path), request.body)
-
-    async def _edit_for_node(self, attempt: Attempt) -> bytes:
-        request = attempt.request
-        if request.body:
-            has, wanted = request.node_fields, await self.fields_for(request, attempt.node)
-            request.body = await self.node_edits.apply(
-                request.body, has, wanted, request.tenant.key
-            )
-            request.node_fields = wanted
-        return request.body
-
-    async def fields_for(self, request: Request, node: Node) -> NodeFields:
-        return await self.node_edits.fields_for(node, request.edited.node_fields, request.tenant)
-
-    async def send(self, attempt: Attempt, body: bytes | None) -> Reply:
-        """With the request's own body, unless a leg of a split turn needs another."""
-        request, body = attempt.request, body or attempt.request.body
-        url = attempt.node.url + request.path + (request.query and f"?{request.query}")
-        headers = passed_headers(request.headers) | self.own_headers(attempt)
-        if attempt.prefill:
-            return await self.engines.send_once(url, headers, body, attempt.note_sent)
-        renewed = partial(self._edit_for_node, attempt) if body is request.body else None
-        return await self.engines.send(request.method, url, headers, body, renewed)
-
-    def _prefilled(self, attempt: Attempt) -> AbstractAsyncContextManager[bytes | None]:
-        return self._legs.prefilled(attempt) if self.scheduler.placer.handoff else nullcontext()
-
-    def own_headers(self, attempt: Attempt) -> dict[str, str]:
-        headers = added_headers(attempt.node, attempt.decision)
-        return headers | self.tracing.headers(attempt) if self.tracing else headers
-
-    def reading(self, attempt: Attempt, upstream: Upstream) -> ResponseStream:
-        on_output = (lambda *_: None) if attempt.is_prefill else self.record_output
-        return ResponseStream(attempt, upstream, self.scheduler, on_output, self._legs.counted)
-
-    def record_output(self, attempt: Attempt, streamed: bool) -> None:
-        """The engine has computed the prompt, so from now on a drain can carry its branch."""
-        request, decision = attempt.request, attempt.decision
-        # Unless we have seen an engine accept this client, it must at least have brought a key.
-        accepted = request.sender is not Sender.CLIENT or self.engines.may_act_for(request.headers)
-        if decision and accepted and attempt.reason is not Reason.PINNED:
-            asked, has = request.edited.node_fields, request.node_fields
-            moved = partial(self.node_edits.moved, asked, has, request.tenant)
-            self.carrier.keep(decision, request.path, request.body, moved)
-        self.scheduler.record_output(attempt, streamed, clock.now())
-
-    def _is_answer(self, attempt: Attempt) -> bool:
-        """Whether the client is to get the reply that has begun, or another node the request."""
-        if attempt.fault is Fault.PREFILL:  # its error may name the hand-off's hosts
-            raise NodeFailed(attempt, attempt.fault)
-        return not (attempt.fault and self.scheduler.may_retry(attempt.request, clock.now()))
-
-    async def _wait(self, request: Request) -> Attempt:
-        if request.on_wait:
-            request.on_wait()
-        self._waiters[request] = asyncio.get_running_loop().create_future()
-        try:
-            return await self._waiters[request]
-        finally:
-            del self._waiters[request]
-
-    def _set_alarm(self, when: float) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm = asyncio.get_running_loop().call_later(when - clock.now(), self._end_waits)
-
-    def _end_waits(self) -> None:
-        for request, result in self.scheduler.step(clock.now()):
-            if (waiter := self._waiters[request]).cancelled():
-                continue  # its client has just left, and `admit` is about to free the attempt
-            if isinstance(result, Attempt):
-                waiter.set_result(result)
-            else:
-                waiter.set_exception(result)
+        `on_wait` is called if the request has to wait for a node. Raises `Refusal`.
+        """
+        delivery = Delivery(self.attempts, self.handoff, pass_on, on_wait)
+        await forward(self.scheduler, delivery, request)
 
 
 def _asks_for_batch(headers: dict[str, str]) -> bool:

@@ -1,6 +1,7 @@
 """The routes that the router serves, on every edge. No other reaches an engine."""
 
 import re
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -46,6 +47,12 @@ _PLAIN_POSTS = {each.path: each for each in ROUTES if each.goes in (Goes.BY_PROM
 _PATTERNS = [(re.compile(route.path, re.ASCII), route) for route in ROUTES]
 
 
+class WrongMethod(Refusal):
+    def __init__(self, allowed: Sequence[str]) -> None:
+        super().__init__(405, f"This route takes only {' and '.join(allowed)}.")
+        self.headers["allow"] = ", ".join(allowed)
+
+
 def find_route(method: str, path: str) -> Route:
     """`path` is as it was sent, still percent-encoded."""
     if method == "POST" and path in _PLAIN_POSTS:
@@ -58,4 +65,6 @@ def find_route(method: str, path: str) -> Route:
             return route._replace(path=path, name=unquote(found[1]), pattern=shown)
     if (method, path) == ("GET", Api.RESPONSES.path):  # Codex falls back at once only on a 426
         raise Refusal(426, "WebSockets are not served. POST to this path.")
-    raise Refusal(404, "There is no such route, or not with that method.")
+    if allowed := [route.method for pattern, route in _PATTERNS if pattern.fullmatch(path)]:
+        raise WrongMethod(allowed)
+    raise Refusal(404, "There is no such route.")

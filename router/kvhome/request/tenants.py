@@ -5,6 +5,7 @@ from itertools import chain
 from pathlib import Path
 
 from kvhome.errors import Refusal, UserError
+from kvhome.plumbing.recent import Recent
 from kvhome.prompt.fingerprint import Key
 from kvhome.prompt.rewrites import Rewrites
 from kvhome.request.api_keys import digest
@@ -41,10 +42,10 @@ class Tenants:
         private_adapters = tuple(dict.fromkeys(chain(*self._adapters_by_owner.values())))
         self._nobody = Tenant("", key, rewrites=rewrites, private_adapters=private_adapters)
         self._path = path
-        self._key, self._header = key, header.lower() if header else None
+        self._key, self.header = key, header.lower() if header else None
         self._engine_headers = {"authorization": f"Bearer {engine_key}"} if engine_key else {}
         self._by_name: dict[str, Tenant] = {}
-        self._seen: dict[str, None] = {}
+        self._seen = Recent[str, None](MAX_SEEN)
         # By the key's digest, so that the time a look-up takes says nothing of a key.
         self._by_key: dict[bytes, Tenant] = {}
         self._disabled = {entry.name for entry in entries if entry.disabled}
@@ -54,7 +55,7 @@ class Tenants:
     @property
     def are_on(self) -> bool:
         """Whether a request must be from a tenant. A file with no keys in it serves nobody."""
-        return bool(self._path or self._header)
+        return bool(self._path or self.header)
 
     def _add(self, entry: TenantEntry) -> None:
         try:
@@ -100,15 +101,13 @@ class Tenants:
         return self._by_name.get(name) or self._nobody._replace(name=name, key=key)
 
     def identify(self, headers: Mapping[str, str]) -> Tenant:
-        if self._header:
-            name = headers.get(self._header, "")
+        if self.header:
+            name = headers.get(self.header, "")
             if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable()):
-                raise Refusal(401, f"The {self._header} header must name a tenant.")
+                raise Refusal(401, f"The {self.header} header must name a tenant.")
             if name in self._disabled:
                 raise Refusal(403, "This tenant is disabled.")
-            self._seen[name] = self._seen.pop(name, None)
-            if len(self._seen) > MAX_SEEN:
-                del self._seen[next(iter(self._seen))]
+            self._seen.put(name, None)
             return self.named(name)
         if not self.are_on:
             return self._nobody
@@ -124,6 +123,6 @@ class Tenants:
 
     def for_engines(self, headers: dict[str, str]) -> dict[str, str]:
         """A tenant's key is for the router alone. The engine gets the router's in its place."""
-        if self._header or not self.are_on:
+        if self.header or not self.are_on:
             return headers
         return {k: v for k, v in headers.items() if k not in CREDENTIALS} | self._engine_headers

@@ -34,7 +34,7 @@ class Admission:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.open: set[Request] = set()
-        # The sum over the open requests.
+        # The sum over the open requests, the replies that are kept whole, and hints to a pool.
         self.body_bytes = 0
         self.open_by_tenant: Counter[str] = Counter()
         self.bytes_by_tenant: Counter[str] = Counter()
@@ -73,6 +73,22 @@ class Admission:
             self._push_out(request, by_tenant, now, "This router holds too many request bodies.")
         self._add_bytes(request, more_bytes)
 
+    def hold_reply(self, request: Request, more_bytes: int) -> None:
+        """For a reply that is kept whole until it has ended."""
+        if not self.try_hold(more_bytes):
+            raise Full(503, "This router holds too many large replies. Try again shortly.")
+        request.reply_bytes += more_bytes
+
+    def try_hold(self, more_bytes: int, share: float = 1.0) -> bool:
+        """Takes memory, unless over this share of it would then be in use. `release` returns it."""
+        fits = self.body_bytes + more_bytes <= share * self.limits.body_bytes
+        if fits:
+            self.body_bytes += more_bytes
+        return fits
+
+    def release(self, held_bytes: int) -> None:
+        self.body_bytes -= held_bytes
+
     def check_wait(
         self, request: Request, requests: Counter[str], body_bytes: Counter[str]
     ) -> None:
@@ -96,6 +112,8 @@ class Admission:
 
     def leave(self, request: Request) -> None:
         self.release_body(request)
+        self.release(request.reply_bytes)
+        request.reply_bytes = 0
         if request in self.open:
             self.open.remove(request)
             add_to(self.open_by_tenant, request.tenant.name, -1)

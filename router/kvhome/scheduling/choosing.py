@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from kvhome.errors import Refusal
+from kvhome.errors import NoNode, Refusal
 from kvhome.placement import health
 from kvhome.placement.decision import Placer, Reason
 from kvhome.placement.node import Node, Role
@@ -16,7 +16,7 @@ from kvhome.scheduling.retries import RetryPolicy
 
 # A quick client can name a stored response before the replica that served it has told the others.
 RESPONSE_WAIT_SECONDS = 0.5
-NO_PREFILL_NODE = "No prefill node can take the request, and SGLang's decode nodes cannot prefill."
+NO_PREFILL_NODE = "No prefill node can take the request, and the decode nodes cannot prefill."
 
 
 class Chooser:
@@ -33,8 +33,9 @@ class Chooser:
         # Of the nodes that can take the request, the cheapest is its first choice.
         excluded = self._unable(request)
         choice = self._best(request, excluded, now)
-        if choice.reason is not Reason.HOME and self._retries.doubts(request, choice.node):
-            doubted = {node for node in self._nodes if self._retries.doubts(request, node)}
+        doubts = self._retries.doubts_home if choice.reason is Reason.HOME else self._retries.doubts
+        if doubts(request, choice.node, now):
+            doubted = {node for node in self._nodes if self._retries.doubts(request, node, now)}
             if other := self.other(request, excluded | doubted, now):
                 choice, excluded = other, excluded | doubted
 
@@ -56,20 +57,19 @@ class Chooser:
         return choice if fit else None
 
     def _without_prefill(self, request: Request) -> Collection[Node]:
-        """SGLang's decode nodes, if no prefill node can help them. They cannot do it themselves."""
+        """The decode nodes, if no prefill node can help them. They cannot do it themselves."""
         if request.sender is not Sender.ROUTER:
-            why = (
-                "With --handoff sglang a turn has two legs, which only HTTP and Generate can send."
-            )
+            flag = f"--handoff {self._placer.handoff.name}"
+            why = f"With {flag} a turn has two legs, which only HTTP and Generate can send."
             raise Refusal(501, why)
-        failed = self._retries.failed_prefills(request)
+        failed = self._retries.barred_prefills(request)
         serving = [node for node in self._nodes if node.serves(request.model)]
         if any(
             node.role is Role.PREFILL and node.in_service and node not in failed for node in serving
         ):
             return ()
         if serving and not any(node.role is Role.BOTH for node in serving):
-            raise Refusal(503, NO_PREFILL_NODE)
+            raise NoNode(503, NO_PREFILL_NODE)
         return [node for node in serving if node.role is Role.DECODE]
 
     def _too_short(self, request: Request, choice: Choice) -> set[Node]:
@@ -101,7 +101,7 @@ class Chooser:
 
     def _unable(self, request: Request) -> set[Node]:
         unable = {*request.out_of_reach(), *self._retries.ruled_out(request, self._nodes)}
-        if self._placer.handoff == "sglang" and request.parsed:
+        if self._placer.handoff.is_mandatory and request.parsed:
             unable.update(self._without_prefill(request))
         return unable
 

@@ -7,7 +7,7 @@ from kvhome.placement.health import State
 from kvhome.placement.node import Node
 from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.scheduling.admission import Limits
-from kvhome.scheduling.request import Attempt
+from kvhome.scheduling.attempt import Attempt
 
 SWEEP_SECONDS = 0.5
 # Slower than any engine in use, so that a long prefill is not taken for a hang.
@@ -41,8 +41,9 @@ class Deadlines:
         self._stalled_at = now if self.has_stalled(now, now) else self._stalled_at
         self._swept_at = now
         for attempt in self.watched:
-            if attempt.chunks > attempt.chunks_seen:
-                attempt.chunks_seen, attempt.heard_at = attempt.chunks, now
+            progress = attempt.progress
+            if progress.chunks > progress.chunks_seen:
+                progress.chunks_seen, progress.heard_at = progress.chunks, now
                 if attempt.has_output:
                     attempt.node.health.heard_at = now
 
@@ -54,7 +55,8 @@ class Deadlines:
                 if _has_frozen_in_handoff(attempt):
                     yield attempt
                 continue  # it waits for its first leg, which has time limits of its own
-            deadline = attempt.heard_at + self._limits.idle_seconds if attempt.heard_at else 0.0
+            heard_at = attempt.progress.heard_at
+            deadline = heard_at + self._limits.idle_seconds if heard_at else 0.0
             if not attempt.has_output:
                 self.longest_wait_seconds = max(self.longest_wait_seconds, now - attempt.started_at)
                 ahead = max(prefilled_by.get(attempt.node, 0.0), self._prefill_deadline(attempt))

@@ -123,9 +123,10 @@ class DrainPlanner:
         if found_share:
             self._rehome(move, int(size * found_share), now)
             drain.carried += 1
-        else:
+        # A pod whose pool is not listening yet says nothing of what the pool holds.
+        if found_share is not None:
             for rates in self._state.rates.to_teach(move.model, move.home.name):
-                rates.learn_pool(0.0)
+                rates.learn_pool(found_share)
 
     def _pending(self, node: Node, drain: _Drain, now: float) -> int:
         if self._has_pool:

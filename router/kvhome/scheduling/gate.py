@@ -45,7 +45,7 @@ class Gate:
         self._longest_let_in_at: dict[str, float] = {}
         # The nodes that a tenant below its share is waiting for, as of the last review.
         self._claimed_nodes: set[Node] = set()
-        # Waiters for SGLang's decode nodes that have been let in, and have no prefill node yet.
+        # Waiters that have been let in, must be split, and have no prefill node yet.
         self.unsplit: set[Request] = set()
 
     def closed_for(
@@ -54,7 +54,7 @@ class Gate:
         """Why the node cannot take the request now, or None if it can."""
         if need.is_forced:
             return None
-        if self._cannot_prefill(node):
+        if self._placer.handoff.must_split(node):
             return self._pair_closed_for(decision, need, now)
         prompt = footprint(node, decision)
 
@@ -110,7 +110,7 @@ class Gate:
 
     def need_of(self, request: Request, decision: Decision, excluded: Collection[Node]) -> Need:
         model, whole_tokens = decision.prompt.model, decision.prompt_tokens
-        nodes = self._prefills(model) if self._cannot_prefill(decision.node) else []
+        nodes = self._prefills(model) if self._placer.handoff.must_split(decision.node) else []
         tokens = min(footprint(node, decision).tokens for node in nodes or [decision.node])
         rates = self._state.rates.of(request.base_model)
         return Need(
@@ -140,7 +140,7 @@ class Gate:
         self, request: Request, decision: Decision, nodes: list[Node], now: float
     ) -> list[Node]:
         """Of these, the ones to hand a decode node's prompt to. It has been let in already."""
-        if not self._cannot_prefill(decision.node):
+        if not self._placer.handoff.must_split(decision.node):
             return nodes
         need = self.need_of(request, decision, ())
         prefills = (node for node in self._prefills(need.model) if node in nodes)
@@ -175,7 +175,7 @@ class Gate:
         added_tokens = round(prompt.tokens - prompt.counted_tokens)
         self.shares_of(request.base_model).record(request.owner, added_tokens)
         self._service.record(request.owner, decision.prompt_tokens - decision.chosen.cached_tokens)
-        if self._cannot_prefill(node) and request in self._queue.waits:
+        if self._placer.handoff.must_split(node) and request in self._queue.waits:
             self.unsplit.add(request)
 
     def record_longest_let_in(self, base: str, now: float) -> None:
@@ -204,15 +204,12 @@ class Gate:
         return 0 if need.owner.batch else SMALL_SHARE * self.room.usual(need.base).usual_tokens
 
     def _pair_closed_for(self, decision: Decision, need: Need, now: float) -> WaitReason | None:
-        """SGLang's decode node is open while one of the prefill nodes is."""
+        """A node that cannot prefill is open while one of the prefill nodes is."""
         prefills = self._prefills(need.model)
         if self.unsplit and not any(footprint(node, decision).held_tokens for node in prefills):
             return WaitReason.PREFILL
         reasons = [self.closed_for(node, decision, need, now) for node in prefills]
         return reasons[0] if reasons and all(reasons) else None
-
-    def _cannot_prefill(self, node: Node) -> bool:
-        return self._placer.handoff == "sglang" and node.role is Role.DECODE
 
     def _prefills(self, model: str) -> list[Node]:
         return [n for n in self.room.keepers(model) if n.role is Role.PREFILL and n.in_service]

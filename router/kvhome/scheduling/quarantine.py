@@ -14,7 +14,7 @@ DEATHS_AS_SUSPECT, DEATHS_AS_BYSTANDER = 2, 4
 STANDING_OUT_RATIO = 10
 # Longer than clients go on retrying.
 REMEMBER_SECONDS = 300
-# vLLM answers open requests with an error, and then exits. Health checks see that within this.
+# An engine may answer open requests with an error, and then exit. Checks see that within this.
 DYING_SECONDS = 10
 # Of each kind, in this replica's record, from which the other replicas count them too.
 MAX_NAMES = 128

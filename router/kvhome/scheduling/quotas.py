@@ -48,7 +48,6 @@ class Quotas:
         # By a hash of the tenant and the unit, each with its id. The latest to be used is last.
         self._buckets: dict[int, tuple[int, _Bucket]] = {}
         self._used_at: dict[int, float] = {}
-        state.load.quotas = self._to_tell
 
     def check(self, tenant: Tenant, now: float) -> None:
         """Raises `Refusal` if it has used up either limit."""
@@ -84,7 +83,7 @@ class Quotas:
         bucket.left = min(bucket.per_minute, bucket.left - amount * times)
         bucket.used += 0 if state.cut_off else amount
         if abs(bucket.used - bucket.told) >= NEWS_SHARE * bucket.per_minute:
-            state.load.on_news()
+            state.load.changed.emit()
 
     def _bucket(self, tenant: Tenant, unit: str, now: float) -> _Bucket:
         name, per_minute = tenant.key.hash("quota", unit), tenant.per_minute[unit]
@@ -117,7 +116,7 @@ class Quotas:
             if replica.id != self._state.replica and name in replica.quotas
         }
 
-    def _to_tell(self) -> dict[int, Quota]:
+    def to_tell(self) -> dict[int, Quota]:
         told = {}
         for name, (id, bucket) in islice(reversed(self._buckets.items()), MAX_SHARED):
             told[name] = Quota(id=id, used=bucket.used, left=bucket.left)

@@ -1,22 +1,22 @@
-"""One client request, and its attempts: each is one try on one node."""
+"""One client request."""
 
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from kvhome.placement.cache import Owner
 from kvhome.placement.decision import Decision, Reason
-from kvhome.placement.health import Fault
 from kvhome.placement.lineage import Lineage
 from kvhome.placement.node import Node
-from kvhome.placement.reservation import Reservation
-from kvhome.placement.usage import NO_USAGE, Usage
 from kvhome.prompt.parsed import Edited, NodeFields, ParsedRequest
-from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.scheduling.tenant import Tenant
+
+if TYPE_CHECKING:
+    from kvhome.scheduling.attempt import Attempt
 
 
 class Sender(Enum):
@@ -25,15 +25,6 @@ class Sender(Enum):
     ROUTER = auto()  # which can therefore try again
     GATEWAY = auto()  # which shows us the reply
     CLIENT = auto()  # which only tells us how it went
-
-
-class Outcome(StrEnum):
-    COMPLETED = "completed"
-    CANCELLED = "cancelled"  # the client left
-    REJECTED = "rejected"  # the client's fault
-    REFUSED = "refused"  # the node was busy, or could not take it
-    FAILED = "failed"  # before any output
-    CUT = "cut"  # after some
 
 
 class WaitReason(StrEnum):
@@ -57,9 +48,7 @@ class Request:
     # Whose share it counts towards, and whose queue it is in. The scheduler sets both.
     owner: Owner = Owner()  # noqa: RUF009
     base_model: str = ""
-    # Tells its edge that it has begun to wait.
-    on_wait: Callable[[], None] | None = None
-    # The nodes that its edge cannot send it to.
+    # The nodes that it may not be sent to, which can change while it waits.
     out_of_reach: Callable[[], Collection[Node]] = tuple
 
     # As the engine is to get them. The body is let go once an engine has computed it.
@@ -69,6 +58,9 @@ class Request:
     body: bytes = field(default=b"", repr=False)
     # What it has of the replica's memory for bodies.
     body_bytes: int = 0
+    reply_bytes: int = 0
+    # The gRPC method by which it came, if it is not an HTTP request.
+    rpc_method: str = ""
     # Its path without any id in it, and whether an engine runs the model for it.
     route: str = ""
     computes: bool = False
@@ -93,6 +85,7 @@ class Request:
     wait_reason: WaitReason | None = None
     # Whether the client has been sent the start of a node's reply, after which there is no retry.
     responded: bool = False
+    status: int = 0
     # What has been taken from its tenant's tokens a minute.
     charged_tokens: float = 0.0
     trace_id: str = ""
@@ -100,6 +93,11 @@ class Request:
     @property
     def id(self) -> str:
         return self.headers.get("x-request-id", "")
+
+    def rule_out(self, nodes: Callable[[], Collection[Node]]) -> None:
+        """Puts these out of its reach too."""
+        before = self.out_of_reach
+        self.out_of_reach = lambda: {*before(), *nodes()}
 
     def log_facts(self) -> dict[str, object]:
         """What every line of the log about it says."""
@@ -112,112 +110,3 @@ class Choice(Struct, frozen=True):
     reason: Reason
     # None for a request with no prompt.
     decision: Decision | None = None
-
-
-@dataclass(slots=True, eq=False)
-class Attempt:
-    request: Request
-    node: Node
-    reason: Reason
-    decision: Decision | None
-    reservation: Reservation
-    started_at: float
-    ended_at: float = 0.0
-    # A split turn has two legs. The one that answers the client names the other, which comes first.
-    is_prefill: bool = False
-    prefill: "Attempt | None" = None
-    # Whether the second has been sent.
-    sent: bool = False
-
-    usage: Usage = NO_USAGE
-    # For an estimate, where no usage came: the events of its stream, and the size of its body.
-    events: int = 0
-    sent_bytes: int = 0
-    has_output: bool = False
-    whole: bool = False
-    fault: Fault | None = None
-    evidence: str = ""
-    failed_at: float = 0.0
-    # When its request may try this node again, which for most faults is never.
-    node_barred_until: float = 0.0
-
-    # For its time limits: the chunks received, and when their count was last seen to rise.
-    chunks: int = 0
-    chunks_seen: int = 0
-    heard_at: float = 0.0
-    # Whether it is the client that we wait for, and not the engine.
-    awaiting_client: bool = False
-
-    def note_sent(self) -> None:
-        self.sent = True
-
-    @property
-    def most_cached_tokens(self) -> float:
-        """What a prefill node computed was not cached, whatever the decode node says.
-
-        A busy SGLang node gives its count after the decode node's. Until then the map stands in.
-        """
-        leg = self.prefill
-        if leg and leg.usage.prompt_tokens is not None:
-            return leg.usage.cached_tokens or 0
-        return round(leg.decision.chosen.cached_tokens) if leg and leg.decision else math.inf
-
-    @property
-    def shown_usage(self) -> Usage:
-        """As the client sees it."""
-        if self.prefill is None or self.usage.cached_tokens is None:
-            return self.usage
-        cached_tokens = int(min(self.usage.cached_tokens, self.most_cached_tokens))
-        return self.usage._replace(cached_tokens=cached_tokens)
-
-    def billed(self) -> tuple[Usage, bool]:
-        """The tokens that were served, and whether they are an estimate for want of a count."""
-        usage, decision = self.shown_usage, self.decision
-        if not self.request.computes:
-            return Usage(), False
-        if not self.has_output:
-            return self._estimate(0) if self._has_wasted_prefill else (Usage(), False)
-        if usage.prompt_tokens is not None and (self.whole or not decision):
-            unreported = self.prefill is not None and self.prefill.usage.prompt_tokens is None
-            return usage, unreported and usage != self.usage
-        parsed = self.request.parsed
-        most_tokens = parsed.max_tokens if parsed and parsed.in_background else None
-        # An engine sends about one token in each event. In the background it goes on unseen.
-        return self._estimate(usage.output_tokens or round(most_tokens or self.events))
-
-    @property
-    def _has_wasted_prefill(self) -> bool:
-        """Its prompt was computed, and is cached for a second try, but its client had no answer."""
-        if self.outcome not in (Outcome.CANCELLED, Outcome.REJECTED) or self.decision is None:
-            return False
-        if self.prefill:
-            return self.prefill.has_output
-        # Only a stream shows when its prefill ends.
-        streamed = self.request.parsed and self.request.parsed.streamed
-        unseen = not (streamed or self.fault or self.request.sender is Sender.CLIENT)
-        return unseen and self.ended_at - self.started_at > self.decision.chosen.first_token_seconds
-
-    def _estimate(self, output_tokens: int) -> tuple[Usage, bool]:
-        decision, sent_tokens = self.decision, self.sent_bytes // BYTES_PER_TOKEN
-        if decision is None:
-            return Usage(sent_tokens), True
-        prompt_tokens, cached_tokens, *_ = self.shown_usage
-        if prompt_tokens is None:  # a batch of prompts is placed by its first alone
-            prompt_tokens = round(decision.prompt_tokens if decision.prompt.single else sent_tokens)
-        if cached_tokens is None:
-            computed_by = self.prefill.decision if self.prefill else decision
-            expected = (computed_by or decision).chosen.cached_tokens
-            cached_tokens = min(prompt_tokens, round(expected))
-        return Usage(prompt_tokens, cached_tokens, output_tokens), True
-
-    @property
-    def outcome(self) -> Outcome:
-        if self.fault is None:
-            return Outcome.COMPLETED if self.whole else Outcome.CANCELLED
-        if self.has_output:
-            return Outcome.CUT
-        if self.fault in (Fault.ERROR, Fault.TIMEOUT, Fault.PREFILL):
-            return Outcome.FAILED
-        nodes_own = self.fault in (Fault.BUSY, Fault.UNREACHABLE)
-        served_elsewhere = self.request.attempts[-1].has_output
-        return Outcome.REFUSED if nodes_own or served_elsewhere else Outcome.REJECTED

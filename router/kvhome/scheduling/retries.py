@@ -1,14 +1,18 @@
 """When a request may be tried again, and which node is to blame once another has served it."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from kvhome.placement import health
 from kvhome.placement.decision import Reason
+from kvhome.placement.handoff import HandoffRules
 from kvhome.placement.health import Fault, State
 from kvhome.placement.node import Node
-from kvhome.scheduling.request import Attempt, Request, Sender
+from kvhome.plumbing.recent import Recent
+from kvhome.scheduling.attempt import Attempt
+from kvhome.scheduling.avoidance import Avoidance
+from kvhome.scheduling.request import Request, Sender
 
 # A request that an engine took and never answered may be what killed it.
 MAX_FAILURES = 2
@@ -28,50 +32,87 @@ class _Doubt(NamedTuple):
 
 
 class RetryPolicy:
-    def __init__(self) -> None:
+    def __init__(self, handoff: HandoffRules) -> None:
+        self._handoff = handoff
+        self.avoidance = Avoidance()
         self.retries = 0
         self._saved_retries: float = MAX_SAVED_RETRIES
         # A gateway does not let us ask a second node, so the next request of the same kind does.
-        self._doubts: dict[int, dict[Node, _Doubt]] = {}
+        self._doubts = Recent[int, dict[Node, _Doubt]](MAX_DOUBTS)
 
     def record_request(self) -> None:
         self._saved_retries = min(MAX_SAVED_RETRIES, self._saved_retries + RETRIES_PER_REQUEST)
 
-    def record_failure(self, attempt: Attempt, working: bool, now: float) -> None:
-        """`working` says that the attempt's node has other requests open."""
-        request, node = attempt.request, attempt.node
-        if attempt.fault is Fault.PREFILL:
-            return
-        attempt.node_barred_until = math.inf
-        if attempt.fault is Fault.BUSY and node.health.usable:
-            refusals = [each for each in request.attempts if each.node is node]
-            # An idle node that goes on saying so is never going to take this request.
-            if working or now - refusals[0].started_at < health.BUSY_SECONDS:
-                pause_seconds = health.FIRST_PAUSE_SECONDS * 2 ** min(len(refusals) - 1, 10)
-                attempt.node_barred_until = now + min(health.MAX_PAUSE_SECONDS, pause_seconds)
+    def barred_until(self, attempt: Attempt, fault: Fault, working: bool, now: float) -> float:
+        """When its request may try the node again. A `working` node has other requests open."""
+        node = attempt.node
+        if fault is Fault.PREFILL:
+            return 0.0
+        if fault is not Fault.BUSY or not node.health.usable:
+            return math.inf
+        refusals = [each for each in attempt.request.attempts if each.node is node]
+        # An idle node that goes on saying that it is busy is never going to take this request.
+        if not working and now - refusals[0].started_at >= health.BUSY_SECONDS:
+            return math.inf
+        pause_seconds = health.FIRST_PAUSE_SECONDS * 2 ** min(len(refusals) - 1, 10)
+        return now + min(health.MAX_PAUSE_SECONDS, pause_seconds)
+
+    def record_failure(self, attempt: Attempt) -> None:
+        request = attempt.request
         # With tenants, one of them could otherwise take a node out by lying about it.
         believed = request.sender is Sender.GATEWAY or not request.tenant.name
         if request.sender is not Sender.ROUTER and believed and (doubt := _doubt(attempt)):
             by_prompt = attempt.fault is Fault.ERROR and request.sender is Sender.GATEWAY
-            self._doubts.setdefault(_kinds(request)[by_prompt], {})[node] = doubt
-            if len(self._doubts) > MAX_DOUBTS:
-                del self._doubts[next(iter(self._doubts))]
+            kind = _kinds(request)[by_prompt]
+            self._doubts.put(kind, self._doubts.get(kind, {}) | {attempt.node: doubt})
 
     def record_success(self, attempt: Attempt, now: float) -> None:
         if not self._doubts and len(attempt.request.attempts) == 1:
             return
         earlier = {each.node: _doubt(each) for each in attempt.request.attempts[:-1]}
         for kind in _kinds(attempt.request) if self._doubts else ():
-            earlier |= self._doubts.pop(kind, {})
+            earlier |= self._doubts.take(kind) or {}
         for node, doubt in earlier.items():
             if doubt and node is not attempt.node and now - doubt.failed_at < DOUBT_SECONDS:
                 node.health.record_strike(*doubt, now)
 
-    def doubts(self, request: Request, node: Node) -> bool:
-        """Whether it awaits a probe, or has not served a gateway's earlier request of this kind."""
+    def doubts(self, request: Request, node: Node, now: float) -> bool:
+        """Whether the request had better start on another node, if there is one."""
         if node.health.suspicions >= health.SUSPICIONS_BEFORE_PROBE:
             return True
+        if self.avoidance.avoids(request, node, now) or self.doubts_home(request, node, now):
+            return True
         return bool(self._doubts) and any(node in self._doubts.get(k, ()) for k in _kinds(request))
+
+    def doubts_home(self, request: Request, node: Node, now: float) -> bool:
+        """Whether the request had better leave this node, even if that has its prefix."""
+        if self.avoidance.avoids_home(request, node, now):
+            return True
+        lost = (each.node for each in _failed_transfers(request))
+        return self._handoff.must_split(node) and node in lost
+
+    def prefills_for(self, attempt: Attempt, nodes: Iterable[Node], now: float) -> list[Node]:
+        """Of these nodes, the ones that may be asked to compute the attempt's prompt."""
+        request = attempt.request
+        is_mandatory = self._handoff.must_split(attempt.node)
+        if not (is_mandatory or self._allows_split(request)):
+            return []
+        failed = {each.node for each in request.attempts if each.fault}
+        failed.update(each.prefill.node for each in _failed_transfers(request) if each.prefill)
+        barred = self.barred_prefills(request)
+        able = [node for node in nodes if node not in barred]
+        trusted = [
+            node
+            for node in able
+            if node not in failed and node.health.paused_until <= now
+            if not self.avoidance.avoids_pair(request, node, attempt.node, now)
+        ]
+        return trusted or (able if is_mandatory else [])
+
+    def barred_prefills(self, request: Request) -> set[Node]:
+        """A first leg's error may be that of its decode node, and so does not bar its own."""
+        legs = (each for each in request.attempts if each.is_prefill)
+        return {each.node for each in legs if each.fault not in (None, Fault.ERROR)}
 
     def ruled_out(self, request: Request, nodes: Collection[Node]) -> Iterator[Node]:
         for attempt in request.attempts:
@@ -96,14 +137,11 @@ class RetryPolicy:
         final = (each for each in attempts if each.node_barred_until == math.inf)
         return sum(each.fault is not Fault.UNREACHABLE for each in final) < MAX_REFUSING_NODES
 
-    def allows_split(self, request: Request) -> bool:
+    def _allows_split(self, request: Request) -> bool:
         """After a failed transfer, or a prefill node's error, the decode node does it all."""
         harmless = None, Fault.UNREACHABLE, Fault.BUSY
         legs = (each for each in request.attempts if each.is_prefill or each.fault is Fault.PREFILL)
         return all(each.fault in harmless for each in legs)
-
-    def failed_prefills(self, request: Request) -> set[Node]:
-        return {each.node for each in request.attempts if each.is_prefill and each.fault}
 
     def record_retry(self, after: Attempt) -> None:
         self.retries += 1
@@ -114,11 +152,22 @@ def _doubt(attempt: Attempt) -> _Doubt | None:
     """What counts against the attempt's node if another one serves the request."""
     if attempt.decision is None or attempt.reason is Reason.PINNED:
         return None  # not every engine has every route, and only one has a stored response
-    if attempt.fault not in (Fault.DENIED, Fault.ERROR, Fault.TIMEOUT):
+    if not attempt.failure or attempt.fault not in (Fault.DENIED, Fault.ERROR, Fault.TIMEOUT):
         return None
     state = State.REFUSING if attempt.fault is Fault.DENIED else State.FAILING
     evidence = f"{attempt.evidence}, and other nodes serve the same requests"
-    return _Doubt((state, evidence), attempt.started_at, attempt.failed_at)
+    return _Doubt((state, evidence), attempt.started_at, attempt.failure.at)
+
+
+def _failed_transfers(request: Request) -> Iterator[Attempt]:
+    """The second legs whose KV never came, though their prefill node took the request."""
+    for each in request.attempts:
+        if (
+            each.fault is Fault.PREFILL
+            and each.prefill
+            and each.prefill.fault in (None, Fault.ERROR)
+        ):
+            yield each
 
 
 def _kinds(request: Request) -> tuple[int, int]:

@@ -154,10 +154,9 @@ class Room:
             if placer.has_pool:
                 capacity.has_tier = not any(map(node.serves, failed_pools))
                 continue
-            # With NIXL an engine shows a connector too, but that one keeps nothing.
-            has_connector = node.has_connector and placer.handoff != "nixl"
+            has_connector = node.has_connector and not placer.handoff.uses_connector
             capacity.has_tier = has_connector or capacity.stated_tokens in tiered_sizes
 
     def _is_keeper(self, node: Node) -> bool:
-        """SGLang's decode nodes cannot prefill, so there the prefill nodes' caches matter."""
-        return node.role is not (Role.DECODE if self._placer.handoff == "sglang" else Role.PREFILL)
+        """Where decode nodes cannot prefill, it is the prefill nodes' caches that matter."""
+        return node.role is not (Role.DECODE if self._placer.handoff.is_mandatory else Role.PREFILL)

@@ -5,7 +5,7 @@ to each attempt, and call `step` when its alarm rings.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from itertools import chain
 
 from msgspec.structs import replace
@@ -15,13 +15,14 @@ from kvhome.placement.cache import Owner
 from kvhome.placement.decision import Placer, Reason
 from kvhome.placement.health import STUCK, Fault, State
 from kvhome.placement.lineage import identify
-from kvhome.placement.node import Node, Role
 from kvhome.placement.prefix_match import inherited_size
 from kvhome.placement.reservation import PrefillReservation, Reservation
 from kvhome.placement.splitting import Splitter
 from kvhome.placement.store import next_version
 from kvhome.prompt.parts import BYTES_PER_TOKEN
 from kvhome.scheduling.admission import Admission, Limits
+from kvhome.scheduling.attempt import Attempt, Failure
+from kvhome.scheduling.billing import billed
 from kvhome.scheduling.choosing import NO_PREFILL_NODE, Chooser
 from kvhome.scheduling.deadlines import Deadlines
 from kvhome.scheduling.gate import Claim, Gate
@@ -30,7 +31,7 @@ from kvhome.scheduling.precedence import Precedence
 from kvhome.scheduling.quarantine import PromptQuarantine
 from kvhome.scheduling.queue import Need, Queue, Wait, Waiter, first_by_base
 from kvhome.scheduling.quotas import Quotas
-from kvhome.scheduling.request import Attempt, Choice, Request, Sender, WaitReason
+from kvhome.scheduling.request import Choice, Request, Sender, WaitReason
 from kvhome.scheduling.retries import RetryPolicy
 from kvhome.v1.state_pb2 import Branch, Place
 
@@ -51,9 +52,10 @@ Ended = tuple[Request, Attempt | Refusal]
 
 
 class Scheduler:
-    def __init__(self, placer: Placer, limits: Limits) -> None:
+    def __init__(self, placer: Placer, limits: Limits, set_alarm: Callable[[float], None]) -> None:
+        """`set_alarm` asks for a call of `step` at this time, in place of any asked for before."""
         self.placer, self.state = placer, placer.state
-        self.admission, self.retries = Admission(limits), RetryPolicy()
+        self.admission, self.retries = Admission(limits), RetryPolicy(placer.handoff)
         self.quarantine, self.quotas = PromptQuarantine(self.state), Quotas(self.state)
         self.deadlines = Deadlines(limits, self._has_better_node)
         self.queue = Queue(self.state.load)
@@ -63,10 +65,9 @@ class Scheduler:
         self._chooser = Chooser(placer, self.retries, self.gate)
         self._splitter = Splitter(placer)
         self._to_refresh: set[Request] = set()
-        # Asks for `step` to be called at this time, in place of any time asked for before.
-        self.set_alarm: Callable[[float], None] = lambda when: None
+        self._set_alarm = set_alarm
         self._alarm_at = math.inf
-        self.state.on_news = self._wake
+        self.state.changed.subscribe(self._wake)
 
     def place(self, request: Request, now: float) -> Attempt | None:
         """Raises `Refusal`. None says that the request waits, and `step` will give the answer."""
@@ -81,36 +82,42 @@ class Scheduler:
         self._wake()
         return None
 
-    def split(self, attempt: Attempt, now: float, unfit: Collection[Node] = ()) -> Attempt | None:
+    def split(self, attempt: Attempt, now: float) -> Attempt | None:
         """The first leg, if another node should compute the prompt of an attempt not yet sent.
 
-        If that leg fails, ask again. The attempt keeps its room on its own node meanwhile.
-        The `unfit` nodes are not considered.
+        If that leg fails, ask again. Raises `Refusal` if the turn must be split, and cannot be.
         """
-        request, decision = attempt.request, attempt.decision
-        if not (self.placer.handoff and decision and request.sender is Sender.ROUTER):
+        request, decision, handoff = attempt.request, attempt.decision, self.placer.handoff
+        if not (handoff.name and decision):
             return None
-        unfit = {*unfit, *request.out_of_reach()}
-        nodes = (node for node in self.state.nodes.values() if node not in unfit)
-        able = [node for node in nodes if self._may_prefill(request, node, now)]
-        self._note_split(request)
-        split = self._splitter.plan(
-            decision, self.gate.first_legs(request, decision, able, now), now
+        unreachable = set(request.out_of_reach())
+        nodes = (
+            node
+            for node in self.state.nodes.values()
+            if node not in unreachable and self._splitter.can_help(node, decision)
         )
-        if split or attempt.prefill:
-            attempt.reservation.expect(split.decode if split else decision.chosen, bool(split), now)
-        attempt.prefill, attempt.started_at = None, now
-        if split:
-            first = replace(decision, chosen=split.prefill)
-            held = PrefillReservation(self.placer, first, attempt.reservation, now)
-            attempt.prefill = Attempt(
-                request, first.node, attempt.reason, first, held, now, is_prefill=True
-            )
-            request.attempts.insert(-1, attempt.prefill)
-            first.node.health.record_dispatch(now)
-        elif self.placer.handoff == "sglang" and attempt.node.role is Role.DECODE:
-            raise Refusal(503, NO_PREFILL_NODE)
-        return attempt.prefill
+        able = self.retries.prefills_for(attempt, nodes, now)
+        self._note_split(request)
+        prefills = self.gate.first_legs(request, decision, able, now)
+        split = self._splitter.plan(decision, prefills, now)
+        if split is None:
+            if handoff.must_split(attempt.node):
+                raise Refusal(503, NO_PREFILL_NODE)
+            if attempt.prefill:
+                attempt.reservation.expect(decision.chosen, handed_off=False, now=now)
+            attempt.follow(None, now)
+            return None
+
+        attempt.reservation.expect(split.decode, handed_off=True, now=now)
+        first = replace(decision, chosen=split.prefill)
+        held = PrefillReservation(self.placer, first, attempt.reservation, now)
+        leg = Attempt(
+            request, Choice(first.node, attempt.reason, first), held, now, is_prefill=True
+        )
+        request.attempts.insert(-1, leg)
+        leg.node.health.record_dispatch(now)
+        attempt.follow(leg, now)
+        return leg
 
     def locate(self, request: Request, now: float) -> Choice:
         """Where a request that may not wait would go. Nothing changes."""
@@ -182,7 +189,7 @@ class Scheduler:
 
     def record_output(self, attempt: Attempt, streamed: bool, now: float) -> None:
         """The node has computed the prompt. Only in a stream is this the time that that took."""
-        attempt.has_output = True
+        attempt.begin_output()
         if streamed:
             attempt.reservation.first_token(now)
         if attempt.decision:
@@ -190,7 +197,7 @@ class Scheduler:
         attempt.node.health.record_success(attempt.started_at, now)
         self.retries.record_success(attempt, now)
         if attempt.is_prefill:
-            attempt.request.attempts[-1].started_at = now
+            attempt.request.attempts[-1].take_over(now)
         else:
             self._count_move(attempt)
             self.admission.release_body(attempt.request)
@@ -205,12 +212,13 @@ class Scheduler:
             self.quarantine.record_failure(prompt, node, attempt.started_at, now)
             if attempt.prefill:  # a transfer that fails shows as the decode node's error
                 fault, evidence = Fault.PREFILL, f"given a hand-off, {evidence}"
-                attempt.prefill.node.health.check_soon()
-        attempt.fault, attempt.evidence, attempt.failed_at = fault, evidence, now
+                attempt.prefill.node.health.check_wanted.emit()
         if fault is not Fault.INVALID:
             node.health.failed_path = attempt.request.path
         node.health.record_fault(fault, evidence, working, now)
-        self.retries.record_failure(attempt, working, now)
+        barred_until = self.retries.barred_until(attempt, fault, working, now)
+        attempt.fail(Failure(fault, evidence, now, barred_until))
+        self.retries.record_failure(attempt)
 
     def may_retry(self, request: Request, now: float) -> bool:
         """After a fault: whether to `place` the request again, or let the fault be its answer."""
@@ -223,8 +231,11 @@ class Scheduler:
         """Frees the node's load, and corrects the map. A second call does nothing."""
         if attempt.ended_at:
             return
-        attempt.ended_at = now
-        if attempt.has_output or (attempt.whole and not attempt.fault):
+        attempt.end(now)
+        self.retries.avoidance.record(
+            attempt, not self.placer.handoff.must_split(attempt.node), now
+        )
+        if attempt.has_output:
             from_engine = attempt.request.sender is not Sender.CLIENT
             attempt.reservation.settle(attempt.usage, now, from_engine)
         elif attempt.fault:
@@ -255,7 +266,7 @@ class Scheduler:
     def tidy(self, now: float) -> None:
         """Ends attempts that are overdue, and forgets old records. Call it every SWEEP_SECONDS."""
         for attempt in self.deadlines.overdue(now):
-            if not attempt.awaiting_client:
+            if not attempt.progress.awaits_client:
                 self._time_out(attempt, now)
             self.deadlines.watched.pop(attempt)()
         self.state.expire(now)
@@ -347,8 +358,7 @@ class Scheduler:
             request.owner,
         )
         choice.node.health.record_dispatch(now)
-        attempt = Attempt(request, choice.node, choice.reason, choice.decision, reservation, now)
-        attempt.sent_bytes = request.body_bytes
+        attempt = Attempt(request, choice, reservation, now)
         request.attempts.append(attempt)
         return attempt
 
@@ -357,12 +367,6 @@ class Scheduler:
             self.gate.unsplit.remove(request)
             self._wake()
 
-    def _may_prefill(self, request: Request, node: Node, now: float) -> bool:
-        if self.placer.handoff == "sglang":  # where there is no other way
-            return node not in self.retries.failed_prefills(request)
-        failed = any(each.node is node and each.fault for each in request.attempts)
-        return not failed and node.health.paused_until <= now and self.retries.allows_split(request)
-
     def _count_move(self, attempt: Attempt) -> None:
         if attempt.reason is Reason.MOVED_DRAIN and attempt.decision and not self.placer.has_pool:
             previous = attempt.decision.lineage.previous
@@ -370,11 +374,12 @@ class Scheduler:
                 home.recomputed += 1
 
     def _time_out(self, attempt: Attempt, now: float) -> None:
-        seconds = now - (attempt.heard_at if attempt.has_output else attempt.started_at)
+        seconds = now - (attempt.progress.heard_at if attempt.has_output else attempt.started_at)
         what = "no more output" if attempt.has_output else "no first token"
         self.record_fault(attempt, Fault.TIMEOUT, f"{what} in {seconds:.0f} s", now)
         node_health = attempt.node.health
-        if node_health.usable and node_health.heard_at <= max(attempt.started_at, attempt.heard_at):
+        last_heard_at = max(attempt.started_at, attempt.progress.heard_at)
+        if node_health.usable and node_health.heard_at <= last_heard_at:
             node_health.take_out((State.FAILING, STUCK), now)
 
     def _has_better_node(self, attempt: Attempt, now: float) -> bool:
@@ -402,7 +407,7 @@ class Scheduler:
         """By default at once, since something has happened that a request may be waiting for."""
         if self.queue.waits and when < self._alarm_at:
             self._alarm_at = when
-            self.set_alarm(when)
+            self._set_alarm(when)
 
 
 def _tokens_expected(request: Request) -> float:
@@ -420,7 +425,7 @@ def _tokens_used(request: Request) -> float:
     if not request.attempts:
         return 0
     last = request.attempts[-1]
-    prompt_tokens, cached_tokens, output_tokens, _ = last.billed()[0]
+    prompt_tokens, cached_tokens, output_tokens, _ = billed(last).usage
     if prompt_tokens is None:
         return 0 if last.fault or last.has_output else request.charged_tokens
     if cached_tokens is None:

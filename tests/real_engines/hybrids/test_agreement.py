@@ -70,7 +70,8 @@ async def test_a_full_cache_holds_as_many_sessions(pair, first_tokens, step_toke
 async def test_labels_agree_with_the_simulated_and_the_recorded(pair):
     real, simulated = await cache_labels(pair.real), await cache_labels(pair.simulated)
     [recorded] = text_string_to_metric_families((RECORDED / f"{pair.name}.txt").read_text())
-    assert recorded.samples[0].labels == real
+    by_processor = {"mamba_ssm_cache_dtype": real["mamba_ssm_cache_dtype"]}
+    assert recorded.samples[0].labels | by_processor == real
     # The simulated engine states whole blocks, and works out its room from that.
     assert int(simulated.pop("kv_cache_size_tokens")) == approx(pair.stated_tokens, rel=0.02)
     assert int(simulated.pop("num_gpu_blocks")) == approx(int(real["num_gpu_blocks"]), rel=0.02)

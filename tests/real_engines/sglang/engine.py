@@ -30,6 +30,11 @@ ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "TORCHDYNAMO_DISABLE": "1",
+    # Once a cache's free pages are scattered, a prompt takes a transfer for each page and layer.
+    # By default Mooncake's TCP transport rejects those that its queue has no room for.
+    "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
+    "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    "MC_TCP_ADMISSION_TIMEOUT_MS": "60000",
     # Or it wants a NUMA node for each rank.
     "SGLANG_CPU_OMP_THREADS_BIND": "|".join([str(min(os.sched_getaffinity(0)))] * 2),
 }

@@ -8,7 +8,7 @@ from harness.processes import free_port
 from harness.programs import PROGRAMS, install_package
 
 # The other builds need a GPU's libraries.
-PACKAGE = "llama.cpp=*=cpu*"
+PACKAGE = "llama.cpp * cpu*"
 WIDTH = 32
 TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "\u2581"]
 # As llama.cpp numbers them: unknown, control, control, each byte, and normal.

@@ -13,8 +13,10 @@ from safetensors.torch import load_file, save_file
 
 RANK = 8
 ADAPTED = ("k_proj", "v_proj")
-# Each adapted or retrained weight moves by about this share of a usual weight's size.
+# Each adapted weight moves by about this share of a usual weight's size.
 CHANGE = 0.1
+# Retraining moves it by this share, which changes the greedy text however a processor rounds.
+RETRAINING = 0.6
 
 
 def write_adapter(weights, folder):
@@ -35,7 +37,7 @@ def write_adapter(weights, folder):
 def write_retrained(weights, model, folder):
     shutil.copytree(model, folder, ignore=shutil.ignore_patterns("*.safetensors", ".cache"))
     changed = {
-        name: weight + CHANGE * weight.std() * torch.randn_like(weight)
+        name: weight + RETRAINING * weight.std() * torch.randn_like(weight)
         for name, weight in weights.items()
         if name.removesuffix(".weight").endswith(ADAPTED)
     }

@@ -56,7 +56,8 @@ async def running_nixl_pair():
         async with asyncio.timeout(START_SECONDS), asyncio.TaskGroup() as starting:
             for engine in engines:
                 name = f"vllm-nixl-{engine.role}"
-                starting.create_task(engine.start(stack, name, nixl.TRANSFER, **nixl.environment()))
+                transfer = nixl.transfer(engine.role)
+                starting.create_task(engine.start(stack, name, transfer, **nixl.environment()))
         yield Pair.of_vllm("nixl", *engines)
 
 

@@ -79,6 +79,11 @@ class HybridCache(BlockCache):
         self._make_room_to_prefill(end - hit)
         return hit
 
+    def skip_checkpoints(self, lease: Lease) -> None:
+        """A transfer brings only the linear state at the prompt's end, which is on no boundary."""
+        if not self._has_window:
+            self._checkpoints.pop(lease, None)
+
     def fill(self, lease: Lease, end: int) -> None:
         reached = lease.filled
         super().fill(lease, end)

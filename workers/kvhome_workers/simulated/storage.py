@@ -82,6 +82,8 @@ class Storage:
             # The partial last block comes too. The last token is computed again for its logits,
             # which vLLM does not count.
             job.depth_tokens = job.prompt.tokens - 1
+            if isinstance(self.cache, HybridCache):
+                self.cache.skip_checkpoints(job.lease)
             job.pool_tokens = job.prompt.tokens - job.local_tokens
         self.fill(job)
 

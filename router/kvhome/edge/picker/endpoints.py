@@ -11,7 +11,7 @@ from kvhome.placement.candidates import Needs, eligible
 from kvhome.placement.decision import Placer, Reason
 from kvhome.placement.node import Node
 from kvhome.plumbing.address import Address
-from kvhome.scheduling.request import Attempt
+from kvhome.scheduling.attempt import Attempt
 
 
 def endpoint_of(node: Node) -> str | None:

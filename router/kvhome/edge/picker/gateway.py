@@ -14,9 +14,8 @@ from kvhome.edge import keep_alive
 from kvhome.edge.grpc_reading import Context
 from kvhome.edge.picker import messages
 from kvhome.edge.picker.messages import Message, Side
-from kvhome.engines.client import HOP_HEADERS
 from kvhome.plumbing import clock
-from kvhome.request.response import Shortcut
+from kvhome.plumbing.headers import HOP_HEADERS
 
 # Envoy asks for at most 64 KiB a message.
 CHUNK_BYTES = 60 * 1024
@@ -35,9 +34,6 @@ class GatewayReply:
     # The endpoint that it came from, if the gateway says.
     served: str | None
     chunks: AsyncIterator[bytes]
-    # Never used, since every chunk has to go back to the gateway.
-    shortcut: Shortcut | None = None
-    is_all_read = False
 
     async def read(self) -> bytes:
         return await anext(self.chunks, b"")

@@ -58,6 +58,8 @@ class BootstrapPrefill(_Bootstrap):
         await self._channel.stop()
 
     def required_rank(self, body: Body) -> Rank | None:
+        if body.disagg_prefill_dp_rank is not None:
+            return self._ranks[body.disagg_prefill_dp_rank % len(self._ranks)]
         room = body.bootstrap_room
         return None if room is None else self._ranks[room % len(self._ranks)]
 

@@ -37,6 +37,7 @@ class Body(msgspec.Struct, kw_only=True):
     bootstrap_host: str | None = None
     bootstrap_port: int | None = None
     bootstrap_room: int | None = None
+    disagg_prefill_dp_rank: int | None = None
 
     def tokens(self, settings: EngineSettings) -> bytes:
         raise NotImplementedError
