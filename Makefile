@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 STUBS ?= router
 
-.PHONY: demo test test-etcd test-engines test-browser test-kubernetes test-upgrade bench soak
+.PHONY: demo test test-etcd test-engines test-clients test-browser test-kubernetes test-upgrade bench soak
 .PHONY: lint reference protos check-protos constraints
 
 demo: .venv/installed
@@ -39,6 +39,10 @@ test-sharing test-hybrids: test-%:
 
 test-sglang test-split: test-%:
 	unshare --map-root-user --net $(BIN)/pytest -s tests/real_engines/$*
+
+test-clients: .venv/installed-dev
+	$(BIN)/python -m tests.real_clients.install
+	unshare --map-root-user --net $(BIN)/pytest tests/real_clients
 
 test-browser: .venv/installed-dev
 	$(BIN)/pytest tests/real_browser

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import weakref
 
 import pytest
@@ -10,7 +11,7 @@ from harness.processes import until
 from kvhome.plumbing import garbage
 from tests.support.edges import EDGES
 from tests.support.fleet import Conversation, idle
-from tests.support.meddling import Holding
+from tests.support.meddling import Holding, answers, dies_after
 
 
 class Cycle:
@@ -72,6 +73,29 @@ async def test_a_request_that_ends_badly_leaves_no_body_in_a_cycle(fleet, edge, 
         gc.set_debug(0)
         gc.garbage.clear()
     assert holders == []
+
+
+@pytest.mark.parametrize("meddle", [None, Holding(), Holding(2), dies_after(2), answers(500)])
+async def test_no_ending_leaves_a_connection_or_a_task_in_a_cycle(fleet, meddle):
+    engine, router = await fleet.engine(), await fleet.router()
+    engine.meddle, body = meddle, json.dumps(Conversation(stream=True).next_body()).encode()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        reader, writer = await asyncio.open_connection(*router.http)
+        writer.write(b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\nconnection: close\r\n")
+        writer.write(b"content-length: %d\r\n\r\n%b" % (len(body), body))
+        await (until(lambda: meddle.open) if isinstance(meddle, Holding) else reader.read())
+        writer.close()
+        await until(lambda: idle(router))
+        gc.collect()
+        left = {
+            type(each) for each in gc.garbage if is_ours(each) or isinstance(each, asyncio.Task)
+        }
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert left == set()
 
 
 def is_ours(thing):

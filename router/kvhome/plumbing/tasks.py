@@ -28,22 +28,27 @@ async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
 @asynccontextmanager
 async def fair_timeout(seconds: float) -> AsyncIterator[None]:
     """As `asyncio.timeout`, but time that this process spent stalled is not held against others."""
-    loop = asyncio.get_running_loop()
-    timer: asyncio.TimerHandle
-
-    def tick(seconds_left: float) -> None:
-        nonlocal timer
-        if seconds_left > 0:
-            timer = loop.call_later(TICK_SECONDS, tick, seconds_left - TICK_SECONDS)
-        else:
-            timeout.reschedule(loop.time())
-
     async with asyncio.timeout(None) as timeout:
-        timer = loop.call_later(TICK_SECONDS, tick, seconds - TICK_SECONDS)
+        countdown = _Countdown(seconds, timeout)
         try:
             yield
         finally:
-            timer.cancel()
+            countdown.timer.cancel()
+
+
+class _Countdown:
+    """It counts ticks and not time, so a stall of any length takes one tick."""
+
+    def __init__(self, seconds: float, timeout: asyncio.Timeout) -> None:
+        self._seconds_left, self._timeout = seconds, timeout
+        self.timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        self._seconds_left -= TICK_SECONDS
+        if self._seconds_left > 0:
+            self.timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+        else:
+            expire(self._timeout)
 
 
 def detach(work: Coroutine[Any, Any, None]) -> None:
