@@ -19,7 +19,9 @@ class Format(NamedTuple):
 
 def whole(usage: Json, text: str, hands_off: bool) -> bytes:
     where = {"remote_host": "127.0.0.1", "remote_block_ids": list(range(1000))}
-    fields = {"text": text, "usage": usage, "kv_transfer_params": where if hands_off else None}
+    # One shape passes for an answer on every API.
+    answer = {"choices": [{"text": text}], "content": [], "status": "completed"}
+    fields = answer | {"usage": usage, "kv_transfer_params": where if hands_off else None}
     return _encode(HEAD | fields)
 
 

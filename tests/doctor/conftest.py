@@ -5,4 +5,4 @@ import pytest
 def quick_pool(monkeypatch):
     """A simulated pool is written at once."""
     monkeypatch.setattr("kvhome.doctor.pool.WRITE_SECONDS", (0, 0))
-    monkeypatch.setattr("kvhome.doctor.handoff.MAX_WRITE_SECONDS", 0)
+    monkeypatch.setattr("kvhome.request.handoffs.pool.MAX_WRITE_SECONDS", 0)

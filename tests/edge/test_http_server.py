@@ -6,6 +6,7 @@ import json
 import re
 import socket
 import ssl
+from unittest.mock import Mock
 
 import pytest
 import trustme
@@ -305,3 +306,15 @@ async def test_the_head_does_not_wait_for_the_rest_of_an_event(fleet, monkeypatc
     engine.meddle = on_posts(half_an_event)
     async with asyncio.timeout(10):
         assert (await fleet.stream(router, Conversation())).status == 200
+
+
+async def test_silent_connections_do_not_last_once_they_could_use_up_the_files(monkeypatch):
+    monkeypatch.setattr(http_server, "CROWDED_HEADER_SECONDS", 0.01)
+    server = http_server.HttpServer(Mock(), max_idle=1)
+    address = await server.listen(http_server.Address("127.0.0.1", 0), None)
+    (first, kept), (second, excess) = [await asyncio.open_connection(*address) for _ in range(2)]
+    assert await second.read() == b"" and not first.at_eof()
+    for writer in (kept, excess):
+        writer.close()
+    server.stop_listening()
+    await server.stop()

@@ -38,6 +38,8 @@ GIVING_UP = {
     "no tokens": ("messages", *message("end_turn", 0)),
     "cancelled": ("responses", [{"type": "response.completed", "response": CANCELLED}], CANCELLED),
     "nothing": ("chat", [], None),
+    "no choices": ("completions", [], {"choices": []}),
+    "bare message": ("messages", [{"type": "message_stop"}], {"type": "message", "content": []}),
 }
 
 

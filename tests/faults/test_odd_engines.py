@@ -9,7 +9,7 @@ from harness.processes import until
 from kvhome.engines import reading
 from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation, idle, state_of
-from tests.support.meddling import DONE, TOKENS, begin_stream, edits, on_posts
+from tests.support.meddling import ANSWER, DONE, TOKENS, begin_stream, edits, on_posts
 
 pytestmark = pytest.mark.usefixtures("quick_checks")
 NESTED = b"[" * 5000 + b"]" * 5000
@@ -79,7 +79,7 @@ async def test_a_last_event_too_long_to_keep_still_ends_its_answer(fleet, monkey
 
 async def test_an_honest_batch_leaves_the_estimates_alone(fleet):
     async def batch(request):
-        return web.json_response({"choices": [], "usage": {"prompt_tokens": 10_000}})
+        return web.json_response(ANSWER | {"usage": {"prompt_tokens": 10_000}})
 
     (await fleet.engine()).meddle = on_posts(batch)
     router = await fleet.router()
@@ -100,7 +100,7 @@ async def test_ranks_that_metrics_number_from_two_are_named_as_the_server_wants(
         if request.headers["x-data-parallel-rank"] not in takes:
             return web.json_response({"error": {"message": "out of range"}}, status=400)
         ranks.append(request.headers["x-data-parallel-rank"])
-        return web.json_response({})
+        return web.json_response(ANSWER)
 
     engine.meddle = meddle
     router = await fleet.router()
@@ -131,7 +131,7 @@ async def test_an_adapter_is_asked_for_by_the_name_that_applies_it(fleet, edge, 
 
     async def meddle(request, handler):
         if request.method == "POST" or request.path == "/v1/models":
-            return web.json_response({"data": cards})
+            return web.json_response({"data": cards, "status": "completed"} | ANSWER)
         return await handler(request)
 
     (engine := await fleet.engine()).meddle = meddle

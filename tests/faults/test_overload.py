@@ -15,7 +15,7 @@ from kvhome.prompt.body import MAX_BODY_BYTES, MAX_MESSAGES
 from kvhome.request import router as path
 from kvhome.v1 import router_pb2 as pb
 from tests.support.fleet import PATHS, Conversation, idle, suspicions, words
-from tests.support.meddling import DONE, TOKENS, Holding, begin_stream, on_posts
+from tests.support.meddling import ANSWER, DONE, TOKENS, Holding, begin_stream, on_posts
 
 CHAT = PATHS["chat"]
 
@@ -147,7 +147,7 @@ async def test_a_body_over_the_limit_is_refused(fleet, sent_as):
 async def test_a_body_at_the_limit_is_read_while_other_requests_go_on(fleet):
     engine = await fleet.engine()
     router = await fleet.router()
-    engine.meddle = on_posts(lambda request: _async(aiohttp.web.json_response({})))
+    engine.meddle = on_posts(lambda request: _async(aiohttp.web.json_response(ANSWER)))
     body = json.dumps(Conversation(turn_bytes=MAX_BODY_BYTES - 1000).next_body()).encode()
     large = asyncio.create_task(fleet.post(router, CHAT, body.ljust(MAX_BODY_BYTES)))
     await until(lambda: router.router.scheduler.admission.body_bytes == MAX_BODY_BYTES)
@@ -177,7 +177,9 @@ def nested(depth):
     ids=["deep", "too deep", "far too deep", "many", "too many"],
 )
 async def test_the_limits_on_depth_and_on_messages(fleet, messages, cause):
-    (await fleet.engine()).meddle = on_posts(lambda request: _async(aiohttp.web.json_response({})))
+    (await fleet.engine()).meddle = on_posts(
+        lambda request: _async(aiohttp.web.json_response(ANSWER))
+    )
     reply = await fleet.post(
         await fleet.router(), CHAT, b'{"model":"sim","messages":[%b]}' % messages
     )

@@ -21,6 +21,7 @@ from kvhome.scheduling.admission import Admission, Limits
 from tests.edge.test_keep_alive import full_router
 from tests.support.fleet import PATHS, Conversation, idle
 from tests.support.meddling import begin_stream, edits, on_posts
+from tests.support.turns import watch_turns
 
 CHAT = PATHS["chat"]
 
@@ -28,6 +29,7 @@ CHAT = PATHS["chat"]
 async def test_out_of_open_files_it_refuses_and_blames_no_node(fleet, monkeypatch):
     engine, router = await fleet.engine(), await fleet.router()
     await fleet.say(router, Conversation())
+    turns = watch_turns(router)
     attempts, connect = router.router.attempts, type(asyncio.get_running_loop()).create_connection
 
     async def fail(loop, *where, **how):
@@ -42,6 +44,7 @@ async def test_out_of_open_files_it_refuses_and_blames_no_node(fleet, monkeypatc
         assert (reply.status, b"too many connections" in reply.body) == (503, True)
     await attempts.checks.look_again()
     assert router.state.nodes[engine.name].health.state == "up"
+    assert {turn.outcome for turn in turns} == {"refused"}
 
 
 def test_no_more_requests_are_let_in_than_there_are_files_for(monkeypatch):
@@ -155,3 +158,10 @@ async def test_hints_to_a_slow_pool_stay_within_the_memory_for_bodies():
     answered.set()
     await until(lambda: not admission.body_bytes)
     assert pool.hint.call_count == 2
+
+
+async def test_an_answer_from_an_engine_that_counts_no_tokens_is_no_failure(fleet):
+    engine, router = await fleet.engine(), await fleet.router()
+    uncounted = {"stop_reason": "end_turn", "usage": {"input_tokens": 0, "output_tokens": 0}}
+    engine.meddle = edits(PATHS["messages"], lambda body: json.dumps(json.loads(body) | uncounted))
+    await fleet.say(router, Conversation("messages"))

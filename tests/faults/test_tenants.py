@@ -92,7 +92,7 @@ async def test_headers_are_limited_in_all_even_while_they_arrive(fleet):
     fleet.callback(lambda: writer.transport.abort())
     writer.write(b"GET /v1/models HTTP/1.1\r\n" + b"h: %b\r\n" % (b"a" * 8000) * 9)
     answer = await reader.read()
-    assert answer.startswith(b"HTTP/1.1 400") and b"over 64 KiB" in answer
+    assert answer.split()[1] == b"400" and b"over 64 KiB" in answer
 
 
 async def test_committed_choices_count_against_their_tenants_cap(fleet, tenants):

@@ -32,7 +32,9 @@ async def test_no_route_but_the_inference_ones_gets_an_endpoint(gateway):
     ):
         method, path = route.split()
         refused = await gateway.ask(path, {"model": "sim", "messages": []}, method=method)
-        assert refused.status == 404, route
+        assert refused.status == (
+            405 if route in (f"GET {CHAT}", "DELETE /v1/responses/a") else 404
+        ), route
 
 
 async def test_models_are_listed_by_the_picker_and_embeddings_go_by_load(gateway):

@@ -115,5 +115,9 @@ def test_a_warm_up_stores_nothing_and_keeps_room_for_thinking():
         "tools": [1],
         "stream": True,
     }
-    assert repeated(Api.RESPONSES, store=True, background=True) == {"store": False, "stream": True}
+    assert repeated(Api.RESPONSES, store=True, background=True) == {
+        "store": False,
+        "stream": True,
+        "max_output_tokens": 1,
+    }
     assert repeated(Api.MESSAGES, thinking={"budget_tokens": 8}, max_tokens=9)["max_tokens"] == 9

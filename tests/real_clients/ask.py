@@ -49,6 +49,10 @@ async def with_litellm(api, url):
     import litellm
 
     litellm.suppress_debug_info = True
+    # It asks for no stream on Responses unless it knows that the model can give one.
+    litellm.register_model(
+        {"sim": {"litellm_provider": "openai", "supports_native_streaming": True}}
+    )
     model, base = {
         "chat": ("openai/sim", f"{url}/v1"),
         "responses": ("openai/responses/sim", f"{url}/v1"),

@@ -42,14 +42,14 @@ async def answers_from(library, api, *routers):
 
 async def make_room_after_a_wait(router):
     scheduler = router.router.scheduler
-    await until(lambda: scheduler.queue, seconds=100)
+    await until(lambda: scheduler.queue, seconds=40)
     await asyncio.sleep(WAIT_SECONDS)
     scheduler.gate.closed_for = lambda *_: None
 
 
 async def cut_after_some_output(router, engine):
     watched = router.router.scheduler.deadlines.watched
-    await until(lambda: any(each.progress.chunks > 3 for each in watched), seconds=100)
+    await until(lambda: any(each.progress.chunks > 3 for each in watched), seconds=40)
     await engine.stop()
 
 

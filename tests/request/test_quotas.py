@@ -1,11 +1,12 @@
 """Tenants' requests and tokens a minute, as a client sees them."""
 
 import pytest
+from aiohttp import web
 
 from harness.processes import until
 from tests.support.edges import EDGES
 from tests.support.fleet import Conversation, idle
-from tests.support.meddling import answers
+from tests.support.meddling import on_posts
 
 KEY = {"x-api-key": "k"}
 
@@ -50,7 +51,11 @@ async def test_cached_tokens_are_free_and_output_is_not(fleet, tmp_path):
 async def test_a_response_in_the_background_is_charged_all_that_it_may_generate(fleet, tmp_path):
     engine = await fleet.engine()
     router = await fleet.router(**limited(tmp_path, "tokens-per-minute: 600"))
-    engine.meddle, body = answers(200), {"input": "a", "background": True}
+
+    async def queue(request):
+        return web.json_response({"id": "r", "status": "queued"})
+
+    engine.meddle, body = on_posts(queue), {"input": "a", "background": True}
     statuses = [
         (await fleet.post(router, "/v1/responses", body | more, KEY)).status
         for more in ({}, {"max_output_tokens": 5000}, {"background": False})

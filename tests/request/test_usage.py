@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness.processes import until
 from kvhome.engines import reading
-from kvhome.engines.reply_edits import ReplyEditor, hide_usage
+from kvhome.engines.reply_edits import Edit, ReplyEditor, hide_usage, parsed
 from kvhome.request.routes import find_route
 from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation
@@ -58,9 +58,13 @@ EVENTS = [
 @given(st.sets(st.integers(1, 200)), st.sampled_from([b"\n", b"\r\n"]))
 def test_only_the_usage_event_goes_wherever_the_chunks_end(cuts, line_end):
     events = [event.replace(b"\n", line_end) for event in EVENTS]
-    whole, editor, out = b"".join(events), ReplyEditor(True, [b'_tokens"'], hide_usage), b""
+    whole, editor, out = (
+        b"".join(events),
+        ReplyEditor(True, [Edit(b'_tokens"', parsed(hide_usage))]),
+        b"",
+    )
     for start, end in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
-        out += chunk if editor.passes(chunk := whole[start:end]) else editor.feed(chunk)
+        out += editor.feed(whole[start:end])
     assert out + editor.feed(b"") == b"".join(events[:3] + events[4:])
 
 

@@ -30,7 +30,7 @@ class Cluster:
                 except Refusal:
                     pass
             for rig, quotas in zip(self.rigs, self.quotas, strict=True):
-                Reporter(rig.state).report(self.now)
+                Reporter(rig.state, quotas.to_tell).report(self.now)
                 quotas.tidy(self.now)
         return served
 

@@ -185,10 +185,10 @@ import high, low; print(high.A, high.C, low.B, low.TWICE, low.f())
         Override.parse("A=1")
 
 
-def test_only_one_module_of_the_simulation_knows_the_scheduler():
+def test_only_the_drivers_in_the_simulation_know_the_scheduler():
     knowing = [
         file.name
         for file in Path(ROOT, "loadtest/kvhome_loadtest/simulation").glob("*.py")
         if re.search(r"^from kvhome\.(?!errors|prompt)", file.read_text(), re.MULTILINE)
     ]
-    assert knowing == ["replicas.py"]
+    assert sorted(knowing) == ["delivery.py", "replicas.py"]

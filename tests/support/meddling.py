@@ -14,6 +14,8 @@ TOKENS = {
     b'"response.output_text.delta","delta":"a"}\n\n',
 }
 DONE = b"data: [DONE]\n\n"
+# The least that passes for an answer on chat and completions.
+ANSWER = {"choices": [{"index": 0, "finish_reason": "stop"}]}
 
 
 def on_posts(handle):

@@ -38,6 +38,7 @@ async def check_handoff(source: Caching, target: Caching, handoff: HandoffName) 
     """Under `nixl` or `pool`, where a target that receives nothing computes the prompt itself."""
     pair, prompt = f"{source.probe.name} to {target.probe.name}", prompt_for_both(source, target)
     roles = f"{source.probe.engine.node.role} to {target.probe.engine.node.role}"
+    assert handoff in ("nixl", "pool"), "A new hand-off needs a check of its own."
     by_nixl, failing = handoff == "nixl", source.probe.name
     try:
         if by_nixl:  # the target counts as cached only what the source had cached before its leg

@@ -13,6 +13,7 @@ from kvhome.edge import keep_alive
 from kvhome.edge.http_errors import error_body, error_event
 from kvhome.edge.http_server import cut
 from kvhome.edge.labels import labels
+from kvhome.engines.connections import EngineError
 from kvhome.errors import Full, Refusal
 from kvhome.plumbing import clock
 from kvhome.plumbing.headers import hop_headers
@@ -23,6 +24,12 @@ from kvhome.scheduling.request import Request
 
 JSON_TYPE = {"content-type": "application/json; charset=utf-8"}
 EVENT_STREAM = {"content-type": "text/event-stream", "cache-control": "no-cache"}
+
+
+class _Streamed(web.StreamResponse):
+    """Its head goes with its first chunk."""
+
+    _send_headers_immediately = False
 
 
 class HttpReply:
@@ -70,9 +77,7 @@ class HttpReply:
         # and then nothing keeps its connection open.
         is_bare = isinstance(refusal, Full) and CLAUDE_CODE_SESSION in http.headers
         if self._begun.content_type == "text/event-stream" and not is_bare:
-            with suppress(ConnectionError):
-                writer = cast(StreamWriter, http.writer)
-                await writer.write(error_event(path, refusal, self._events), drain=False)
+            await self._write_at_once(error_event(path, refusal, self._events))
         return self.cut()
 
     def cut(self) -> None:
@@ -84,19 +89,30 @@ class HttpReply:
         self._stop_keeping_alive()
         if self._begun is not None and not stream.streamed:
             raise await stream.as_refusal()  # It is too late for the error to be the status.
-        if stream.has_ended and not stream.streamed:
-            body = b"".join([chunk async for chunk in stream.chunks()])
-            return self.answer(stream.status, _headers_of(stream), body)
         response = self._begun
         if response is None:
             response = await self._begin(stream.status, _headers_of(stream))
         is_chunked = "transfer-encoding" in response.headers
-        async for chunk in stream.chunks(self._http.transport if is_chunked else None):
-            await response.write(chunk)
-        return None
+        # Each write is a system call and wakes the client, so the last chunk goes with the end.
+        last = b""
+        try:
+            async for chunk in stream.chunks(self._http.transport if is_chunked else None):
+                if stream.is_all_read:
+                    last += chunk
+                else:
+                    await response.write(chunk)
+        except EngineError:
+            await self._write_at_once(last)
+            raise
+        return await response.write_eof(last)
+
+    async def _write_at_once(self, chunk: bytes) -> None:
+        """For what comes just before a cut, which must not wait for the client."""
+        with suppress(ConnectionError):
+            await cast(StreamWriter, self._http.writer).write(chunk, drain=False)
 
     async def _begin(self, status: int, headers: Mapping[str, str]) -> web.StreamResponse:
-        response = web.StreamResponse(status=status, headers={**headers, **self._headers})
+        response = _Streamed(status=status, headers={**headers, **self._headers})
         if not self._keeps_alive or self._http.version < HttpVersion11:
             response.force_close()
         self._begun = response

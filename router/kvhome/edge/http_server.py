@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import cast
 
 import msgspec
-from aiohttp import HttpVersion11, web
+from aiohttp import EMPTY_PAYLOAD, HttpVersion11, StreamReader, web
 
 from kvhome.edge.http_errors import error_body
 from kvhome.errors import Refusal
@@ -26,6 +26,8 @@ READ_BUFFER_BYTES = 2**19
 KEEP_ALIVE_SECONDS = 650
 # A new connection has this long to send its first request's headers.
 HEADER_SECONDS = 75
+# It has this long while so many are open that they could use up the process's files.
+CROWDED_HEADER_SECONDS = 1
 # The rest of a refused body is thrown away for this long, so that its client gets to read why.
 LINGER_SECONDS = 10
 # How soon, and at the least how often, to look whether a client that sends no more is still there.
@@ -33,7 +35,8 @@ FIRST_LOOK_SECONDS = 0.005
 MAX_LOOK_SECONDS = 1.0
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 NOT_HTTP = (
-    f"The request is not valid HTTP, or has no Host header, or has over {MAX_HEADERS} headers, "
+    f"The request is not valid HTTP, or lacks Host, or repeats a header that may come once,"
+    f" or has over {MAX_HEADERS} headers, "
     f"or one over {MAX_HEADER_BYTES // 1024} KiB, or over {MAX_HEAD_BYTES // 1024} KiB of them."
 )
 
@@ -42,7 +45,9 @@ Handler = Callable[[web.BaseRequest, bool], Awaitable[web.StreamResponse]]
 
 
 class _Connection(web.RequestHandler):
-    def __init__(self, server: web.Server, transports: set[asyncio.Transport]) -> None:
+    def __init__(
+        self, server: web.Server, transports: set[asyncio.Transport], max_idle: int
+    ) -> None:
         """Its transport is in `transports` for as long as it is open."""
         super().__init__(
             server,
@@ -56,9 +61,12 @@ class _Connection(web.RequestHandler):
             auto_decompress=False,
             access_log=None,  # type: ignore[arg-type]
         )
-        self._transports = transports
+        self._transports, self._max_idle = transports, max_idle
         self.serving: web.BaseRequest | None = None
         self._is_half_closed = False
+        # The latest request's body, and how much has come since it ended.
+        self._body: StreamReader = EMPTY_PAYLOAD
+        self._head_bytes = 0
         # It ends a connection whose client sends no first request, or reads no reply.
         self._limit: asyncio.TimerHandle | None = None
 
@@ -66,10 +74,12 @@ class _Connection(web.RequestHandler):
         super().connection_made(transport)
         self._socket = cast(asyncio.Transport, transport)
         self._transports.add(self._socket)
-        self.abort_after(HEADER_SECONDS)
+        is_crowded = len(self._transports) > self._max_idle
+        self.abort_after(CROWDED_HEADER_SECONDS if is_crowded else HEADER_SECONDS)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._transports.discard(self._socket)
+        self._body = EMPTY_PAYLOAD  # It refers back to this connection.
         self.abort_after(None)
         super().connection_lost(exc)
 
@@ -82,14 +92,18 @@ class _Connection(web.RequestHandler):
         self.abort_after(None)
 
     def data_received(self, data: bytes) -> None:
+        """aiohttp limits each header but not their sum, and tells no handler of a broken body."""
+        queued, body, was_in_body = len(self._messages), self._body, not self._body.is_eof()
         super().data_received(data)
-        self.fail_broken_body()
-
-    def fail_broken_body(self) -> None:
-        """aiohttp queues its parser's error as a next request, and leaves the body unfinished."""
-        if self._messages and self.serving and not self.serving.content.is_eof():
-            self.serving.content.set_exception(web.RequestPayloadError())
-            self.serving.content.feed_eof()
+        if len(self._messages) > queued:
+            (_, self._body), self._head_bytes = self._messages[-1], 0
+            if not body.is_eof():  # What has followed it is the parser's error.
+                body.set_exception(web.RequestPayloadError())
+                body.feed_eof()
+        elif not was_in_body:
+            self._head_bytes += len(data)
+            if self._head_bytes > MAX_HEAD_BYTES:
+                super().data_received(b"\0")  # No head may hold this, so the parser refuses it.
 
     def abort_after(self, seconds: float | None) -> None:
         if self._limit:
@@ -139,7 +153,11 @@ class _Connection(web.RequestHandler):
         if request is None or was_reset or request.version < HttpVersion11:
             transport.close()
             return
-        if waited_seconds == FIRST_LOOK_SECONDS and not request.writer.output_size:
+        if waited_seconds == MAX_LOOK_SECONDS and not request.content.is_eof():
+            transport.close()  # The rest of its body can never come.
+            return
+        is_due = waited_seconds in (FIRST_LOOK_SECONDS, MAX_LOOK_SECONDS)
+        if is_due and not request.writer.output_size:
             transport.write(CONTINUE)
         self._look_for_client_after(min(2 * waited_seconds, MAX_LOOK_SECONDS))
 
@@ -163,12 +181,12 @@ def cut(transport: asyncio.Transport, is_framed: bool) -> None:
 
 
 class HttpServer:
-    def __init__(self, handle: Handler, max_kept_alive: int) -> None:
+    def __init__(self, handle: Handler, max_idle: int) -> None:
         """`handle` raises nothing, and is cancelled if its client leaves.
 
-        While more connections than `max_kept_alive` are open, each is closed after its request.
+        While more connections than `max_idle` are open, each is closed after its request.
         """
-        self._handle, self._max_kept_alive = handle, max_kept_alive
+        self._handle, self._max_idle = handle, max_idle
         self._server = web.Server(self._serve, handler_cancellation=True)
         self._transports: set[asyncio.Transport] = set()
         self._listener: asyncio.Server | None = None
@@ -176,7 +194,10 @@ class HttpServer:
     async def listen(self, address: Address, tls: ssl.SSLContext | None) -> Address:
         with naming_the_cause(address):
             self._listener = await asyncio.get_running_loop().create_server(
-                lambda: _Connection(self._server, self._transports), *address, ssl=tls, backlog=4096
+                lambda: _Connection(self._server, self._transports, self._max_idle),
+                *address,
+                ssl=tls,
+                backlog=4096,
             )
         return Address(address.host, self._listener.sockets[0].getsockname()[1])
 
@@ -212,8 +233,7 @@ class HttpServer:
         if not connection.writing_paused:
             connection.abort_after(None)
         connection.serving = request
-        connection.fail_broken_body()
         try:
-            return await self._handle(request, len(self._transports) <= self._max_kept_alive)
+            return await self._handle(request, len(self._transports) <= self._max_idle)
         finally:
             connection.serving = None

@@ -44,11 +44,12 @@ MAX_READ_BYTES = 16 * 2**20
 
 def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
     """Those of a client's that an engine may see. Names are in lower case."""
-    not_passed = hop_headers(headers) | BODY_HEADERS
+    hops = hop_headers(headers)
     passed = {
         name: value
         for name, value in headers.items()
-        if name not in not_passed
+        if name not in hops
+        and name not in BODY_HEADERS
         and not name.startswith(CONTROL_HEADERS)
         and not name.endswith(HOST_HEADERS)
     }

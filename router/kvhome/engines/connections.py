@@ -102,6 +102,10 @@ class Reply:
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
     @property
+    def is_all_read(self) -> bool:
+        return self._ended and not self._unread
+
+    @property
     def is_awaited(self) -> bool:
         """Whether more of it is due, so that an end of the connection now would cut it short."""
         return not (self._ended or self._error) and (self._is_framed or not self.status)

@@ -21,7 +21,6 @@ TRIM_ABOVE_BYTES = 4096
 # near the end of such a reply.
 MAX_KEPT_BYTES, USAGE_WITHIN_BYTES = 16 * 2**20, 4096
 USAGE = re.compile(rb'"usage": ?\{(?:[^{}]|\{[^{}]*\})*\}')
-JSON_OBJECT = re.compile(rb"\s*\{")
 # Engines put an event's data on one line. JSON's readers pass over a carriage return at its end.
 EVENT_DATA = re.compile(rb"\ndata:[ \t]*(.*)")
 # These can be sent before prefill has ended.
@@ -40,8 +39,15 @@ ENDING_MARKS = {
     Api.MESSAGES.path: re.compile(rb'message_delta"'),
     Api.RESPONSES.path: re.compile(rb'cancelled"'),
 }
-# An engine may send these while its core hangs.
-KEEP_ALIVE_STARTS = b":", b"event: ping"
+# By path, what any answer has that is not streamed.
+ANSWER_MARKS = {
+    Api.CHAT.path: re.compile(rb'"choices"\s*:\s*\[\s*\{'),
+    Api.COMPLETIONS.path: re.compile(rb'"choices"\s*:\s*\[\s*\{'),
+    Api.MESSAGES.path: re.compile(rb'"content"'),
+    Api.RESPONSES.path: re.compile(rb'"(output|status)"'),
+}
+# On Messages, a block that says something.
+SOME_CONTENT = re.compile(rb'"(text|thinking|name)": ?"[^"]')
 # An error event names its HTTP status on chat and completions.
 ERROR_CODE = re.compile(rb'"code": ?([345]\d\d)\b')
 
@@ -65,7 +71,14 @@ def fault_of(status: int | None, text: bytes) -> Fault:
 
 
 def is_progress(chunk: bytes) -> bool:
-    return not (chunk.startswith(KEEP_ALIVE_STARTS) or chunk.isspace())
+    """An engine may send comments, pings or spaces while its core hangs."""
+    if chunk.startswith(b"data:"):
+        return True
+    if chunk.startswith(b":"):
+        return b"\ndata:" in chunk
+    if chunk.startswith(b"event: ping"):
+        return chunk.count(b"\ndata:") > 1
+    return not chunk.isspace()
 
 
 class _Details(msgspec.Struct):
@@ -135,7 +148,7 @@ class Event(_Whole):
     response: _Whole | None = None
     message: _Whole | str | None = None
     delta: object = None
-    stop_reason: object = msgspec.UNSET
+    stop_reason: object = None
 
     @property
     def whole(self) -> _Whole:
@@ -144,7 +157,8 @@ class Event(_Whole):
 
     @property
     def failed(self) -> bool:
-        return self.error is not None or self.type in ("error", "response.failed")
+        has_failed = self.type in ("error", "response.failed") or self.whole.status == "failed"
+        return has_failed or self.error not in (None, "")
 
     @property
     def message_stop_reason(self) -> object:
@@ -160,7 +174,7 @@ class Event(_Whole):
     @property
     def has_output(self) -> bool:
         if self.failed or self.type is not None:
-            return not self.failed and self.type not in PREAMBLE
+            return not self.failed and self.type not in (*PREAMBLE, "message_stop")
         for choice in self.choices:
             said = (choice.delta or {}) | {"role": None}
             if choice.text is not None or choice.finish_reason or any(said.values()):
@@ -204,7 +218,7 @@ class ReplyReader:
         """`is_cancellable` says that the client can end the answer by a request of its own."""
         self.streamed, self._is_cancellable = streamed, is_cancellable
         # None unless it is the reply to a prompt.
-        self.ending_mark = ENDING_MARKS.get(path)
+        self.ending_mark, self._answer_mark = ENDING_MARKS.get(path), ANSWER_MARKS.get(path)
         # Whether the engine has failed, in a reply that a client would take for an answer.
         self.gave_up = False
         self.has_output = False
@@ -274,8 +288,12 @@ class ReplyReader:
         """Whether it has ended in good order with no answer, not even an empty one."""
         if self.streamed:
             return self.ended and not self.has_output
-        is_whole = self._unparsed_bytes <= MAX_KEPT_BYTES
-        return is_whole and not JSON_OBJECT.match(events[0])
+        if self._unparsed_bytes > MAX_KEPT_BYTES or self._answer_mark is None:
+            return False
+        return not (self._answer_mark.search(events[0]) and events[0].rstrip().endswith(b"}"))
+
+    def _has_content(self) -> bool:
+        return self.has_output if self.streamed else any(map(SOME_CONTENT.search, self._tail))
 
     def _note_giving_up(self, event: Event) -> None:
         stop_reason = event.message_stop_reason
@@ -285,7 +303,7 @@ class ReplyReader:
             any(choice.finish_reason in FAILED_FINISHES for choice in event.choices)
             or (event.whole.status == "cancelled" and not self._is_cancellable)
             or stop_reason is None
-            or (stop_reason == "end_turn" and has_no_tokens and not self.has_output)
+            or (stop_reason == "end_turn" and has_no_tokens and not self._has_content())
         )
         if gave_up and not self.fault:
             self.gave_up, self.fault = True, Fault.ERROR

@@ -45,7 +45,7 @@ class Fault(Enum):
     INVALID = auto()  # on any node
     ERROR = auto()
     TIMEOUT = auto()
-    PREFILL = auto()  # the other leg of a split turn failed, which says nothing of this node
+    PREFILL = auto()  # a hand-off failed, which may be the other node's fault
 
 
 Finding = tuple[State, str]

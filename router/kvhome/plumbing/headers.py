@@ -21,6 +21,6 @@ def add_header(headers: dict[str, str], name: str, value: str) -> None:
 
 def hop_headers(headers: Mapping[str, str]) -> frozenset[str]:
     """The names that are for one connection alone, and so are not passed on."""
-    if "connection" not in headers:
+    if headers.get("connection", "keep-alive") == "keep-alive":
         return HOP_HEADERS
     return HOP_HEADERS.union(name.strip() for name in headers["connection"].lower().split(","))

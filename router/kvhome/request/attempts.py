@@ -80,11 +80,16 @@ class Attempts:
             self.tracing.begin_attempt(attempt)
         try:
             async with asyncio.timeout(None) as timeout:
-                # A client that forwards by itself need not tell of progress.
+                # `Scheduler.tidy` ends a watched attempt that is overdue. A client that forwards by
+                # itself need not tell of progress, and so is not watched.
                 if attempt.request.sender is not Sender.CLIENT:
                     watched[attempt] = partial(expire, timeout)
                 yield
-        except OutOfSockets:
+        except Full:
+            scheduler.record_refusal(attempt, "the router was full", clock.now())
+            raise
+        except OutOfSockets as error:
+            scheduler.record_refusal(attempt, str(error), clock.now())
             raise Full(503, "This router has too many connections. Try again shortly.") from None
         except EngineError as error:
             scheduler.record_fault(attempt, error.fault, str(error), clock.now())

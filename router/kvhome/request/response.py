@@ -69,7 +69,7 @@ class ResponseStream:
             self.headers = {k: v for k, v in self.headers.items() if k != "content-length"}
         self._may_store = bool(parsed and parsed.stored and not attempt.is_prefill)
         self._held, self._read_bytes = b"", 0
-        self.has_ended = False
+        self._ended = False
 
     async def begin(self) -> None:
         """Reads ahead until it is known whether the node has taken the request."""
@@ -87,24 +87,24 @@ class ResponseStream:
         """The reply as it arrives. Raises `EngineError` if that is not the whole answer.
 
         Given the socket of a `client` whose response is in HTTP's chunks, a `Relay` writes most
-        events there, and they are not yielded.
+        events there, and they are not yielded. At least one chunk comes first, which may be empty.
         """
         attempt, chunk, self._held = self.attempt, self._held, b""
-        while chunk or (not self.has_ended and (chunk := await self._read())):
-            if client and attempt.has_output:
-                self._relay_to(client)
-                client = None
+        while chunk or (not self._ended and (chunk := await self._read())):
             if self._prefill_counted and CACHED_COUNT.search(chunk):
                 await self._prefill_counted()
             if self._editor:
                 chunk = self._editor.feed(chunk)
-            if chunk:
+            if chunk or client:
                 attempt.progress.awaits_client = True
                 yield chunk
                 attempt.progress.awaits_client = False
                 chunk = b""
+            if client and attempt.has_output and not self.is_all_read:
+                self._relay_to(client)
+                client = None
+        attempt.progress.awaits_client = True
         if self._editor and (rest := self._editor.feed(b"")):
-            attempt.progress.awaits_client = True
             yield rest
 
     async def as_refusal(self) -> Refusal:
@@ -119,8 +119,13 @@ class ResponseStream:
 
     def __exit__(self, *_: object) -> None:
         """A client may hang up as soon as it has the last event, before the reply's end is read."""
-        if not self.has_ended and self.streamed:
+        if not self._ended and self.streamed:
             self._end(cut=True)
+
+    @property
+    def is_all_read(self) -> bool:
+        """Whether it is known that the engine has no more to send."""
+        return isinstance(self._upstream, Reply) and self._upstream.is_all_read
 
     @property
     def _is_ok(self) -> bool:
@@ -128,7 +133,7 @@ class ResponseStream:
 
     @property
     def _is_undecided(self) -> bool:
-        return not (self.attempt.has_output or self.attempt.fault or self.has_ended)
+        return not (self.attempt.has_output or self.attempt.fault or self._ended)
 
     def _relay_to(self, client: asyncio.WriteTransport) -> None:
         reader, upstream = self._reader, self._upstream
@@ -183,7 +188,7 @@ class ResponseStream:
         attempt, reader = self.attempt, self._reader
         if reader is None and self._is_undecided and not cut:
             self._judge_start(b"")
-        self.has_ended, is_whole = True, not cut
+        self._ended, is_whole = True, not cut
         if reader:
             reader.finish()
             self._note_stored_response()

@@ -49,7 +49,7 @@ class Failure(NamedTuple):
 
 @dataclass(slots=True)
 class Progress:
-    """How a reply is moving, for its time limits. The relay counts, and `Deadlines` looks."""
+    """How a reply is moving, for its time limits. Its readers count, and `Deadlines` looks."""
 
     chunks: int = 0
     # The count as of the last look, and when it was last seen to have risen.

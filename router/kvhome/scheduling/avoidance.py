@@ -3,7 +3,8 @@
 A node that fails quickly has no load and no sessions, so by its price it would draw all new work.
 Its health covers only the failures that another node then proves to be its own. These scores cover
 the rest: streams that are cut, a 400 for everything, hand-offs that never arrive. A client can
-cause those too, so each score is kept for one tenant or one session, and moves nobody else.
+cause those too, so a session is moved only for its own turns' failures, and one tenant's failures
+do not steer another's new sessions.
 """
 
 from collections.abc import Hashable

@@ -100,7 +100,7 @@ def _expected(attempt: Attempt) -> float:
 def _output_seconds(attempt: Attempt) -> float:
     """The time to generate what must be generated before anything is sent."""
     parsed = attempt.request.parsed
-    if parsed is None or parsed.streamed:
+    if parsed is None or parsed.streamed or attempt.is_prefill:
         return 0.0
     seconds = (parsed.max_tokens or 2**31) / SLOWEST_OUTPUT_TOKENS_PER_SECOND
     return min(MAX_OUTPUT_SECONDS, seconds)

@@ -21,6 +21,8 @@ RETRIES_PER_REQUEST = 0.2
 MAX_SAVED_RETRIES = 500
 # A refusal costs an engine little. Once so many nodes have given one, it is taken as final.
 MAX_REFUSING_NODES = 4
+# A request is given no more first legs than this, however they end.
+MAX_FIRST_LEGS = 16
 # Of gateways' requests that a node did not serve, so many kinds are remembered, for so long.
 MAX_DOUBTS, DOUBT_SECONDS = 1024, 60
 
@@ -97,6 +99,8 @@ class RetryPolicy:
         is_mandatory = self._handoff.must_split(attempt.node)
         if not (is_mandatory or self._allows_split(request)):
             return []
+        if sum(each.is_prefill for each in request.attempts) >= MAX_FIRST_LEGS:
+            return []
         failed = {each.node for each in request.attempts if each.fault}
         failed.update(each.prefill.node for each in _failed_transfers(request) if each.prefill)
         barred = self.barred_prefills(request)
@@ -127,6 +131,8 @@ class RetryPolicy:
         if request.sender is not Sender.ROUTER or request.responded or fault is Fault.INVALID:
             return False
         if fault is Fault.PREFILL:
+            if not self._handoff.is_mandatory:
+                return True  # The next attempt is not split, so this comes once.
             legs = [each for each in attempts if each.is_prefill]
             computed = sum(each.fault not in (Fault.UNREACHABLE, Fault.BUSY) for each in legs)
             return computed < MAX_FAILURES

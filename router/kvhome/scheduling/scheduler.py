@@ -102,6 +102,7 @@ class Scheduler:
         split = self._splitter.plan(decision, prefills, now)
         if split is None:
             if handoff.must_split(attempt.node):
+                self.record_refusal(attempt, "no prefill node could take it", now)
                 raise Refusal(503, NO_PREFILL_NODE)
             if attempt.prefill:
                 attempt.reservation.expect(decision.chosen, handed_off=False, now=now)
@@ -195,10 +196,10 @@ class Scheduler:
         if attempt.decision:
             self.quarantine.record_success(attempt.decision.prompt.hashes[-1])
         attempt.node.health.record_success(attempt.started_at, now)
-        self.retries.record_success(attempt, now)
         if attempt.is_prefill:
             attempt.request.attempts[-1].take_over(now)
         else:
+            self.retries.record_success(attempt, now)
             self._count_move(attempt)
             self.admission.release_body(attempt.request)
         self._wake()
@@ -219,6 +220,11 @@ class Scheduler:
         barred_until = self.retries.barred_until(attempt, fault, working, now)
         attempt.fail(Failure(fault, evidence, now, barred_until))
         self.retries.record_failure(attempt)
+
+    def record_refusal(self, attempt: Attempt, why: str, now: float) -> None:
+        """The router cannot see the attempt through, for which its node is not to blame."""
+        if attempt.failure is None:
+            attempt.fail(Failure(Fault.BUSY, why, now))
 
     def may_retry(self, request: Request, now: float) -> bool:
         """After a fault: whether to `place` the request again, or let the fault be its answer."""

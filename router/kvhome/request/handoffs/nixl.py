@@ -21,7 +21,7 @@ from kvhome.scheduling.attempt import Attempt, AttemptState
 FIELD = "kv_transfer_params"
 HOLD_FOR_DECODE = {FIELD: {"do_remote_decode": True, "do_remote_prefill": False}}
 # After one of these, the decode engine has not taken the hand-off.
-TURNED_AWAY = Fault.BUSY, Fault.DENIED, Fault.INVALID
+TURNED_AWAY = Fault.BUSY, Fault.DENIED, Fault.INVALID, Fault.TOO_LONG
 RELEASE_SECONDS = 5
 
 
@@ -38,7 +38,8 @@ class NixlHandoff(Handoff):
         try:
             yield SecondLeg(fields)
         finally:
-            # An engine that has taken the hand-off has the blocks freed, however it ends.
+            # An engine that has taken the hand-off has the blocks freed, however it ends. One that
+            # cannot be reached leaves its attempt placed until this block has ended.
             if attempt.state is AttemptState.PLACED or attempt.fault in TURNED_AWAY:
                 self._release(leg, fields)
 
