@@ -197,3 +197,14 @@ async def test_a_hybrid_that_keeps_nothing_of_a_transfer_computes_only_one_promp
         for _ in range(3):
             reply = await fleet.say(router, conversation)
     assert reply.tokens / 2 < computed(decode) < 1.5 * reply.tokens
+
+
+async def test_invalid_requests_put_no_prefill_node_out_of_use(fleet):
+    prefill, decode = await fleet.add_engines(2, handoff="nixl", speed=20)
+    turns = watch_turns(router := await split_router(fleet, "nixl", [prefill], [decode]))
+    prefill.meddle = decode.meddle = answers(400)
+    for _ in range(8):
+        assert not await is_served(fleet, router, cold())
+    prefill.meddle = decode.meddle = None
+    await fleet.say(router, cold())
+    assert turns[-1].prefill_node == prefill.name

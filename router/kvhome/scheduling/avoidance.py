@@ -83,12 +83,14 @@ class Avoidance:
 def _keys(attempt: Attempt, with_node: bool) -> list[Hashable]:
     request, node = attempt.request, attempt.node
     keys: list[Hashable] = []
-    if attempt.prefill:
+    # Nothing moves for an invalid request but new sessions, which lose little by it.
+    if attempt.fault is Fault.INVALID and attempt.is_prefill:
+        return keys
+    if attempt.prefill and attempt.fault is not Fault.INVALID:
         keys.append((attempt.prefill.node, node, request.tenant.name))
     # Only one node has a stored response, and not every engine has every route.
     if with_node and request.computes and attempt.reason is not Reason.PINNED:
         keys.append((node, request.tenant.name))
-        # A session whose requests are invalid must not lose its cache for that.
         if request.lineage and attempt.fault is not Fault.INVALID:
             keys.append((node, request.lineage.session))
     return keys
