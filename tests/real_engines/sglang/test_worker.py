@@ -79,7 +79,9 @@ async def test_workers_say_that_events_name_no_session_and_drain_on_sigterm(node
 
 
 async def test_doctor_finds_caching_and_counts_and_no_failure(nodes):
-    findings = json.loads(await succeeds("doctor", "--json", *serve_flags(nodes)))["findings"]
+    # Its two engines share one core, on which doctor's prompts take a minute or two.
+    printed = await succeeds("doctor", "--json", *serve_flags(nodes), seconds=600)
+    findings = json.loads(printed)["findings"]
     verdicts = {}
     for finding in findings:
         print("\n{verdict} {check}: {found}".format(**finding), end="")
