@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from itertools import cycle
 
 import aiohttp
 
@@ -27,17 +28,25 @@ class Load:
             await self._converse(conversation, 30, chance)
 
     async def overload(self, chance):
-        """Sessions that take twice what the caches hold come at once, for a few turns each."""
+        """Sessions that take twice what the caches hold come at once, for a few turns each.
+
+        A pool that works has room for them all, so half are batch work, which waits its turn.
+        """
         systems = (words(CROWD_BYTES, chance.random()) for _ in range(CROWD))
+        sessions = zip(systems, cycle(("interactive", "batch")))
         crowd = asyncio.gather(
-            *(self._converse(Conversation(system=system), 4, chance) for system in systems)
+            *(
+                self._converse(Conversation(system=system), 4, chance, priority)
+                for system, priority in sessions
+            )
         )
         while not (await asyncio.wait([crowd], timeout=0.5))[0]:
             self.most_waiting = max(self.most_waiting, await self._cluster.waiting())
         crowd.result()
 
-    async def _converse(self, conversation, turns, chance):
+    async def _converse(self, conversation, turns, chance, priority="interactive"):
         headers = {"x-session-id": str(conversation.number)} if chance.random() < 0.5 else {}
+        headers["x-kvhome-priority"] = priority
         limit = "max_output_tokens" if conversation.api == "responses" else "max_tokens"
         for _ in range(turns):
             await asyncio.sleep(chance.uniform(0, 1))
