@@ -49,7 +49,7 @@ async def test_out_of_open_files_it_refuses_and_blames_no_node(fleet, monkeypatc
 
 def test_no_more_requests_are_let_in_than_there_are_files_for(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1000, 1000))
-    assert Settings().limits().requests == 200
+    assert Settings().limits().requests == 400
 
 
 async def test_large_replies_count_against_the_memory_for_bodies(fleet):

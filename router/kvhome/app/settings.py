@@ -28,8 +28,8 @@ from kvhome.prompt.rewrites import OptionalRewrite, Rewrites
 from kvhome.request.handoffs import HandoffName, rules_of
 from kvhome.scheduling.admission import Limits
 
-# A request has two sockets, or three if it is split. The rest are for idle connections and checks.
-FILES_PER_REQUEST = 5
+# A request has two sockets. The rest are for first legs, idle connections and checks.
+FILES_PER_REQUEST = 2.5
 DEFAULT = Limits()
 # A pattern may hold spaces, on which a variable is otherwise split, and may start with a dash.
 ONE_A_LINE = Parameter(
@@ -163,7 +163,7 @@ class Settings(TlsSettings, EtcdSettings, RewriteSettings, FleetSettings):
 
     def limits(self) -> Limits:
         seconds = self.max_wait_seconds, self.first_token_seconds, self.idle_seconds
-        requests = min(self.max_requests, open_files() // FILES_PER_REQUEST)
+        requests = min(self.max_requests, int(open_files() / FILES_PER_REQUEST))
         return Limits(requests, self.body_memory_mb * 2**20, *seconds)
 
     def aliases(self) -> dict[str, str]:
