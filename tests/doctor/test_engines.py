@@ -137,6 +137,6 @@ async def test_few_nodes_get_prompts_and_each_fits_with_room_to_spare(fleet, set
     assert sum(bool(engine.seen) for engine in engines) == MEASURED_NODES
     bodies = [json.loads(seen.body) for engine in engines for seen in engine.seen]
     assert {body["max_tokens"] for body in bodies if "input" not in body} == {1}
-    assert {body["max_output_tokens"] for body in bodies if "input" in body} == {16}
+    assert {body["max_output_tokens"] for body in bodies if "input" in body} == {1}
     prompts = [body.get("prompt") or str(body.get("messages") or body["input"]) for body in bodies]
     assert max(map(len, prompts)) <= 4 * most_tokens

@@ -145,5 +145,6 @@ async def test_at_shutdown_readiness_fails_while_liveness_holds_and_a_stream_fin
     await stream.ask(CHAT, Conversation().next_body())
     stopping = asyncio.create_task(fleet.stop(gateway.replica))
     await until(is_leaving)
-    assert (await stream.reply(b"{}")).body == b"{}"
+    answer = b'{"choices": [{"finish_reason": "stop"}]}'
+    assert (await stream.reply(answer)).body == answer
     await stopping
