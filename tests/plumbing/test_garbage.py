@@ -8,7 +8,10 @@ import weakref
 import pytest
 
 from harness.processes import until
+from kvhome.edge import http_server
 from kvhome.plumbing import garbage
+from kvhome.scheduling.attempt import Attempt
+from kvhome.scheduling.request import Request
 from tests.support.edges import EDGES
 from tests.support.fleet import Conversation, idle
 from tests.support.meddling import Holding, answers, dies_after
@@ -76,7 +79,7 @@ async def test_a_request_that_ends_badly_leaves_no_body_in_a_cycle(fleet, edge, 
 
 
 @pytest.mark.parametrize("meddle", [None, Holding(), Holding(2), dies_after(2), answers(500)])
-async def test_no_ending_leaves_a_connection_or_a_task_in_a_cycle(fleet, meddle):
+async def test_no_ending_leaves_a_connection_a_request_or_a_task_in_a_cycle(fleet, meddle):
     engine, router = await fleet.engine(), await fleet.router()
     engine.meddle, body = meddle, json.dumps(Conversation(stream=True).next_body()).encode()
     gc.collect()
@@ -89,13 +92,18 @@ async def test_no_ending_leaves_a_connection_or_a_task_in_a_cycle(fleet, meddle)
         writer.close()
         await until(lambda: idle(router))
         gc.collect()
-        left = {
-            type(each) for each in gc.garbage if is_ours(each) or isinstance(each, asyncio.Task)
-        }
+        left = {type(each) for each in gc.garbage if is_of_a_request(each)}
     finally:
         gc.set_debug(0)
         gc.garbage.clear()
     assert left == set()
+
+
+def is_of_a_request(thing):
+    """What earlier tests have left may turn up too, but none of that is on this test's loop."""
+    if isinstance(thing, asyncio.Task):
+        return thing.get_loop() is asyncio.get_running_loop()
+    return isinstance(thing, http_server._Connection | Request | Attempt)
 
 
 def is_ours(thing):
