@@ -21,6 +21,7 @@ from benchmarks.mock.engine import Pace, mock_engines
 from benchmarks.page import machine, publish, table
 from benchmarks.routers import HOST, Kvhome, cpu_seconds
 from harness.processes import kvhome
+from kvhome.plumbing.open_files import raise_open_files_limit
 from kvhome.plumbing.tasks import in_background
 
 # The usual input.
@@ -39,8 +40,7 @@ Milliseconds = dict[str, float]
 
 def main() -> None:
     """Rewrite the table "Ten times the input" of docs/benchmarks.md."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_open_files_limit()
     usual, tenfold = (uvloop.run(_measure(times)) for times in (1, 10))
     rows = (
         [name, f"{ms:,.1f}", f"{tenfold[name]:,.1f}", f"{tenfold[name] / ms:.1f}"]

@@ -1,7 +1,6 @@
 """How one replica and its etcd bear a large fleet."""
 
 import gc
-import resource
 from collections.abc import Sequence
 from typing import Literal
 
@@ -10,6 +9,7 @@ import uvloop
 
 from benchmarks import limits
 from benchmarks.page import machine, publish, table
+from kvhome.plumbing.open_files import raise_open_files_limit
 
 Measure = Literal["idle", "sessions", "streams", "writes", "reports"]
 
@@ -19,8 +19,7 @@ def main(*, measure: Sequence[Measure] = (), sessions: int = 100_000, streams: i
 
     Example: `python -m benchmarks.scale --measure sessions --sessions 10000`
     """
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    raise_open_files_limit()
     gc.disable()  # a collection here would be taken for the router's stall
     measures = {
         "idle": limits.idle,

@@ -322,7 +322,7 @@ async def test_with_every_engine_gone_the_answer_is_a_503_to_retry(fleet):
     assert (reply.status, reply.headers["retry-after"]) == (503, "1")
 
 
-async def test_engines_that_restart_in_turn_bar_no_innocent_prompt(fleet):
+async def test_engines_that_restart_in_turn_bar_no_innocent_prompt(fleet, router_clock):
     engines, holding = await fleet.add_engines(4), Holding()
     for engine in engines:
         engine.meddle = holding
@@ -337,7 +337,7 @@ async def test_engines_that_restart_in_turn_bar_no_innocent_prompt(fleet):
     asking = asyncio.gather(*(insist(Conversation(stream=True).next_body()) for _ in range(12)))
     for engine in engines[:3]:
         await until(lambda: holding.open == 12)
-        await asyncio.sleep(0.3)  # so that no retry has only just arrived
+        router_clock.advance(5)  # so that no retry has only just arrived
         await engine.stop()
         node = state_of(router).nodes[engine.name]
         await until(lambda node=node: node.health.state is State.DOWN)

@@ -3,7 +3,6 @@
 import asyncio
 import gzip
 import json
-import time
 
 import aiohttp
 import grpc
@@ -231,9 +230,8 @@ async def test_a_request_that_never_finishes_arriving_is_ended(
     writer.close()
 
 
-async def test_a_stream_that_goes_on_for_half_an_hour_is_not_cut(fleet, quick_checks, monkeypatch):
-    engine, skipped, real = await fleet.engine(), [0], time.monotonic
-    monkeypatch.setattr(time, "monotonic", lambda: real() + skipped[0])
+async def test_a_stream_that_goes_on_for_half_an_hour_is_not_cut(fleet, quick_checks, router_clock):
+    engine = await fleet.engine()
 
     async def slowly(request):
         response = await begin_stream(request)
@@ -242,7 +240,7 @@ async def test_a_stream_that_goes_on_for_half_an_hour_is_not_cut(fleet, quick_ch
             written_at = clock.now()
             await response.write(TOKENS[CHAT])
             await until(lambda at=written_at: attempt.progress.heard_at > at)
-            skipped[0] += 100
+            router_clock.advance(100)
         await response.write(DONE)
         return response
 

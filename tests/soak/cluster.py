@@ -35,7 +35,7 @@ class Part:
     async def suffer(self, how, seconds):
         popen = self.process.popen
         if how == "freeze":
-            popen.send_signal(signal.SIGSTOP)
+            self.process.freeze()
             await asyncio.sleep(seconds)
             popen.send_signal(signal.SIGCONT)
             return

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import resource
 import signal
 import sys
 
@@ -16,6 +15,7 @@ from kvhome.app.settings import Settings
 from kvhome.cli.config_file import SOURCES, misspelt_variables
 from kvhome.errors import UserError
 from kvhome.plumbing.garbage import THRESHOLDS, collect_when_quiet
+from kvhome.plumbing.open_files import raise_open_files_limit
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,7 @@ def _serve(*, settings: Settings = Settings()) -> None:  # noqa: B008
 
     Example: `kvhome serve --node http://10.0.0.1:8000 --node http://10.0.0.2:8000`
     """
-    # A stream takes two sockets, and the usual soft limit is 1,024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 2**20 if most_files == resource.RLIM_INFINITY else most_files
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most_files))
+    raise_open_files_limit()
     gc.freeze()  # what imports made stays, so the collector need not look at it again
     gc.set_threshold(*THRESHOLDS)
     with json_logs(settings.log_level):

@@ -94,6 +94,8 @@ class Dialect(NamedTuple):
     control_headers: tuple[str, ...]
     # Where it states its version.
     info_path: str
+    # The flag that sets the size of its cache's blocks, for advice.
+    block_size_flag: str
     habits: Habits
     # The settings at `info_path` that, when set, make its KV outlive it.
     kv_sharing_settings: tuple[str, ...] = ()

@@ -51,6 +51,7 @@ SGLANG = Dialect(
     removed_fields=("rid", "priority", "session_id", "custom_labels"),
     control_headers=("x-override-", "x-sgl-", "x-sglang-", "x-custom-labels", "x-body-compressed"),
     info_path="/server_info",
+    block_size_flag="--page-size",
     # Responses counts cached tokens without any flag.
     habits=Habits(
         counted_together=(Api.CHAT, Api.COMPLETIONS, Api.MESSAGES), renders_billing_line=True

@@ -60,6 +60,7 @@ VLLM = Dialect(
     removed_fields=("priority", "session_id", "request_id", "stream_interval"),
     control_headers=("x-vllm-",),
     info_path="/version",
+    block_size_flag="--block-size",
     # Older releases leave a zero out.
     habits=Habits(states_zero=True, renders_billing_line=False),
 )

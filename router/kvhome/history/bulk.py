@@ -19,11 +19,9 @@ from kvhome.history.tables import Merge
 ROWS_AT_A_TIME = 5000
 ESCAPE = re.compile(r"\\(u0000|.)")
 
-Row = Sequence[object]
-
 
 def add_rows(
-    connection: Connection, table: Table, rows: Iterable[Row], subtract: bool = False
+    connection: Connection, table: Table, rows: Iterable[Sequence[object]], subtract: bool = False
 ) -> None:
     """A row has a value for each column but a serial id. Rows under one key are merged."""
     rest = iter(rows)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kvhome.discovery.ranks import settle_numbering
 from kvhome.engines.client import EngineError, Engines
-from kvhome.engines.dialect import EngineMetrics
+from kvhome.engines.dialect import Dialect, EngineMetrics
 from kvhome.engines.metrics import parse_metrics
 from kvhome.engines.models import about, dialect_of, list_models
 from kvhome.engines.sglang import SGLANG
@@ -39,7 +39,7 @@ class Engine:
     model: str
     context_tokens: int
     metrics: EngineMetrics
-    dialect: str
+    dialect: Dialect
     # The one half of a turn that it was started for, if it cannot do the other.
     started_as: Role | None = None
 
@@ -82,7 +82,7 @@ async def meet(
     node.rank = min(metrics.ranks) if len(metrics.ranks) > 1 else None
     tokens, dialect = node.context_tokens(model), dialect_of(node.models[model])
     context_tokens = SMALL_CONTEXT_TOKENS if tokens == math.inf else int(tokens)
-    engine = Engine(node, model, context_tokens, metrics, dialect.name, metrics.role)
+    engine = Engine(node, model, context_tokens, metrics, dialect, metrics.role)
     with suppress(TimeoutError):
         async with asyncio.timeout(ANSWER_SECONDS):
             node.version, node.bootstrap_port = await about(client, node.url, node.models)
@@ -110,7 +110,7 @@ def check_descriptions(engines: Sequence[Engine]) -> Iterator[Finding]:
     for engine in engines:
         name, size = engine.node.name, engine.metrics.block_tokens
         is_hybrid = engine.metrics.checkpoints_only
-        flag = "--page-size" if engine.dialect == SGLANG.name else "--block-size"
+        flag = engine.dialect.block_size_flag
         if engine.node.context_tokens(engine.model) < longest < math.inf:
             found = f"it takes {engine.context_tokens:,} tokens, where others take {longest:,}"
             advice = "Sessions that outgrow it will move. Give it their context and enough cache."

@@ -97,7 +97,8 @@ class Measuring:
         by_build: dict[object, Caching] = {}
         for each in usable:
             engine, node = each.probe.engine, each.probe.engine.node
-            by_build.setdefault(node if node.state.held else (engine.dialect, node.version), each)
+            build = engine.dialect.name, node.version
+            by_build.setdefault(node if node.state.held else build, each)
         for caching in by_build.values():
             name, history = caching.probe.name, made_up_history(caching)
             self.progress.begin(f"editing a prompt on {name}")
