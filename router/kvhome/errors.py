@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 # What a tenant is told of an engine's failure, since the details may name the fleet's hosts.
 ENGINE_FAILED = "The engine could not serve the request."
+# What a client is told of an error in the router itself, whose own text may quote a prompt.
+INTERNAL_ERROR = "Internal error."
 
 
 class UserError(Exception):

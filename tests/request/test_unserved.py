@@ -1,14 +1,19 @@
 """Requests that reach no node are on record, with their tenants and their whole waits."""
 
 import asyncio
+from contextlib import suppress
 
+import grpc
 import pytest
 
 from harness.processes import until
 from kvhome.admin.client import Admin
 from kvhome.cli.report import report
 from kvhome.cli.request import request
+from kvhome.request.response import ResponseStream
+from kvhome.request.router import Router
 from tests.insight.made_up import write
+from tests.support.edges import EDGES
 from tests.support.fleet import PATHS, Conversation, idle
 from tests.support.meddling import Holding
 
@@ -67,3 +72,27 @@ async def test_a_client_that_leaves_the_queue_and_comes_back_has_its_whole_wait(
     assert sum(phase["seconds"] for phase in first["phases"]) == pytest.approx(
         first["total_seconds"]
     )
+
+
+@pytest.mark.parametrize("edge", ["http", "generate", "picker"])
+@pytest.mark.parametrize("broken", [(Router, "read"), (ResponseStream, "_end")])
+async def test_an_error_in_the_router_is_on_record_as_its_own_and_is_free(
+    fleet, monkeypatch, edge, broken
+):
+    def fail(*_, **__):
+        raise ZeroDivisionError
+
+    await fleet.engine()
+    router = await fleet.router(picker_listen="127.0.0.1:0")
+    monkeypatch.setattr(*broken, fail)
+    with suppress(grpc.aio.AioRpcError):
+        await EDGES[edge](fleet, router).say(Conversation(stream=True), {"x-request-id": "r"})
+    await until(lambda: idle(router))
+
+    [record] = await found(fleet, router, "r")
+    assert (record["status"], record["refusal"]) == (500, "Internal error.")
+    [row] = (await fleet.admin(router, "bill"))["rows"]
+    figures = row["figures"]
+    assert figures["refused"] + figures["failed"] == 1
+    assert figures["abandoned"] == figures["input_tokens"] == figures["output_tokens"] == 0
+    assert router.router.refusals_by_status[500] == figures["refused"]

@@ -225,14 +225,14 @@ def test_a_tenant_below_its_share_goes_at_once_and_takes_the_room_of_one_above_i
     assert [each.request for each in started] == [asked]
     full.review()
     next_turn = full.ask(full.chats[0].grow(20))
-    assert full.scheduler.queue.waits[next_turn][0].reason == "room"
+    assert full.scheduler.queue.waits[next_turn].wait.reason == "room"
 
 
 def test_batch_work_waits_for_prefill_time_though_the_cache_has_room():
     rig = Queued().fill(sessions=2)
     rig.start(Chat(100_000))
     batch = rig.ask(Chat(), batch=True)
-    assert rig.scheduler.queue.waits[batch][0].reason == "prefill"
+    assert rig.scheduler.queue.waits[batch].wait.reason == "prefill"
     assert rig.ask(rig.chats[0].grow(20)) in rig.served
 
 
@@ -276,7 +276,7 @@ def test_a_request_that_has_changed_lines_is_refused_once(full):
     queue = full.scheduler.queue
     full.wait(10)
     first, second = full.ask(Chat(100_000)), full.ask(Chat(100_000), max_wait_seconds=10)
-    wait, _ = queue.waits[second]
+    wait = queue.waits[second].wait
     queue.remove(second, full.now)
     queue.add(second, wait, full.now)
     full.wait(15)
@@ -429,7 +429,7 @@ def test_an_engine_with_a_full_queue_is_no_way_past_another_nodes_full_cache(ful
     full.state.add_node(other := Node("b"))
     other.health.record_fault(Fault.BUSY, "it answered 429", True, full.now)
     request = full.ask(Chat(100_000))
-    assert full.scheduler.queue.waits[request][0].reason == "busy"
+    assert full.scheduler.queue.waits[request].wait.reason == "busy"
 
 
 @pytest.mark.usefixtures("unforced")

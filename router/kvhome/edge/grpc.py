@@ -10,12 +10,12 @@ from typing import NamedTuple
 import grpc
 
 from kvhome.edge.grpc_messages import from_choice, from_usage, to_body, to_request, to_usage
-from kvhome.edge.grpc_reading import MAX_PLAIN_BYTES, Context, MessageReader, decoded
+from kvhome.edge.grpc_reading import CLIENT_LEFT, MAX_PLAIN_BYTES, Context, MessageReader, decoded
 from kvhome.edge.grpc_server import GrpcServer
 from kvhome.edge.labels import REQUEST_ID, labels, node_label, request_id
 from kvhome.engines.client import added_headers
 from kvhome.engines.reading import EventSplitter, parse_event
-from kvhome.errors import Refusal
+from kvhome.errors import INTERNAL_ERROR, Refusal
 from kvhome.fleet.health import Fault
 from kvhome.plumbing import clock
 from kvhome.prompt.body import MAX_BODY_BYTES
@@ -94,7 +94,7 @@ class RouterService:
 
     async def Generate(self, _: object, context: Context) -> None:
         async with self._statuses(context) as headers:
-            with self._router.admit(headers, rpc_method="Generate") as request:
+            with self._router.admit(headers, CLIENT_LEFT, rpc_method="Generate") as request:
                 options = await self._read(context, request)
                 answer = _Answer(context, options.as_json)
                 await self._router.forward(request, answer.pass_on)
@@ -109,7 +109,7 @@ class RouterService:
     async def Route(self, _: object, context: Context) -> None:
         router = self._router
         async with self._statuses(context) as headers, asyncio.timeout(ROUTE_SECONDS):
-            with router.admit(headers, Sender.CLIENT, "Route") as request:
+            with router.admit(headers, CLIENT_LEFT, Sender.CLIENT, "Route") as request:
                 self._check_gateway(request)
                 await self._read(context, request, in_route=True)
                 async with router.attempts.begin(request) as attempt:
@@ -130,7 +130,8 @@ class RouterService:
         scheduler, attempts = self._router.scheduler, self._router.attempts
         async with self._statuses(context) as headers:
             with ExitStack() as stack:
-                request = stack.enter_context(self._router.admit(headers, Sender.CLIENT, "Locate"))
+                admitted = self._router.admit(headers, CLIENT_LEFT, Sender.CLIENT, "Locate")
+                request = stack.enter_context(admitted)
                 self._check_gateway(request)
                 request.max_wait_seconds = 0
                 if not (await self._read(context, request)).commit:
@@ -171,13 +172,13 @@ class RouterService:
                 trailers.append(("grpc-retry-pushback-ms", str(refusal.retry_seconds * 1000)))
         except TimeoutError:
             code, message = grpc.StatusCode.DEADLINE_EXCEEDED, "The reservation has expired."
-        except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the client has left
+        except CLIENT_LEFT:
             return
         except Exception:  # gRPC would log its text and send it, and that may quote a prompt
             log.exception(
                 "a gRPC call failed", extra={"facts": {"request_id": metadata[REQUEST_ID]}}
             )
-            code, message = grpc.StatusCode.INTERNAL, "Internal error."
+            code, message = grpc.StatusCode.INTERNAL, INTERNAL_ERROR
         await context.abort(code, message[:MAX_DETAIL_BYTES], tuple(trailers))
 
     async def _read(self, context: Context, request: Request, in_route: bool = False) -> Options:

@@ -20,6 +20,9 @@ CONTESTED_SECONDS = 1.0
 # Health checks and reflection have no use for a longer message.
 MAX_PLAIN_BYTES = 2**16
 
+# What a read or a write raises once the client has gone.
+CLIENT_LEFT = grpc.aio.BaseError, asyncio.InvalidStateError
+
 Context = grpc.aio.ServicerContext[Any, Any]
 M = TypeVar("M", bound=Message)
 

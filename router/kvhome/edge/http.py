@@ -13,7 +13,7 @@ from kvhome.edge.cors import Cors, is_preflight
 from kvhome.edge.http_reply import HttpReply
 from kvhome.edge.http_server import CONTINUE, MAX_HEAD_BYTES, NOT_HTTP
 from kvhome.edge.labels import REQUEST_ID, request_id
-from kvhome.errors import Refusal
+from kvhome.errors import INTERNAL_ERROR, Refusal
 from kvhome.plumbing.headers import add_header
 from kvhome.request.router import Router
 from kvhome.request.routes import Goes, Route, WrongMethod, find_route
@@ -21,7 +21,7 @@ from kvhome.scheduling.request import Request
 
 log = logging.getLogger(__name__)
 
-
+CLIENT_LEFT = (ConnectionError,)
 INSIGHTS = "/insights"
 # It is given the request, its path after `INSIGHTS`, and its headers.
 InsightsHandler = Callable[[web.BaseRequest, str, dict[str, str]], Awaitable[web.Response]]
@@ -41,14 +41,14 @@ class HttpEdge:
             await self._serve(http, headers, reply)
         except Refusal as refusal:
             await reply.refuse(refusal)
-        except ConnectionError:
-            reply.cut()  # The client has left.
+        except CLIENT_LEFT:
+            reply.cut()
         except asyncio.CancelledError:
             reply.cut()
             raise
         except Exception:
             log.exception("a request failed", extra={"facts": {"request_id": id}})
-            await reply.refuse(Refusal(500, "Internal error."))
+            await reply.refuse(Refusal(500, INTERNAL_ERROR))
         return reply.response
 
     async def _serve(
@@ -66,7 +66,7 @@ class HttpEdge:
             return reply.answer(page.status, page.headers, cast(bytes, page.body or b""))
 
         route = self._route_of(http, headers)
-        with router.admit(headers, route=route) as request:
+        with router.admit(headers, CLIENT_LEFT, route=route) as request:
             if route.goes is Goes.NOWHERE:
                 request.status = 200
                 models = router.models(request, route.name)

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from kvhome.engines.dialects import control_fields
 from kvhome.engines.providers import came_by_overflow
-from kvhome.errors import Full, Refusal
+from kvhome.errors import INTERNAL_ERROR, Full, Refusal
 from kvhome.insight.names import client_of
 from kvhome.plumbing import clock
 from kvhome.plumbing.tasks import expire
@@ -68,11 +68,16 @@ class Router:
     def admit(
         self,
         headers: dict[str, str],
+        client_left: tuple[type[Exception], ...],
         sender: Sender = Sender.ROUTER,
         rpc_method: str = "",
         route: Route | None = None,
     ) -> Iterator[Request]:
-        """Lasts as long as the request. However the block ends, all that it held is freed."""
+        """Lasts as long as the request. However the block ends, all that it held is freed.
+
+        `client_left` has the errors by which the edge learns that its client has gone. Any other
+        error but a `Refusal` is recorded as the router's own failure.
+        """
         try:
             tenant = self.tenants.identify(headers)
         except Refusal as unknown:
@@ -100,6 +105,12 @@ class Router:
             refusal.headers |= request.rate_headers()
             # Its frames hold the body, and would until the garbage collector next came by.
             traceback.clear_frames(refusal.__traceback__)
+            raise
+        except client_left:
+            raise
+        except Exception:
+            refusal = Refusal(500, INTERNAL_ERROR)
+            self.scheduler.fail(request, refusal, "the router had an error", clock.now())
             raise
         finally:
             self.scheduler.close(request, clock.now())

@@ -54,6 +54,7 @@ class Failure(NamedTuple):
 class Progress:
     """How a reply is moving, for its time limits and its tenant's rate. Its readers count."""
 
+    # Any part of an event counts, since it is a sign of life. Bills go by `Attempt.events`.
     events: int = 0
     # The count as of the last look, and when it was last seen to have risen.
     events_seen: int = 0

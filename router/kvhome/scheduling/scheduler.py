@@ -6,7 +6,7 @@ to each attempt, and call `step` when its alarm rings.
 
 import math
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -77,6 +77,10 @@ class Scheduler:
 
     def place(self, request: Request, now: float) -> Attempt | None:
         """Raises `Refusal`. None says that the request waits, and `step` will give the answer."""
+        if request.ready_at is None:
+            self._begin(request, now)
+            if request.tenant.per_minute:
+                self.quotas.take(request, _tokens_expected(request), now)
         answer = self._consider(request, now)
         if isinstance(answer, Choice):
             return self._dispatch(request, answer, now)
@@ -191,7 +195,7 @@ class Scheduler:
         queue = self.queue
         due_lanes = (lane for lane in queue.lanes if lane.summary.recheck_by <= now)
         for request, _ in queue.waiters_in(due_lanes):
-            if queue.waits[request][0].recheck_by <= now:
+            if queue.waits[request].wait.recheck_by <= now:
                 self._reconsider(request, now, ended)
         times = (lane.summary.recheck_by for lane in queue.lanes)
         return min((when for when in times if when > now), default=math.inf)
@@ -202,12 +206,12 @@ class Scheduler:
         others = self.queue.others
         blocked: set[object] = set()
         for request in sorted(others, key=lambda each: (each.batch, each.first_asked_at)):
-            wait = waits[request][0]
+            wait = others[request]
             if wait.cause not in blocked or wait.recheck_by <= now:
                 self._reconsider(request, now, ended)
                 if request not in waits:
                     continue
-                wait = waits[request][0]
+                wait = waits[request].wait
                 blocked.add(wait.cause)
                 look_at = min(look_at, now if isinstance(wait.cause, Need) else wait.until)
             look_at = min(look_at, wait.recheck_by)
@@ -322,17 +326,22 @@ class Scheduler:
         self.gate.review(now)
         if self.state.providers:
             self.overflow.sweep(now)
-        waiters = self.queue.waiters_in(self.queue.lanes)
-        self._to_refresh = {request for request, _ in waiters[:REFRESHED_PER_SWEEP]}
+        most_out_of_date = islice(self.queue.waiters(), REFRESHED_PER_SWEEP)
+        self._to_refresh = {request for request, _ in most_out_of_date}
         self._schedule_step()
 
     def give_up(self, now: float) -> None:
-        """The router is about to cut the requests that are still open, which is its own failure."""
+        """The router is about to cut the requests that are still open."""
         for request in self.admission.open:
-            if not (request.attempts and request.attempts[-1].is_complete):
-                request.stopped_with = Refusal(503, "The router stopped.")
-                for attempt in request.attempts[-1:]:
-                    self.record_refusal(attempt, "the router stopped", now)
+            self.fail(request, Refusal(503, "The router stopped."), "the router stopped", now)
+
+    def fail(self, request: Request, refusal: Refusal, why: str, now: float) -> None:
+        """The request ends by the router's own fault, so it is free and no node is blamed."""
+        if request.attempts and request.attempts[-1].is_complete:
+            return
+        request.stopped_with = refusal
+        if request.attempts:
+            self.record_refusal(request.attempts[-1], why, now)
 
     def _meter_output(self, now: float) -> None:
         watched = self.deadlines.watched
@@ -347,10 +356,6 @@ class Scheduler:
 
     def _consider(self, request: Request, now: float, forced: bool = False) -> Choice | Wait:
         """Raises `Refusal`, as it does for a request that would still wait at its deadline."""
-        if request.ready_at is None:
-            self._begin(request, now)
-            if request.tenant.per_minute:
-                self.quotas.take(request, _tokens_expected(request), now)
         rule = self.overflow if self.state.providers else self._selector
         answer = rule.choose(request, now, forced)
         if isinstance(answer, Choice):
@@ -386,7 +391,7 @@ class Scheduler:
             return
         if isinstance(answer, Choice):
             if answer.reason is not Reason.OVERFLOW:
-                self.overflow.forecast.record_let_in(request, self.queue.waits[request][0])
+                self.overflow.forecast.record_let_in(request, self.queue.waits[request].wait)
             ended.append((request, self._dispatch(request, answer, now)))
         self.queue.remove(request, now)
         if isinstance(answer, Wait):

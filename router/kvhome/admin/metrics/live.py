@@ -80,7 +80,7 @@ class LiveMetrics(Collector):
             (n.name,): size for n in nodes if (size := n.cache.capacity.tokens) < math.inf
         }
         yield metric("node_capacity_tokens", "Of its cache, stated or learned.", sizes, ["node"])
-        waits = Counter(wait.reason for wait, _ in scheduler.queue.waits.values())
+        waits = Counter(each.wait.reason for each in scheduler.queue.waits.values())
         waiting: Value = {
             (reason,): waits[reason] for reason in WaitReason if reason is not WaitReason.RECOVERY
         }

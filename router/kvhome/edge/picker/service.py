@@ -1,13 +1,12 @@
 """The picker's routes are those of the traffic port. Any other is refused at the gateway."""
 
-import asyncio
 import logging
 from contextlib import suppress
 
 import grpc
 
 from kvhome.edge.body import read_body
-from kvhome.edge.grpc_reading import Context
+from kvhome.edge.grpc_reading import CLIENT_LEFT, Context
 from kvhome.edge.http_errors import error_body, error_event
 from kvhome.edge.labels import REQUEST_ID, request_id
 from kvhome.edge.picker.exchange import exchange
@@ -21,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # Of the time that the gateway allows, the rest is for the refusal to reach it.
 WAIT_SHARE = 0.9
+GATEWAY_LEFT = Gone, *CLIENT_LEFT
 
 
 class PickerService:
@@ -37,7 +37,7 @@ class PickerService:
             except Refusal as refusal:
                 await _refuse(gateway, refusal, label)
             return
-        except (Gone, grpc.aio.BaseError, asyncio.InvalidStateError):
+        except GATEWAY_LEFT:
             if gateway.dispatched:
                 return
             code = grpc.StatusCode.ABORTED
@@ -56,7 +56,8 @@ class PickerService:
         if not gateway.full_duplex:
             raise Refusal(500, "The gateway must send the picker bodies as FULL_DUPLEX_STREAMED.")
         router, route = self._router, find_route(gateway.method, gateway.path)
-        with router.admit(gateway.headers | label, Sender.GATEWAY, route=route) as request:
+        headers = gateway.headers | label
+        with router.admit(headers, GATEWAY_LEFT, Sender.GATEWAY, route=route) as request:
             if route.goes is Goes.NOWHERE:
                 models = router.models(request, route.name)
                 return await gateway.answer(200, label | request.rate_headers(), models)

@@ -37,7 +37,7 @@ def groups_in(queue: Queue, clock_offset: float) -> list[QueueGroup]:
             since=round(request.first_asked_at + clock_offset, 1),
             request_id=printable(request.id[:MAX_NAME_LENGTH]),
         )
-        for request, (wait, _) in queue.waits.items()
+        for request, (wait, _, _) in queue.waits.items()
     )
 
 

@@ -73,6 +73,6 @@ class Forecast:
     def _needs(self, reason: WaitReason) -> list[Need]:
         return [
             need
-            for request, need in self._queue.waiters_in(self._queue.lanes)
-            if not request.batch and self._queue.waits[request][0].reason is reason
+            for request, need in self._queue.waiters()
+            if not request.batch and self._queue.waits[request].wait.reason is reason
         ]

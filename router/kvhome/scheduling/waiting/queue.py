@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import count
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -50,6 +50,13 @@ class Wait(NamedTuple):
     recheck_by: float = math.inf
 
 
+class Queued(NamedTuple):
+    wait: Wait
+    joined_at: float
+    # Waiters are numbered as they join, since many may do so at the same time.
+    number: int
+
+
 class LaneSummary(NamedTuple):
     longest_waiter: Request
     # If no node is open to the smallest need, none is open to the lane's other needs either.
@@ -64,18 +71,17 @@ class Lane:
     each lane's summary, and looks at the lane's waiters only if one of them might go.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, queued: Mapping[Request, Queued]) -> None:
+        self._queued = queued
         self.needs: dict[Request, Need] = {}
-        self._recheck_by: dict[Request, float] = {}
         self._summary: LaneSummary | None = None
 
-    def add(self, request: Request, need: Need, recheck_by: float) -> None:
+    def add(self, request: Request, need: Need) -> None:
         self.needs[request] = need
-        self._recheck_by[request] = recheck_by
         self._summary = None
 
     def remove(self, request: Request) -> None:
-        del self.needs[request], self._recheck_by[request]
+        del self.needs[request]
         self._summary = None
 
     @property
@@ -84,7 +90,7 @@ class Lane:
             self._summary = LaneSummary(
                 longest_waiter=min(self.needs, key=attrgetter("first_asked_at")),
                 smallest_need=min(self.needs.values(), key=attrgetter("tokens")),
-                recheck_by=min(self._recheck_by.values()),
+                recheck_by=min(self._queued[request].wait.recheck_by for request in self.needs),
             )
         return self._summary
 
@@ -92,13 +98,11 @@ class Lane:
 class Queue:
     def __init__(self, load: SharedLoad) -> None:
         self._load = load
-        # Each with the time at which it joined.
-        self.waits: dict[Request, tuple[Wait, float]] = {}
+        # Every waiter is here, in the order in which they joined.
+        self.waits: dict[Request, Queued] = {}
         # Each request that the gate holds is in a lane. The others wait for a node or a response.
         self._lanes: dict[object, Lane] = {}
         self.others: dict[Request, Wait] = {}
-        # The gate's waiters are numbered as they join.
-        self._numbers: dict[Request, int] = {}
         self._next_number = count()
         self.requests_by_tenant: Counter[str] = Counter()
         self.bytes_by_tenant: Counter[str] = Counter()
@@ -107,23 +111,21 @@ class Queue:
         return len(self.waits)
 
     def add(self, request: Request, wait: Wait, now: float) -> None:
-        self.waits[request] = wait, now
+        self.waits[request] = Queued(wait, now, next(self._next_number))
         self._count(request, wait, 1)
         if isinstance(need := wait.cause, Need):
-            self._lanes.setdefault(_lane_key(need), Lane()).add(request, need, wait.recheck_by)
-            self._numbers[request] = next(self._next_number)
+            self._lanes.setdefault(_lane_key(need), Lane(self.waits)).add(request, need)
         else:
             self.others[request] = wait
 
     def remove(self, request: Request, now: float) -> None:
-        wait, since = self.waits.pop(request)
-        request.wait_seconds += now - since
+        wait, joined_at, _ = self.waits.pop(request)
+        request.wait_seconds += now - joined_at
         request.wait_reason = wait.reason
         self._count(request, wait, -1)
         if isinstance(need := wait.cause, Need):
             lane = self._lanes[_lane_key(need)]
             lane.remove(request)
-            del self._numbers[request]
             if not lane.needs:
                 del self._lanes[_lane_key(need)]
         else:
@@ -132,6 +134,12 @@ class Queue:
     @property
     def lanes(self) -> Collection[Lane]:
         return self._lanes.values()
+
+    def waiters(self) -> Iterator[Waiter]:
+        """All that the gate holds, in the order in which they joined."""
+        for request, queued in self.waits.items():
+            if isinstance(need := queued.wait.cause, Need):
+                yield request, need
 
     def waiters_in(self, lanes: Iterable[Lane]) -> list[Waiter]:
         return self._in_order(waiter for lane in lanes for waiter in lane.needs.items())
@@ -142,7 +150,7 @@ class Queue:
 
     def _in_order(self, waiters: Iterable[Waiter]) -> list[Waiter]:
         """The order is that in which they joined."""
-        return sorted(waiters, key=lambda waiter: self._numbers[waiter[0]])
+        return sorted(waiters, key=lambda waiter: self.waits[waiter[0]].number)
 
     def _count(self, request: Request, wait: Wait, sign: int) -> None:
         add_to(self.requests_by_tenant, request.tenant.name, sign)
