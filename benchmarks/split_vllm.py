@@ -18,9 +18,10 @@ from kvhome_loadtest.report.result import Result
 CACHE_TOKENS = 24_576
 INTERLEAVE = "--long-prefill-token-threshold=128"
 SPLIT = "kvhome, one prefill and one decode engine"
-SECONDS = 60
+SECONDS = 90
 # The conversations' own first prompts are computed in this time, and kvhome learns its rates.
-LEARNING_SECONDS = 12
+# No cold prompt comes before it ends, or a conversation could spend the run waiting to begin.
+LEARNING_SECONDS = 30
 HEADER = (
     *("Routing", "Warm turns, p50 / p95", "Its p95 against kvhome's"),
     *("Gaps between tokens, p50 / p99 / longest", "Cold prompts, p50 / longest", "Turns"),
@@ -40,14 +41,13 @@ def main(*, seconds: float = SECONDS, seed: int = 0) -> None:
         output_tokens=8,
         cold_tokens=3_000,
         cold_every_seconds=10,
+        cold_from_seconds=LEARNING_SECONDS,
         seconds=seconds,
         seed=seed,
         model=MODEL,
     )
-    runs = {
-        name: [r for r in results if LEARNING_SECONDS <= r.sent_seconds < seconds]
-        for name, results in uvloop.run(_measure(load)).items()
-    }
+    whole_runs = uvloop.run(_measure(load))
+    runs = {name: _measured_part(results, seconds) for name, results in whole_runs.items()}
     ours = _warm_times(runs[SPLIT])
     rows = [[name, *_cells(results, ours)] for name, results in runs.items()]
     report = (
@@ -68,6 +68,14 @@ async def _measure(load: WarmAndCold) -> dict[str, list[Result]]:
         runs["Sticky, default engines"] = await load.sticky([prefill, decode])
     async with engines(CACHE_TOKENS, INTERLEAVE) as urls:
         return runs | {"Sticky, interleaving engines": await load.sticky(urls)}
+
+
+def _measured_part(results: Sequence[Result], seconds: float) -> list[Result]:
+    for result in results:
+        if result.first and result.sent_seconds < LEARNING_SECONDS:
+            ended_seconds = result.sent_seconds + result.total_seconds
+            assert ended_seconds < LEARNING_SECONDS, "the engines are too slow for this load"
+    return [result for result in results if LEARNING_SECONDS <= result.sent_seconds < seconds]
 
 
 def _warm_times(results: Sequence[Result]) -> Percentiles:

@@ -20,6 +20,7 @@ class WarmAndCold:
     output_tokens: int
     cold_tokens: int
     cold_every_seconds: float
+    cold_from_seconds: float = 0
     seconds: float
     seed: int
     model: str = "sim"
@@ -57,11 +58,12 @@ class WarmAndCold:
                 turns.append(Turn(name, prompt, self.output_tokens, random.uniform(1, 3)))
             warm.append(Session(name, turns, number / 4))
         cold = []
-        for number in range(int(self.seconds / self.cold_every_seconds)):
+        cold_prompts = int((self.seconds - self.cold_from_seconds) / self.cold_every_seconds)
+        for number in range(cold_prompts):
             name, prompt = f"cold-{number}", Prompt().then([part(PartKind.USER, self.cold_tokens)])
-            start_seconds = (number + random.random()) * self.cold_every_seconds
+            delay_seconds = (number + random.random()) * self.cold_every_seconds
             turn = Turn(name, prompt, self.output_tokens, first=True)
-            cold.append(Session(name, [turn], start_seconds))
+            cold.append(Session(name, [turn], self.cold_from_seconds + delay_seconds))
         return warm, cold
 
 
