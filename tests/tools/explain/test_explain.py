@@ -50,7 +50,7 @@ PLAIN = lines(SENT)
 SHOUTED = {"X-Session-ID": ["s"], "Content-Length": 9, "Te": None}
 FORMS = {
     "bare bodies": lines(each["body"] for each in SENT).encode(),
-    "gzipped": gzip.compress(PLAIN.encode()),
+    "gzipped": gzip.compress(PLAIN.encode(), mtime=0),
     "from Windows": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
     "from PowerShell": PLAIN.encode("utf-16"),
     "no last newline": PLAIN.strip().encode(),

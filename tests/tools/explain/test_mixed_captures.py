@@ -12,7 +12,7 @@ from kvhome.tools.explain.request_file import read_requests
 BODY = {"model": "m", "messages": [{"role": "user", "content": "Hello"}]}
 URL = "https://host.test/v1/messages"
 GOOD = {"url": URL, "body": BODY}
-GZIPPED = base64.b64encode(gzip.compress(json.dumps(BODY).encode())).decode()
+GZIPPED = base64.b64encode(gzip.compress(json.dumps(BODY).encode(), mtime=0)).decode()
 ODD_RECORDS = [
     {"url": URL, "postData": {"text": GZIPPED, "encoding": "base64"}},
     {"url": URL, "body": "\x1f\x8b\x08"},
