@@ -20,7 +20,7 @@ import uvloop
 from sqlalchemy import make_url
 
 from benchmarks.costs import PACED, PROMPT_BYTES, SETTLE_SECONDS, STREAMS, timed_turn
-from benchmarks.history.filling import day_of_requests, fill
+from benchmarks.history.filling import day_of_requests, fill, vacuum
 from benchmarks.limits import SHORT, stalls_ms
 from benchmarks.mock.conversation import Conversation
 from benchmarks.mock.engine import mock_engines
@@ -132,6 +132,8 @@ async def _views(kind: str, a_day: int) -> str:
         database = Database(make_url(url))
         await fill(database, a_day, DAYS_OF_ROWS[kind], time.time())
         await database.close()
+        if kind == "postgresql":
+            vacuum(url)
         urls = await stack.enter_async_context(mock_engines(4, SHORT))
         kept = "--history-days=30", f"--history-requests={20 * a_day}"
         # Every client sends this header, so the streams need nothing more to be a tenant's.

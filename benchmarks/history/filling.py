@@ -6,7 +6,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, insert, select, text
+import psycopg
+from sqlalchemy import ColumnElement, Connection, Table, insert, select
 
 from kvhome.history import tables
 from kvhome.history.database import Database
@@ -96,6 +97,13 @@ async def fill(database: Database, a_day: int, days_of_rows: int, now: float) ->
     await database.write(partial(_copy, days_of_rows=days_of_rows, now=now), LONG_SECONDS)
 
 
+def vacuum(url: str) -> None:
+    """PostgreSQL would have done this by itself as the days went by. Until it has, a ranking of
+    sessions cannot be read from the index alone."""
+    with psycopg.connect(url, autocommit=True) as connection:
+        connection.execute("VACUUM ANALYZE")
+
+
 def _write(connection: Connection, turns: list[TurnRecord]) -> None:
     sums = Sums()
     for turn in turns:
@@ -128,8 +136,6 @@ def _copy(connection: Connection, days_of_rows: int, now: float) -> None:
             _shifted(connection, table, days, is_original, "first_at", "last_at", rename=True)
     for index in indexes:
         index.create(connection)
-    if connection.dialect.name == "postgresql":  # A server does this by itself within a minute.
-        connection.execute(text("ANALYZE"))
 
 
 def _shifted(
