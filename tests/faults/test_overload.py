@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import time
 
 import aiohttp
 import grpc
@@ -230,8 +231,10 @@ async def test_a_request_that_never_finishes_arriving_is_ended(
     writer.close()
 
 
-async def test_a_stream_that_goes_on_for_half_an_hour_is_not_cut(fleet, quick_checks, router_clock):
-    engine = await fleet.engine()
+async def test_a_stream_that_goes_on_for_half_an_hour_is_not_cut(fleet, quick_checks, monkeypatch):
+    engine, skipped, real = await fleet.engine(), [0], time.monotonic
+    # This moves the event loop's timers too, which `router_clock` does not.
+    monkeypatch.setattr(time, "monotonic", lambda: real() + skipped[0])
 
     async def slowly(request):
         response = await begin_stream(request)
@@ -240,7 +243,7 @@ async def test_a_stream_that_goes_on_for_half_an_hour_is_not_cut(fleet, quick_ch
             written_at = clock.now()
             await response.write(TOKENS[CHAT])
             await until(lambda at=written_at: attempt.progress.heard_at > at)
-            router_clock.advance(100)
+            skipped[0] += 100
         await response.write(DONE)
         return response
 
