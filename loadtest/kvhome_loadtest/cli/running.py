@@ -1,7 +1,6 @@
 """What the commands share while load runs: signals, and a progress bar."""
 
 import asyncio
-import resource
 import signal
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -11,6 +10,7 @@ import uvloop
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from kvhome.plumbing.open_files import raise_open_files_limit
 from kvhome_loadtest.live.player import Player
 
 INTERRUPTED_STATUS = 130  # Shells give this status to a command that Ctrl-C ended.
@@ -22,9 +22,8 @@ def run_interruptibly(work: Coroutine[Any, Any, None]) -> bool:
 
     Only the first signal cancels `work`, so that a second one cannot interrupt its clean-up.
     """
-    _, max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS reports an unlimited maximum, but refuses to set it.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
+    with suppress(ValueError):  # macOS may refuse a limit that it reports as allowed.
+        raise_open_files_limit()
 
     async def supervise() -> bool:
         task = asyncio.create_task(work)

@@ -1,7 +1,6 @@
 """`kvhome sim-engine`."""
 
 import asyncio
-import resource
 import signal
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from cyclopts import Parameter, validators
 
 from kvhome.errors import UserError
 from kvhome.plumbing.address import Address
+from kvhome.plumbing.open_files import raise_open_files_limit
 from kvhome_workers.simulated.pool import DEFAULT_POOL_TOKENS, SharedPool
 from kvhome_workers.simulated.pool_directory import DirectoryPool
 from kvhome_workers.simulated.server import SimulatedEngine
@@ -53,9 +53,8 @@ def sim_engine(
     if pool_dir:
         shared = DirectoryPool(pool_dir, pool_tokens)
     addresses = [Address(host, port + index if port else 0) for index in range(count)]
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):  # macOS reports no limit, then refuses to set no limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    with suppress(ValueError):  # macOS may refuse a limit that it reports as allowed.
+        raise_open_files_limit()
     uvloop.run(_serve([SimulatedEngine(settings, shared, address) for address in addresses]))
 
 
